@@ -1,0 +1,62 @@
+"""Turns a failed validation into one message that names the key and the remedy."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+from rollmesh.config.schema import Config
+
+_UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The end of a message about an unknown word: the likeliest meaning, or else all of them."""
+    known = sorted(choices)
+    matches = difflib.get_close_matches(word.lower(), known, n=1)
+    return f"; did you mean {matches[0]}?" if matches else f"; known: {', '.join(known)}"
+
+
+def explain(error: ValidationError) -> str:
+    # A mistyped key also leaves the right one missing; the typo is the cause.
+    problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
+    location = [str(part) for part in problem["loc"]]
+    key = ".".join(location)
+    match problem["type"]:
+        case "extra_forbidden" | "invalid_key":
+            return f"unknown key {key}{_suggest(location)}"
+        case "missing":
+            return f"{key} is missing"
+        case "value_error":
+            return f"{key}: {problem['ctx']['error']}"
+        case "model_type" | "dict_type":
+            return f"{key}: should be a mapping of keys to values, not {reprlib.repr(problem['input'])}"
+    expected = problem["msg"].removeprefix("Input ").split(", unable")[0].split(", got")[0]
+    quotable = problem["type"] == "string_type" and isinstance(problem["input"], bool | dict)
+    return f"{key}: {expected}, not {reprlib.repr(problem['input'])}" + (". Put it in quotes" if quotable else "")
+
+
+def _suggest(location: list[str]) -> str:
+    *parents, word = location
+    if parents == ["rollout"] and word in _UNMATCHED:
+        return ": replies are sampled from the whole distribution, so that the learner's log-probs match"
+    section: Any = Config
+    for part in parents:
+        if part in section.model_fields and (inner := _section(section.model_fields[part].annotation)):
+            section = inner
+    prefix = "".join(f"{part}." for part in parents)
+    if matches := difflib.get_close_matches(word.lower(), section.model_fields, n=1):
+        return f"; did you mean {prefix}{matches[0]}?"
+    for name, field in Config.model_fields.items():
+        if name != "tasks" and word in _section(field.annotation).model_fields:
+            return f"; did you mean {name}.{word}?"
+    return nearest(word, section.model_fields)
+
+
+def _section(annotation: Any) -> Any:
+    """The section in an annotation such as `dict[str, Task]`, or None."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(_section, get_args(annotation))), None)

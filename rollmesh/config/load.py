@@ -1,0 +1,157 @@
+"""Merges defaults, files and key=value arguments into one `Config`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import ValidationError
+
+from rollmesh import configs
+from rollmesh.config.explain import explain, nearest
+from rollmesh.config.schema import MIN_TEMPERATURE, Config
+from rollmesh.config.sources import parse_override, read_mapping
+from rollmesh.errors import InputError
+
+RECIPES = Path(configs.__file__).parent
+
+# These hold prompts and data, in which `${...}` and `???` must stay text.
+_VERBATIM = {("tasks",), ("engine", "replies"), ("model", "chat_template_kwargs")}
+
+
+class _Verbatim:
+    """Carries a value through OmegaConf unseen. It would look inside a dataclass."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+def load_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, training: bool = True) -> Config:
+    """Merge recipes or files, then `key=value` overrides, over the defaults.
+
+    With `training` false, settings that only rule out training (groups of one, say) are let through.
+    """
+    layers = [_read_file(name) for name in files] + [_with_tasks(parse_override(text), Path()) for text in overrides]
+    defaults = read_mapping(RECIPES / "defaults.yaml")
+    raw = _merge([defaults, *layers])
+
+    own_tasks = list(dict.fromkeys(name for layer in layers for name in layer.get("tasks", {})))
+    data = raw["data"]
+    if isinstance(data, dict):
+        if data["train"] is None:
+            data["train"] = own_tasks or list(defaults["tasks"])
+        if data["eval"] is None and isinstance(data["train"], list):
+            data["eval"] = _evaluating(data["train"])
+    try:
+        config = Config.model_validate(raw)
+    except ValidationError as error:
+        raise InputError(explain(error)) from None
+    _check_data(config)
+    if training:
+        _check_trainable(config)
+
+    used = {*own_tasks, *(entry.task for entry in (*config.data.train, *config.data.eval))}
+    return config.model_copy(update={"tasks": {name: task for name, task in config.tasks.items() if name in used}})
+
+
+def dump_config(config: Config) -> str:
+    """YAML that `load_config` reads back to an equal config."""
+    raw = config.model_dump()
+    for side, entries in raw["data"].items():
+        entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
+        raw["data"][side] = [entry["task"] if len(entry) == 1 else entry for entry in entries]
+    return yaml.dump(raw, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    def represent_str(self, data: str) -> yaml.ScalarNode:
+        # Plain YAML would leave the text "1e-6" bare, which our reader takes for a number.
+        return self.represent_scalar("tag:yaml.org,2002:str", data, style="'" if data[:1] in "+-.0123456789" else None)
+
+
+_Dumper.add_representer(str, _Dumper.represent_str)
+
+
+def merge_settings(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Merge two environment configs by the same rules as the rest: mappings deeply, all else by replacing."""
+    return _merge([{"tasks": dict(base)}, {"tasks": dict(over)}])["tasks"]
+
+
+def _read_file(name: str) -> dict[str, Any]:
+    recipes = {path.stem: path for path in RECIPES.glob("*.yaml")}
+    path = Path(name).expanduser()
+    if name in recipes and not path.is_file():
+        path = recipes[name]
+    elif not path.exists():
+        raise InputError(f"--config {name}: no such file or recipe{nearest(name, recipes)}")
+    return _with_tasks(read_mapping(path), path.parent)
+
+
+def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Replace `tasks: PATH` by the tasks in that file, looked for beside the config and then in the current folder."""
+    tasks = layer.get("tasks") or {}
+    if isinstance(tasks, str):
+        path = Path(tasks).expanduser()
+        tasks = read_mapping(folder / path if (folder / path).exists() else path)
+        if set(tasks) == {"tasks"}:
+            tasks = tasks["tasks"]
+    if not isinstance(tasks, dict):
+        raise InputError("tasks: should map names to tasks, or be the path of a file that does")
+    return {**layer, "tasks": {str(name): task for name, task in tasks.items()}}
+
+
+def _merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    try:
+        nodes = [OmegaConf.create(_hide(layer, ()), flags={"allow_objects": True}) for layer in layers]
+        return _reveal(OmegaConf.to_container(OmegaConf.merge(*nodes), resolve=True))
+    except OmegaConfBaseException as error:
+        raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
+
+
+def _hide(value: Any, path: tuple[Any, ...], verbatim: bool = False) -> Any:
+    verbatim = verbatim or path in _VERBATIM
+    if isinstance(value, dict):
+        # A section left empty, as when all of its keys are commented out, changes nothing.
+        items = [(key, item) for key, item in value.items() if path or item is not None]
+        return {key: _hide(item, (*path, key), verbatim) for key, item in items}
+    # Lists are replaced whole. Hidden, one that meets a mapping reaches the schema, which names the key.
+    return _Verbatim(value) if verbatim or isinstance(value, list) else value
+
+
+def _reveal(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _reveal(item) for key, item in value.items()}
+    return value.value if isinstance(value, _Verbatim) else value
+
+
+def _evaluating(train: list[Any]) -> list[Any]:
+    """Evaluation entries for these training entries: each task once, with the same room for its replies."""
+    entries = {}
+    for entry in train:
+        fields = entry if isinstance(entry, dict) else {"task": entry}
+        entries[str(fields.get("task"))] = {"task": fields.get("task"), "max_tokens": fields.get("max_tokens")}
+    return list(entries.values())
+
+
+def _check_data(config: Config) -> None:
+    for side, entries in (("train", config.data.train), ("eval", config.data.eval)):
+        names = [entry.task for entry in entries]
+        for name in names:
+            if name not in config.tasks:
+                raise InputError(f"data.{side}: no task is named {name!r}{nearest(name, config.tasks)}")
+            if names.count(name) > 1:
+                raise InputError(f"data.{side}: lists {name!r} twice")
+
+
+def _check_trainable(config: Config) -> None:
+    if not config.data.train:
+        raise InputError("data.train: lists no task")
+    for entry in config.data.train:
+        if (entry.n or config.rollout.n) < 2:
+            key = f"data.train: n of {entry.task}" if entry.n else "rollout.n"
+            raise InputError(f"{key} is 1, but GRPO compares the episodes of a group, so it needs at least 2")
+        if config.temperature(entry) < MIN_TEMPERATURE and not config.dry_run:
+            key = "rollout.temperature" if entry.temperature is None else f"data.train: temperature of {entry.task}"
+            raise InputError(f"{key} must be at least {MIN_TEMPERATURE}: greedy episodes give nothing to compare")

@@ -1,0 +1,129 @@
+"""What the mesh needs to know about a model, found once so that most processes never load it."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from rollmesh.config.schema import ModelConfig
+from rollmesh.errors import InputError, describe
+
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_UNSTATED_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """`tokenizer` is the content of a tokenizer.json; `template_vars` go to the chat template."""
+
+    name: str
+    folder: str
+    tokenizer: str = field(repr=False)
+    template: str = field(repr=False)
+    template_vars: dict[str, Any]
+    stop_ids: tuple[int, ...]
+    context: int
+    dtype: str = "auto"
+
+    def local_folder(self) -> str:
+        """The model's files on this node. Another node downloads the same revision."""
+        if os.path.isdir(self.folder):
+            return self.folder
+        if os.path.isabs(self.name):
+            raise InputError(f"model.path: this node has no folder {self.name}; every node needs it")
+        return self.name if os.path.isdir(self.name) else _download(self.name, Path(self.folder).name)
+
+
+def inspect_model(config: ModelConfig) -> ModelInfo:
+    """Fetch the model if need be, and read all but its weights."""
+    folder = locate_model(config.path)
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+
+    try:
+        architecture = AutoConfig.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        backend = tokenizer.backend_tokenizer
+    except Exception as error:
+        raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
+    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model")
+    if not tokenizer.chat_template:
+        raise InputError(f"model.path: {config.path} has no chat template; use an instruction-tuned model")
+
+    if config.stop_tokens is None:
+        has_own = (Path(folder) / "generation_config.json").exists()
+        ends = (GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()).eos_token_id
+        stop_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+    else:
+        stop_ids = {_single_token(backend, token) for token in config.stop_tokens}
+
+    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    if limit and config.max_context and config.max_context > limit:
+        raise InputError(f"model.max_context is {config.max_context}, but {config.path} takes {limit} tokens at most")
+    return ModelInfo(
+        name=config.path,
+        folder=folder,
+        tokenizer=backend.to_str(),
+        template=tokenizer.get_chat_template(),
+        template_vars={**tokenizer.special_tokens_map, **config.chat_template_kwargs},
+        stop_ids=tuple(sorted(stop_ids)),
+        context=config.max_context or limit or _UNSTATED_CONTEXT,
+        dtype=config.dtype,
+    )
+
+
+def stand_in_model(config: ModelConfig) -> ModelInfo:
+    """For dry runs: a token for each byte, a plain template and no weights."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>"])
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}assistant: "
+    return ModelInfo("scripted", "", tokenizer.to_str(), template, {}, (len(alphabet),), config.max_context or 2**31)
+
+
+def locate_model(path: str) -> str:
+    """The folder with the model's files. A hub model that is cached whole is used without asking the hub."""
+    if os.path.isdir(path):
+        folder = os.path.abspath(path)
+    elif path.startswith((".", "/", "~")) or os.path.exists(path):
+        raise InputError(f"model.path: {path} is not a folder")
+    else:
+        folder = _cached(path) or _download(path)
+    if not any(Path(folder).glob("*.safetensors")) or not (Path(folder) / "config.json").exists():
+        raise InputError(f"model.path: {path} holds no model (config.json and weights as safetensors)")
+    return folder
+
+
+def _cached(name: str) -> str | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+        index = folder / "model.safetensors.index.json"
+        weights = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    except (OSError, ValueError):
+        return None
+    whole = all((folder / file).exists() for file in {*weights, "config.json", "tokenizer_config.json"})
+    return str(folder) if whole else None
+
+
+def _download(name: str, revision: str | None = None) -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"])
+    except Exception as error:
+        reason = describe(error).splitlines()[0][:200]
+        raise InputError(f"model.path: {name} is no folder, and the hub did not give it ({reason})") from None
+
+
+def _single_token(tokenizer: Any, text: str) -> int:
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    if len(ids) != 1:
+        raise InputError(f"model.stop_tokens: {text!r} is {len(ids)} tokens, and should be one")
+    return ids[0]

@@ -1,0 +1,51 @@
+"""Stopping on request, between the things that must not be cut short."""
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+from rollmesh.errors import Interrupted
+
+T = TypeVar("T")
+
+
+class Stopper:
+    def __init__(self) -> None:
+        self._asked = asyncio.Event()
+
+    @property
+    def asked(self) -> bool:
+        return self._asked.is_set()
+
+    def ask(self) -> None:
+        self._asked.set()
+
+    async def unless_asked(self, work: Awaitable[T]) -> T:
+        """Do the work; if a stop is asked for first, cancel it and raise `Interrupted`."""
+        working, waiting = asyncio.ensure_future(work), asyncio.create_task(self._asked.wait())
+        try:
+            if not self.asked:
+                await asyncio.wait([working, waiting], return_when=asyncio.FIRST_COMPLETED)
+            if working.done():
+                return working.result()
+            raise Interrupted("stopped on request")
+        finally:
+            working.cancel()
+            waiting.cancel()
+
+
+def in_thread(blocking: Callable[[], T]) -> asyncio.Future[T]:
+    """Like `asyncio.to_thread`, but on a daemon thread, so that stopping need not wait for it."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(blocking())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(future)

@@ -1,0 +1,168 @@
+"""The nouns that cross every boundary."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Observation:
+    """What the agent is shown."""
+
+    text: str
+    images: Sequence[Any] = ()
+    state_key: str | None = None
+    role: str = "user"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one reply led to. `valid` is false when the reply was no action that the environment knows."""
+
+    observation: Observation
+    reward: float = 0.0
+    done: bool = False
+    success: bool = False
+    valid: bool = True
+    info: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Opening:
+    """Everything that an environment says before the first reply."""
+
+    observation: Observation
+    system_prompt: str | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+
+
+BASE_VERSION = -1
+"""The weights as they are in `model.path`. Version k, from 0 up, is the learner's weights after k steps."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """A request to the sampler, for weights no older than `min_version`. Temperature 0 is greedy."""
+
+    prompt: tuple[int, ...]
+    max_tokens: int
+    temperature: float
+    seed: int
+    min_version: int = BASE_VERSION
+    turn: int = 0
+
+
+@dataclass(frozen=True)
+class Completion:
+    """Sampled ids, a stop token included, with their log-probs at the request's temperature."""
+
+    ids: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    version: int = BASE_VERSION
+
+
+@dataclass(frozen=True)
+class Call:
+    """One completion in an episode.
+
+    Its context is the first `shared` tokens of call `parent` (that call's context, then what it sampled), followed
+    by `prompt`. `cut` says that it ran into a token limit.
+    """
+
+    parent: int | None
+    shared: int
+    prompt: tuple[int, ...]
+    sampled: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    version: int
+    temperature: float
+    cut: bool = False
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A reply, and the environment's answer to it."""
+
+    reply: str
+    outcome: Outcome
+
+
+class Stop(StrEnum):
+    """Why a scored episode ended."""
+
+    DONE = "done"
+    TURN_LIMIT = "turn_limit"
+    TIME_LIMIT = "time_limit"
+    CONTEXT_LIMIT = "context_limit"
+    CRASH = "crash"
+
+
+@dataclass(frozen=True)
+class Episode:
+    """A scored episode. `final` is the environment's final scoring, if it has any."""
+
+    opening: Opening
+    calls: tuple[Call, ...]
+    turns: tuple[Turn, ...]
+    stop: Stop
+    final: Outcome | None = None
+
+    @property
+    def reward(self) -> float:
+        return sum(turn.outcome.reward for turn in self.turns) + (self.final.reward if self.final else 0.0)
+
+    @property
+    def success(self) -> bool:
+        if self.stop is Stop.CRASH:
+            return False
+        return bool(self.turns and self.turns[-1].outcome.success) or bool(self.final and self.final.success)
+
+    def contexts(self) -> Iterator[tuple[int, ...]]:
+        """The whole context of each call, exactly as the sampler received it."""
+        sequences: list[tuple[int, ...]] = []
+        for call in self.calls:
+            context = (() if call.parent is None else sequences[call.parent][: call.shared]) + call.prompt
+            sequences.append(context + call.sampled)
+            yield context
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """`n` episodes to play on one item. The environment is reset with `item`; sampling seeds derive from `seed`."""
+
+    task: str
+    item: int
+    seed: int
+    n: int
+    max_tokens: int
+    temperature: float
+
+
+@dataclass(frozen=True)
+class Group:
+    """The scored episodes of a spec, and a message for each faulty attempt on the way."""
+
+    spec: GroupSpec
+    episodes: tuple[Episode, ...]
+    faults: tuple[str, ...] = ()
+
+    @property
+    def dropped(self) -> int:
+        return self.spec.n - len(self.episodes)
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One call as the learner sees it. `group` and `episode` number those within the batch."""
+
+    context: tuple[int, ...]
+    sampled: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    temperature: float
+    advantage: float
+    group: int = 0
+    episode: int = 0
+
+
+Metrics = dict[str, float]
