@@ -1,0 +1,1 @@
+"""Environments, and the guards that every environment runs behind."""

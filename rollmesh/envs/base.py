@@ -1,0 +1,54 @@
+"""The interface of an environment."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollmesh.types import Observation, Outcome
+
+
+class Env:
+    """One instance plays one episode. Only `reset` and `step` are required.
+
+    An exception, a timeout or a non-finite reward is a fault: the episode is retried and never scored.
+    """
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.config = config
+
+    async def reset(self, seed: int) -> Observation:
+        """Start the episode that this seed stands for. With a `size`, the seed is a row index."""
+        raise NotImplementedError
+
+    async def step(self, reply: str) -> Outcome:
+        """Act on the task's `reply_prefix` followed by the sampled text."""
+        raise NotImplementedError
+
+    async def finish(self) -> Outcome | None:
+        """Final scoring, added to the steps' rewards. Called once, also when a limit cut the episode."""
+        return None
+
+    async def close(self) -> None:
+        """Free what the episode used. Always called."""
+
+    def system_prompt(self) -> str | None:
+        """Asked after `reset`, unless the task has a system prompt of its own."""
+        return None
+
+    def tools(self) -> Sequence[Mapping[str, Any]] | None:
+        """JSON schemas for the chat template, asked after `reset`."""
+        return None
+
+    @classmethod
+    def size(cls, config: Mapping[str, Any]) -> int | None:
+        """The number of rows, where the environment is a data set."""
+        return None
+
+    @classmethod
+    def machines(cls, config: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
+        """The machines that this config uses, as in a task's `machines`, which takes precedence."""
+        return ()
+
+    @classmethod
+    async def probe(cls, config: Mapping[str, Any]) -> bool | None:
+        """Raise, or return False, if the machine is not fit for an episode. Asked after an unclean release."""
+        return None

@@ -1,0 +1,140 @@
+"""Runs one environment instance behind deadlines and checks, so that all it can do is answer or fault."""
+
+import asyncio
+import copy
+import inspect
+import json
+import logging
+import math
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rollmesh.config import Task
+from rollmesh.config.schema import Machine
+from rollmesh.envs.base import Env
+from rollmesh.envs.registry import find_env
+from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe
+from rollmesh.types import Observation, Opening, Outcome
+
+log = logging.getLogger(__name__)
+
+
+class GuardedEnv:
+    """`answered` stays true while every call has come back, so that no request can still be at work on a machine."""
+
+    def __init__(self, task: Task, machine: Machine | None = None) -> None:
+        self.task = task
+        self.answered = True
+        self._machine = machine
+        self._config = copy.deepcopy(machine.config if machine else task.config)
+        self._env: Env | None = None
+
+    async def probe(self) -> None:
+        healthy = await self._call(
+            "probe", self.task.timeouts.step, lambda: find_env(self.task.env).probe(self._config)
+        )
+        if healthy is False:
+            raise EnvFault(f"{self._label('probe')} found the machine unfit")
+
+    async def reset(self, seed: int) -> Opening:
+        async def start() -> Opening:
+            env = self._env = find_env(self.task.env)(self._config)
+            observation = _observation(await _awaited(env.reset(seed)))
+            prompt = self.task.system_prompt
+            if prompt is None:
+                prompt = await _awaited(env.system_prompt())
+            if not isinstance(prompt, str | None):
+                raise EnvFault(f"system_prompt() should give text, not {type(prompt).__name__}")
+            return Opening(observation, prompt, _plain(await _awaited(env.tools())))
+
+        return await self._call("reset", self.task.timeouts.reset, start)
+
+    async def step(self, reply: str) -> Outcome:
+        async def act() -> Outcome:
+            return _outcome(await _awaited(self._started.step(reply)))
+
+        return await self._call("step", self.task.timeouts.step, act)
+
+    async def finish(self) -> Outcome | None:
+        async def score() -> Outcome | None:
+            outcome = await _awaited(self._started.finish())
+            return None if outcome is None else _outcome(outcome)
+
+        return await self._call("finish", self.task.timeouts.finish, score)
+
+    async def close(self) -> None:
+        env, self._env = self._env, None
+        if env is not None:
+            await self._call("close", self.task.timeouts.close, env.close)
+
+    @property
+    def _started(self) -> Env:
+        if self._env is None:
+            raise EnvFault("the episode has not been reset")
+        return self._env
+
+    def _label(self, phase: str) -> str:
+        return f"{self.task.env}.{phase}" + (f" on machine {self._machine.name}" if self._machine else "")
+
+    async def _call(self, phase: str, limit: float, call: Callable[[], Any]) -> Any:
+        answered, self.answered = self.answered, False
+        started = time.monotonic()
+        try:
+            async with asyncio.timeout(limit):
+                result = await _awaited(call())
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            if task and task.cancelling():
+                raise
+            if time.monotonic() - started < limit:
+                log.exception("%s failed", self._label(phase))
+                # A refused or timed-out connection is the infrastructure's doing, whatever the agent said.
+                kind = EnvFault if isinstance(error, EnvFault | ConnectionError | TimeoutError) else EnvCrash
+                raise kind(f"{self._label(phase)}: {describe(error)}") from None
+        else:
+            if time.monotonic() - started < limit:  # a call that blocks cannot be cancelled, only found late
+                self.answered = answered
+                return result
+        raise EnvTimeout(f"{self._label(phase)} gave no answer within {limit:g} s")
+
+
+async def _awaited(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value
+
+
+def _observation(value: Any) -> Observation:
+    if isinstance(value, str):
+        return Observation(value)
+    if not (isinstance(value, Observation) and isinstance(value.text, str)):
+        raise EnvFault(f"expected an Observation that holds text, got {value!r:.80}")
+    key = None if value.state_key is None else str(value.state_key)
+    return Observation(str(value.text), tuple(value.images or ()), key, str(value.role))
+
+
+def _outcome(value: Any) -> Outcome:
+    if not isinstance(value, Outcome):
+        raise EnvFault(f"expected an Outcome, got {value!r:.80}")
+    try:
+        finite = math.isfinite(value.reward)
+    except (TypeError, OverflowError):
+        finite = False
+    if not finite:
+        raise EnvFault(f"the reward {value.reward!r:.80} is not a finite number")
+    observation = _observation("" if value.observation is None else value.observation)
+    flags = bool(value.done), bool(value.success), bool(value.valid)
+    return Outcome(observation, float(value.reward), *flags, info=_plain(value.info or {}))
+
+
+def _plain(value: Any) -> Any:
+    """A copy made of JSON's types, which any process can unpickle and the run folder can hold."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    try:
+        return json.loads(json.dumps(value, allow_nan=False))
+    except (TypeError, ValueError):
+        return str(value)

@@ -1,0 +1,1 @@
+"""Playing episodes: what to play, the chat that records them, and retries."""

@@ -1,0 +1,80 @@
+"""Plays groups of episodes at once, and keeps faults out of their scores."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from rollmesh.config import Task
+from rollmesh.errors import EnvCrash, EnvTimeout, Fault, SessionLost
+from rollmesh.rollout.chat import Chat, Sampler
+from rollmesh.rollout.episode import Attempt, Session
+from rollmesh.rollout.render import Renderer
+from rollmesh.types import Episode, Group, GroupSpec
+
+log = logging.getLogger(__name__)
+
+
+class Sessions(Protocol):
+    async def open(self, task: str, isolated: bool) -> Session:
+        """Wait for a place to play, with a machine if the task has any. `isolated` asks for a process of its own."""
+
+
+class Collection:
+    def __init__(
+        self, tasks: Mapping[str, Task], sessions: Sessions, sampler: Sampler, renderer: Renderer, retries: int
+    ) -> None:
+        self._tasks = tasks
+        self._sessions = sessions
+        self._sampler = sampler
+        self._renderer = renderer
+        self._retries = retries
+        self._slots = {name: asyncio.Semaphore(task.max_concurrent) for name, task in tasks.items()}
+
+    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        """Play every spec with weights no older than `version`."""
+        faults: list[list[str]] = [[] for _ in specs]
+        try:
+            async with asyncio.TaskGroup() as playing:
+                members = [
+                    [playing.create_task(self._episode(spec, member, version, seen)) for member in range(spec.n)]
+                    for spec, seen in zip(specs, faults, strict=True)
+                ]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [
+            Group(spec, tuple(episode for task in tasks if (episode := task.result())), tuple(seen))
+            for spec, tasks, seen in zip(specs, members, faults, strict=True)
+        ]
+
+    async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[str]) -> Episode | None:
+        """One episode, retried with the same seeds. None if it had to be dropped."""
+        task = self._tasks[spec.task]
+        isolated = task.isolated
+        crashes: set[tuple[str, ...]] = set()
+        for _ in range(1 + self._retries):
+            attempt = Attempt(task, Chat(self._sampler, self._renderer, spec, member, version))
+            try:
+                return await self._play(attempt, spec, isolated)
+            except Fault as fault:
+                faults.append(str(fault))
+                log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
+                # A shared process may have died of a neighbour, so only a death alone can convict the action.
+                own_doing = isinstance(fault, EnvCrash) or (isinstance(fault, SessionLost) and isolated)
+                if own_doing and attempt.actions:
+                    if attempt.actions in crashes:
+                        return attempt.as_failure(str(fault)) if task.on_crash == "fail" else None
+                    crashes.add(attempt.actions)
+                isolated = isolated or isinstance(fault, EnvTimeout | SessionLost)
+        return None
+
+    async def _play(self, attempt: Attempt, spec: GroupSpec, isolated: bool) -> Episode:
+        async with self._slots[spec.task]:
+            session = await self._sessions.open(spec.task, isolated)
+            try:
+                return await attempt.play(session, spec.item)
+            finally:
+                try:
+                    await session.close()
+                except Fault as fault:  # the score, or the fault that came first, stands
+                    log.warning("task %s: %s", spec.task, fault)

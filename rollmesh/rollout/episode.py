@@ -1,0 +1,76 @@
+"""The episode loop: the default agent, which lets the model and an environment take turns."""
+
+import time
+from typing import Protocol
+
+from rollmesh.config import Task
+from rollmesh.errors import InputError
+from rollmesh.rollout.chat import Chat, ContextFull
+from rollmesh.rollout.render import Message
+from rollmesh.types import Episode, Observation, Opening, Outcome, Stop, Turn
+
+
+class Session(Protocol):
+    """One episode's environment, wherever it lives. Every method may raise `Fault`."""
+
+    async def reset(self, seed: int) -> Opening: ...
+    async def step(self, reply: str) -> Outcome: ...
+    async def finish(self) -> Outcome | None: ...
+    async def close(self) -> None: ...
+
+
+class Attempt:
+    """One try at an episode. After a fault it still tells how far the episode got."""
+
+    def __init__(self, task: Task, chat: Chat) -> None:
+        self.task = task
+        self.chat = chat
+        self.opening = Opening(Observation(""))
+        self.turns: list[Turn] = []
+        self.acting: str | None = None
+
+    async def play(self, session: Session, item: int) -> Episode:
+        opening = self.opening = await session.reset(item)
+        # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored.
+        deadline = time.monotonic() + self.task.timeouts.episode
+        messages = opening_messages(opening)
+        stop = Stop.TURN_LIMIT
+        for _ in range(self.task.max_turns):
+            if self.turns and time.monotonic() > deadline:
+                stop = Stop.TIME_LIMIT
+                break
+            try:
+                message = await self.chat.complete(messages, self.task.reply_prefix, opening.tools)
+            except ContextFull:
+                stop = Stop.CONTEXT_LIMIT
+                break
+            reply = self.acting = message.content + message.sampled_text
+            outcome = await session.step(reply)
+            self.acting = None
+            self.turns.append(Turn(reply, outcome))
+            if outcome.done:
+                stop = Stop.DONE
+                break
+            messages += [message, _shown(outcome.observation)]
+        return Episode(opening, tuple(self.chat.calls), tuple(self.turns), stop, await session.finish())
+
+    @property
+    def actions(self) -> tuple[str, ...] | None:
+        """Every reply up to the one that the environment is acting on; None if it is acting on none."""
+        return None if self.acting is None else (*(turn.reply for turn in self.turns), self.acting)
+
+    def as_failure(self, cause: str) -> Episode:
+        """The episode as lost through the action that crashed it. Rewards earned before that stand."""
+        crash = Outcome(Observation(""), done=True, valid=False, info={"crash": cause})
+        return Episode(self.opening, tuple(self.chat.calls), (*self.turns, Turn(self.acting or "", crash)), Stop.CRASH)
+
+
+def opening_messages(opening: Opening) -> list[Message]:
+    system = [Message("system", opening.system_prompt)] if opening.system_prompt else []
+    return [*system, _shown(opening.observation)]
+
+
+def _shown(observation: Observation) -> Message:
+    if observation.images:
+        raise InputError("an observation holds images, but this version trains on text alone")
+    return Message(observation.role, observation.text)

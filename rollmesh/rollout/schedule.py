@@ -1,0 +1,96 @@
+"""What is played when. All of it is a pure function of the run's seed and the step, so resuming needs no cursor."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from rollmesh.config import Config
+from rollmesh.config.schema import TrainEntry
+from rollmesh.errors import InputError
+from rollmesh.types import GroupSpec
+
+# Without a size, training seeds lie below this and evaluation seeds from it up. Both fit a signed 32-bit integer.
+FIRST_EVAL_SEED = 2**30
+
+
+def derive_seed(*parts: int | str) -> int:
+    """A 63-bit seed that depends on every part, and is the same in every process and Python version."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+
+
+@lru_cache(maxsize=32)
+def _shuffled(size: int, seed: int) -> np.ndarray:
+    return np.random.RandomState(seed % 2**32).permutation(size)  # unlike Generator, frozen across NumPy versions
+
+
+class Schedule:
+    def __init__(self, config: Config, sizes: Mapping[str, int | None]) -> None:
+        self._config = config
+        self._rows = {name: self._split(name, size) for name, size in sizes.items() if size is not None}
+
+    def check(self, training: bool) -> None:
+        """Refuse a split that leaves either side nothing."""
+        for entry in self._config.data.train if training else ():
+            if entry.task in self._rows and not len(self._rows[entry.task][0]):
+                raise InputError(f"tasks.{entry.task}.holdout leaves no row to train on")
+        for other in self._config.data.eval if self._config.eval.every or not training else ():
+            if other.task in self._rows and not len(self._rows[other.task][1]):
+                raise InputError(
+                    f"task {other.task} has no held-out row to evaluate on: it needs two rows or more and a holdout "
+                    "above 0. To train without evaluation, set eval.every=0"
+                )
+
+    def training(self, step: int) -> list[GroupSpec]:
+        """The groups of a step, counted from 1."""
+        specs = []
+        for entry in self._config.data.train:
+            groups = entry.groups or self._config.rollout.groups
+            specs += [self._group(entry, (step - 1) * groups + index) for index in range(groups)]
+        return specs
+
+    def evaluation(self) -> list[GroupSpec]:
+        """One episode on each held-out item: the same items at every step, whatever the run's seed."""
+        specs = []
+        count = self._config.eval.episodes
+        for entry in self._config.data.eval:
+            rows = self._rows.get(entry.task)
+            items = rows[1][:count].tolist() if rows else range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count)
+            sampling = self._config.max_tokens(entry), entry.temperature or 0.0
+            specs += [GroupSpec(entry.task, item, derive_seed("eval", item), 1, *sampling) for item in items]
+        return specs
+
+    def canary(self, task: str, attempt: int) -> GroupSpec:
+        """An episode that is only played to see whether the task works at all, on another item each time."""
+        specs = [spec for spec in self.training(attempt + 1) + self.evaluation() if spec.task == task]
+        spec = specs[attempt % len(specs)]
+        return GroupSpec(task, spec.item, spec.seed, 1, spec.max_tokens, spec.temperature)
+
+    def _group(self, entry: TrainEntry, position: int) -> GroupSpec:
+        config = self._config
+        stream = config.run.seed, entry.task
+        if entry.task in self._rows:
+            rows = self._rows[entry.task][0]
+            epoch, offset = divmod(position, len(rows))
+            item = int(rows[_shuffled(len(rows), derive_seed(*stream, "epoch", epoch))[offset]])
+        else:
+            item = derive_seed(*stream, "item", position) % FIRST_EVAL_SEED
+        seed = derive_seed(*stream, "sampling", position)
+        n = entry.n or config.rollout.n
+        return GroupSpec(entry.task, item, seed, n, config.max_tokens(entry), config.temperature(entry))
+
+    def _split(self, name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Training rows and held-out rows. The order depends on the size alone, so all runs hold out the same."""
+        tasks = self._config.tasks
+        order = _shuffled(size, 0)
+        trained = {entry.task: tasks[entry.task] for entry in self._config.data.train}
+
+        def held(share: float) -> int:
+            return min(math.ceil(round(size * share, 6)), size if share == 1 else size - 1)
+
+        # Tasks that read the same rows must not evaluate on each other's training rows.
+        twins = [task for task in trained.values() if (task.env, task.config) == (tasks[name].env, tasks[name].config)]
+        unseen = min((held(task.holdout) for task in twins), default=size)
+        return order[held(tasks[name].holdout) :], order[:unseen]
