@@ -1,0 +1,1 @@
+"""The update: prefix trees, scoring, sharding and the optimizer."""

@@ -1,0 +1,86 @@
+"""Lays a batch out as forward passes, and scores the sampled tokens of one pass."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollmesh.learner.attention import tree_logits
+from rollmesh.learner.tree import Tree, deal, pack
+from rollmesh.types import Sample
+
+
+@dataclass
+class Pass:
+    """A tree, and the loss terms that hang on it.
+
+    A slot is a node at a temperature: one distribution, however many calls sampled from it. A term is one sampled
+    token of one call.
+    """
+
+    tree: Tree
+    slot_nodes: torch.Tensor
+    slot_temperatures: torch.Tensor
+    term_slots: torch.Tensor
+    term_tokens: torch.Tensor
+    term_advantages: torch.Tensor
+    term_sampler_logprobs: torch.Tensor
+    term_old_logprobs: torch.Tensor | None = None
+
+    def score(self, model: Any, dtype: torch.dtype, entropy_grad: bool) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each term's log-prob, and the entropy of the distribution that it was drawn from."""
+        logits = tree_logits(model, self.tree, self.slot_nodes, dtype).float()
+        logprobs = (logits / self.slot_temperatures[:, None]).log_softmax(-1)
+        with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
+            finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf
+            entropy = -torch.linalg.vecdot(finite.exp(), finite)
+        return logprobs[self.term_slots, self.term_tokens], entropy[self.term_slots]
+
+
+def split_minibatches(samples: Sequence[Sample], count: int, seed: int) -> list[list[Sample]]:
+    """Up to `count` parts with equally many episodes. Groups are shuffled whole, to keep their shared prefixes."""
+    groups = sorted({sample.group for sample in samples})
+    random.Random(seed).shuffle(groups)
+    place = {group: index for index, group in enumerate(groups)}
+    episodes = sorted({(place[sample.group], sample.episode) for sample in samples})
+    part_of = {episode: index * count // len(episodes) for index, episode in enumerate(episodes)}
+    parts: list[list[Sample]] = [[] for _ in range(count)]
+    for sample in samples:
+        parts[part_of[place[sample.group], sample.episode]].append(sample)
+    return [part for part in parts if part]
+
+
+def plan_passes(
+    samples: Sequence[Sample], budget: int, branching: bool, rank: int, workers: int, device: torch.device
+) -> list[Pass]:
+    """This worker's passes. All workers get equally many, since every pass is a collective operation."""
+    sequences = [sample.context + sample.sampled[:-1] for sample in samples]  # the last token predicts nothing
+    trees = pack(sequences, budget, branching)
+    if len(trees) < workers:
+        trees = pack(sequences, -(-sum(map(len, trees)) // workers), branching)
+    hands = deal(trees, workers)
+    passes = [_pass(tree, samples, device) for tree in hands[rank]]
+    return passes + [_idle(device) for _ in hands[0][len(passes) :]]
+
+
+def _pass(tree: Tree, samples: Sequence[Sample], device: torch.device) -> Pass:
+    slots: dict[tuple[int, float], int] = {}
+    terms = []
+    for index, path in tree.paths.items():
+        sample = samples[index]
+        nodes = path[len(sample.context) - 1 :].tolist()
+        for node, token, logprob in zip(nodes, sample.sampled, sample.logprobs, strict=True):
+            terms.append((slots.setdefault((node, sample.temperature), len(slots)), token, sample.advantage, logprob))
+    columns = [*zip(*slots, strict=True), *zip(*terms, strict=True)]
+    types = torch.long, torch.float32, torch.long, torch.long, torch.float32, torch.float32
+    return Pass(tree, *(torch.tensor(c, dtype=t, device=device) for c, t in zip(columns, types, strict=True)))
+
+
+def _idle(device: torch.device) -> Pass:
+    """One token and no terms: it takes part in the collectives and adds nothing to the gradient."""
+    zero = np.zeros(1, dtype=np.int64)
+    indices, values = torch.zeros(1, dtype=torch.long, device=device), torch.ones(1, device=device)
+    return Pass(Tree(zero, zero, zero + 1, {}), indices, values, indices[:0], indices[:0], values[:0], values[:0])
