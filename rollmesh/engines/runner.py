@@ -1,0 +1,143 @@
+"""Drives an engine on a thread of its own, and changes its weights only while no request is in flight."""
+
+import asyncio
+import itertools
+import logging
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from rollmesh.engines import Engine
+from rollmesh.errors import Disagreement, Fault, InputError, RunError, describe
+from rollmesh.stopping import in_thread
+from rollmesh.types import BASE_VERSION, Completion, Request
+from rollmesh.weights import Chunk
+
+log = logging.getLogger(__name__)
+
+
+class WeightSource(Protocol):
+    def latest(self) -> tuple[int, Iterable[Chunk]]:
+        """The newest complete version, and its chunks."""
+
+
+@dataclass
+class _Job:
+    """A request; or, with none, the order to sleep."""
+
+    request: Request | None
+    future: asyncio.Future[Any]
+
+    def resolve(self, result: Any) -> None:
+        def deliver() -> None:
+            if not self.future.done():
+                (self.future.set_exception if isinstance(result, Exception) else self.future.set_result)(result)
+
+        if not self.future.get_loop().is_closed():
+            self.future.get_loop().call_soon_threadsafe(deliver)
+
+
+class EngineRunner:
+    """A `Sampler`. Once `failure` is set the engine's state is unknown, and it serves nothing more."""
+
+    def __init__(self, create: Callable[[], Engine], weights: WeightSource) -> None:
+        self.version = BASE_VERSION
+        self.failure: Exception | None = None
+        self._weights = weights
+        self._inbox: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
+        self._arrivals: list[_Job] = []
+        self._flying: dict[str, _Job] = {}
+        self._keys = map(str, itertools.count())
+        self._asleep = False
+        self._created = threading.Event()
+        threading.Thread(target=self._run, args=(create,), name="engine", daemon=True).start()
+
+    async def ready(self) -> str:
+        """Wait for the engine to load, and describe it."""
+        await in_thread(self._created.wait)
+        if self.failure:
+            raise self.failure
+        return self._engine.describe()
+
+    async def sample(self, request: Request, affinity: int = 0) -> Completion:
+        return await self._submit(request)
+
+    async def sleep(self) -> None:
+        """Finish what is in flight, then free the GPU. The next request wakes the engine."""
+        await self._submit(None)
+
+    def stop(self) -> None:
+        self._inbox.put(None)
+
+    def _submit(self, request: Request | None) -> asyncio.Future[Any]:
+        loop = asyncio.get_running_loop()
+        if not self._arrivals:  # requests that arrive together must reach the engine together, to share a pass
+            loop.call_soon(self._hand_over)
+        self._arrivals.append(_Job(request, loop.create_future()))
+        return self._arrivals[-1].future
+
+    def _hand_over(self) -> None:
+        arrivals, self._arrivals = self._arrivals, []
+        self._inbox.put(arrivals)
+
+    def _run(self, create: Callable[[], Engine]) -> None:
+        try:
+            self._engine = create()
+        except Exception as error:
+            log.exception("the engine did not start")
+            known = isinstance(error, InputError)
+            self.failure = error if known else RunError(f"the engine did not start: {describe(error)}")
+        self._created.set()
+        waiting: list[_Job] = []
+        while True:
+            while not (waiting or self._flying) or not self._inbox.empty():
+                if (jobs := self._inbox.get()) is None:
+                    return
+                waiting += jobs
+            try:
+                if not self.failure:
+                    self._advance(waiting)
+            except Exception as error:
+                log.exception("the engine failed")
+                self.failure = Fault(f"the Policy's engine failed: {describe(error)}")
+            if self.failure:
+                for job in (*waiting, *self._flying.values()):
+                    job.resolve(self.failure)
+                waiting.clear()
+                self._flying.clear()
+
+    def _advance(self, waiting: list[_Job]) -> None:
+        """Admit jobs in order, up to one that needs the engine drained; then take a step."""
+        while waiting:
+            job, request = waiting[0], waiting[0].request
+            if self._flying and (request is None or request.min_version > self.version):
+                break
+            if request is None:
+                self._set_asleep(True)
+                job.resolve(None)
+            elif not job.future.done():  # else its caller has given up
+                self._admit(job, request)
+            waiting.pop(0)
+        if self._flying:
+            for key, completion in self._engine.step().items():
+                self._flying.pop(key).resolve(replace(completion, version=self.version))
+
+    def _admit(self, job: _Job, request: Request) -> None:
+        self._set_asleep(False)
+        if request.min_version > self.version:
+            version, chunks = self._weights.latest()
+            if version < request.min_version:
+                job.resolve(Disagreement(f"version {request.min_version} of the weights was never published"))
+                return
+            self._engine.load(chunks)
+            self.version = version
+        key = next(self._keys)
+        self._engine.add(key, request)
+        self._flying[key] = job
+
+    def _set_asleep(self, asleep: bool) -> None:
+        if asleep != self._asleep:
+            (self._engine.sleep if asleep else self._engine.wake)()
+            self._asleep = asleep

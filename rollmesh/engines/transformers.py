@@ -1,0 +1,130 @@
+"""The embedded engine: continuous batching over a prefix cache, on any device that torch has."""
+
+import itertools
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollmesh.config.schema import EngineConfig
+from rollmesh.engines.prefix_cache import PrefixCache
+from rollmesh.hardware import dtype_name, pick_dtype
+from rollmesh.kernels import speed_up_linears
+from rollmesh.learner.attention import takes_trees
+from rollmesh.models import ModelInfo
+from rollmesh.types import Completion, Request
+from rollmesh.weights import Chunk, from_chunk
+
+# Every query of a pass meets every key, masked or not, so sequences share a pass only up to this many keys.
+_KEYS_PER_PASS = {"cpu": 2048, "cuda": 16384}
+
+
+@dataclass
+class _Sequence:
+    key: str
+    request: Request
+    tokens: list[int]
+    draws: random.Random
+    path: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+
+
+class TransformersEngine:
+    def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device) -> None:
+        self._device = device
+        self._stop_ids = model.stop_ids
+        dtype = pick_dtype(model.dtype, device)
+        self._model = AutoModelForCausalLM.from_pretrained(model.local_folder(), dtype=dtype).to(device).eval()
+        if device.type == "cpu":
+            speed_up_linears(self._model)
+        self._cached = takes_trees(self._model)
+        self._cache = PrefixCache()
+        text = self._model.config.get_text_config()
+        groups = getattr(text, "num_attention_heads", 1) / (getattr(text, "num_key_value_heads", None) or 1)
+        token_bytes = 2 * text.num_hidden_layers * text.hidden_size / max(groups, 1) * dtype.itemsize
+        self._capacity = config.cache_gib * 2**30 / token_bytes / 1.5  # the cache grows by half at a time
+        self._sequences: list[_Sequence] = []
+
+    def describe(self) -> str:
+        slow = "" if self._cached else ", uncached and slow with this architecture"
+        return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}"
+
+    def add(self, key: str, request: Request) -> None:
+        self._sequences.append(_Sequence(key, request, list(request.prompt), random.Random(request.seed)))
+
+    @torch.no_grad()
+    def step(self) -> dict[str, Completion]:
+        finished = {}
+        for sequences, logits in self._forward():
+            for sequence, token, logprob in zip(sequences, *_draw(sequences, logits), strict=True):
+                sequence.tokens.append(token)
+                sequence.logprobs.append(logprob)
+                if token in self._stop_ids or len(sequence.logprobs) == sequence.request.max_tokens:
+                    ids = sequence.tokens[len(sequence.request.prompt) :]
+                    finished[sequence.key] = Completion(tuple(ids), tuple(sequence.logprobs))
+        self._sequences = [sequence for sequence in self._sequences if sequence.key not in finished]
+        return finished
+
+    @torch.no_grad()
+    def load(self, chunks: Iterable[Chunk]) -> None:
+        self._cache.forget()
+        missing = dict(self._model.named_parameters())
+        for chunk in chunks:
+            for name, value in from_chunk(chunk):
+                missing.pop(name).copy_(value)
+        if missing:
+            raise ValueError(f"the new weights lack {next(iter(missing))}")
+
+    def sleep(self) -> None:
+        self._cache = PrefixCache()
+        self._model.to("cpu")
+        torch.cuda.empty_cache()
+
+    def wake(self) -> None:
+        self._model.to(self._device)
+
+    def _forward(self) -> Iterator[tuple[list[_Sequence], torch.Tensor]]:
+        """The next logits of as many sequences as the cache has room for, a pass at a time."""
+        if not self._cached:
+            for sequence in self._sequences:
+                tokens = torch.tensor([sequence.tokens], device=self._device)
+                yield [sequence], self._model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
+            return
+        running = sorted(self._admit(), key=lambda sequence: sequence.path)  # neighbours now share the most
+        batch: list[_Sequence] = []
+        keys: set[int] = set()
+        for sequence in running:
+            keys.update(sequence.path)
+            if batch and len(keys) > max(_KEYS_PER_PASS[self._device.type], 2 * len(sequence.path)):
+                yield batch, self._cache.next_logits(self._model, [one.path for one in batch])
+                batch, keys = [], set(sequence.path)
+            batch.append(sequence)
+        if batch:
+            yield batch, self._cache.next_logits(self._model, [one.path for one in batch])
+
+    def _admit(self) -> list[_Sequence]:
+        """The oldest sequences, as many as would fill half of the cache if they shared nothing; at least one."""
+        if self._cache.size > self._capacity and self._cache.size > sum(len(one.path) for one in self._sequences):
+            self._cache.forget()
+            for sequence in self._sequences:
+                sequence.path.clear()
+        needs = itertools.accumulate(len(one.request.prompt) + one.request.max_tokens for one in self._sequences)
+        admitted = self._sequences[: max(1, sum(need <= self._capacity / 2 for need in needs))]
+        for sequence in admitted:
+            self._cache.extend(sequence.path, sequence.tokens)
+        return admitted
+
+
+def _draw(sequences: list[_Sequence], logits: torch.Tensor) -> tuple[list[int], list[float]]:
+    """A token for each sequence, from its own random stream, so that its neighbours do not matter."""
+    temperatures = torch.tensor([[one.request.temperature] for one in sequences], device=logits.device)
+    logprobs = (logits.float() / torch.where(temperatures > 0, temperatures, 1)).log_softmax(-1)
+    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
+    if not cumulative[:, -1].isfinite().all():
+        raise FloatingPointError("the model's logits are not finite")
+    points = cumulative.new_tensor([[one.draws.random()] for one in sequences]) * cumulative[:, -1:]
+    drawn = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[-1] - 1)
+    tokens = torch.where(temperatures > 0, drawn, logprobs.argmax(-1, keepdim=True))
+    return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
