@@ -1,0 +1,44 @@
+"""Writes a checkpoint as a folder that `from_pretrained` loads."""
+
+import shutil
+import uuid
+from pathlib import Path
+
+from rollmesh.errors import InputError
+from rollmesh.models import locate_model
+from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.weights import from_chunk
+
+
+def export_model(checkpoint: Checkpoint, out: Path, dtype: str = "float32") -> None:
+    """Every weight comes from the checkpoint; the architecture and the tokenizer, from the run's `model.path`."""
+    base_model = checkpoint.model
+    if base_model is None:
+        raise InputError(f"{checkpoint.path} is of a dry run, and holds no weights")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} already exists; give another --out")
+    folder = locate_model(base_model)
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {out.parent}: {error.strerror}") from None
+
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    try:
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        missing = dict(model.named_parameters())
+        for chunk in checkpoint.chunks("model"):
+            for name, value in from_chunk(chunk):
+                if name not in missing or missing[name].shape != value.shape:
+                    raise InputError(f"{checkpoint.path} is of another model than {base_model}: {name} does not fit")
+                missing.pop(name).data.copy_(value)
+        if missing:
+            raise InputError(f"{checkpoint.path} is of another model than {base_model}: it lacks {min(missing)}")
+        model.save_pretrained(partial)
+        AutoTokenizer.from_pretrained(folder).save_pretrained(partial)
+        partial.replace(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

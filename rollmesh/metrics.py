@@ -1,0 +1,80 @@
+"""Figures about episodes, and about a run as a whole."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from rollmesh.types import Group, Metrics
+
+
+def batch_metrics(groups: Sequence[Group]) -> Metrics:
+    """Means are over scored episodes, and are left out where there are none."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    metrics = _counts("rollout", groups) | _scores("train", groups)
+    if episodes:
+        rewards = [episode.reward for episode in episodes]
+        metrics["train/reward_std"] = statistics.pstdev(rewards)
+        metrics["train/reward_max"] = max(rewards)
+        metrics["rollout/episode_length"] = statistics.fmean(len(episode.turns) for episode in episodes)
+    if turns := [turn for episode in episodes for turn in episode.turns]:
+        metrics["rollout/valid_actions"] = statistics.fmean(turn.outcome.valid for turn in turns)
+        metrics["rollout/cut_replies"] = statistics.fmean(call.cut for episode in episodes for call in episode.calls)
+    return metrics
+
+
+def eval_metrics(groups: Sequence[Group]) -> Metrics:
+    metrics: Metrics = {}
+    for task in dict.fromkeys(group.spec.task for group in groups):
+        own = [group for group in groups if group.spec.task == task]
+        metrics |= _scores(f"eval/{task}", own) | _counts(f"eval/{task}", own)
+    return metrics
+
+
+def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
+    """The figures of summary.json. Episodes and their means are training's, or else the evaluation's."""
+    latest: dict[str, dict[str, float]] = {}
+    sides: list[tuple[dict[str, Any], str, str]] = []  # a row, the prefix of its counts, and that of its scores
+    faults = dropped = 0
+    for row in rows:
+        for key in row:
+            if key.endswith("/episodes"):
+                prefix = key.removesuffix("/episodes")
+                faults += row[f"{prefix}/faults"]
+                dropped += row[f"{prefix}/dropped"]
+                if prefix != "rollout":
+                    figures = {name: row.get(f"{prefix}/{name}") for name in ("success_rate", "reward_mean")}
+                    latest[prefix.removeprefix("eval/")] = {"step": row["step"], "episodes": row[key], **figures}
+                if (prefix == "rollout") == training and row[key]:
+                    sides.append((row, key, "train" if training else prefix))
+    episodes = sum(row[count] for row, count, _ in sides)
+
+    def mean(name: str) -> float | None:
+        return sum(row[count] * row[f"{prefix}/{name}"] for row, count, prefix in sides) / episodes if sides else None
+
+    return {
+        "steps": rows[-1]["step"] if rows and training else 0,
+        "episodes": episodes,
+        "faults": faults,
+        "dropped": dropped,
+        "reward_mean": mean("reward_mean"),
+        "success_rate": mean("success_rate"),
+        "eval": latest,
+    }
+
+
+def _counts(prefix: str, groups: Sequence[Group]) -> Metrics:
+    return {
+        f"{prefix}/episodes": sum(len(group.episodes) for group in groups),
+        f"{prefix}/faults": sum(len(group.faults) for group in groups),
+        f"{prefix}/dropped": sum(group.dropped for group in groups),
+    }
+
+
+def _scores(prefix: str, groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    if not episodes:
+        return {}
+    return {
+        f"{prefix}/reward_mean": statistics.fmean(episode.reward for episode in episodes),
+        f"{prefix}/success_rate": statistics.fmean(episode.success for episode in episodes),
+    }

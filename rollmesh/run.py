@@ -1,0 +1,123 @@
+"""What training and evaluation share: getting episodes through an outage, evaluating, and keeping the summary."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from rollmesh.config import Config
+from rollmesh.console import Console
+from rollmesh.errors import Disagreement, InputError, Interrupted, Outage, describe
+from rollmesh.metrics import eval_metrics, totals
+from rollmesh.rollout.schedule import Schedule
+from rollmesh.stopping import Stopper
+from rollmesh.store.folder import RunFolder
+from rollmesh.types import Group, GroupSpec
+
+Hook = Callable[[], Awaitable[None]]
+
+
+class Batches(Protocol):
+    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        """A group for each spec, played with weights no older than `version`."""
+
+
+@dataclass
+class Run:
+    config: Config
+    schedule: Schedule
+    folder: RunFolder
+    console: Console
+    training: bool = True
+    stopper: Stopper = field(default_factory=Stopper)
+    _unrecorded: list[Group] = field(default_factory=list, init=False)
+
+    async def collect(
+        self, batches: Batches, specs: Sequence[GroupSpec], version: int, on_outage: Hook | None = None
+    ) -> list[Group]:
+        """Play the specs. A task that loses every episode is in an outage, which is waited out or ends the run."""
+        groups = self._unrecorded = await self.stopper.unless_asked(batches.collect(specs, version))
+        for task in dict.fromkeys(spec.task for spec in specs):
+            places = [index for index, spec in enumerate(specs) if spec.task == task]
+            if not any(groups[index].episodes for index in places):
+                cause = groups[places[-1]].faults[-1]
+                self.console.warn(
+                    f"every episode of task {task} was lost: {cause}. "
+                    f"Waiting up to {self.config.faults.patience:g} s (faults.patience) for it to recover"
+                )
+                if on_outage:
+                    await on_outage()
+                await self.stopper.unless_asked(self._await_recovery(batches, task, version, cause))
+                # If they fail again although the task works, it is these items that are broken: they stay dropped.
+                again = await self.stopper.unless_asked(batches.collect([specs[index] for index in places], version))
+                for index, group in zip(places, again, strict=True):
+                    groups[index] = replace(group, faults=groups[index].faults + group.faults)
+            self._check([groups[index] for index in places], version)
+        if faults := [fault for group in groups for fault in group.faults]:
+            self.console.warn(f"{len(faults)} faulty attempt(s), none of them scored. The last: {faults[-1]}")
+        self._unrecorded = []
+        return groups
+
+    async def evaluate(self, batches: Batches, step: int, version: int, on_outage: Hook | None = None) -> None:
+        with self.folder.span("evaluate", step):
+            groups = await self.collect(batches, self.schedule.evaluation(), version, on_outage)
+        metrics = eval_metrics(groups)
+        self.folder.write_episodes("eval", step, groups, None)
+        self.folder.record(step, metrics)
+        for entry in self.config.data.eval:
+            self.console.evaluation(step, entry.task, metrics)
+
+    def summarise(self, status: str | None = None, error: BaseException | None = None) -> None:
+        summary = totals(self.folder.rows, self.training)
+        summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
+        summary["dropped"] += sum(group.dropped for group in self._unrecorded)
+        name = "outage" if isinstance(error, Outage) else "disagreement" if isinstance(error, Disagreement) else "error"
+        diagnoses = [{"name": name, "message": describe(error)}] if error else []
+        status = status or ("stopped" if self.stopper.asked else "running")
+        self.folder.write_summary({"status": status, **summary, "diagnoses": diagnoses})
+
+    @contextmanager
+    def summarised(self) -> Iterator[None]:
+        """Leave a summary that says how the enclosed work ended."""
+        self.summarise()
+        try:
+            yield
+        except Interrupted:
+            self.summarise("stopped")
+            raise
+        except Exception as error:
+            try:
+                self.summarise("failed", error)
+            except OSError:  # as on a full disk; the first error says more
+                self.console.warn("summary.json could not be updated")
+            raise
+        self.summarise("finished")
+
+    async def _await_recovery(self, batches: Batches, task: str, version: int, cause: str) -> None:
+        deadline = time.monotonic() + self.config.faults.patience
+        for attempt in itertools.count(1):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise Outage(f"task {task} did not recover within {self.config.faults.patience:g} s: {cause}")
+            await asyncio.sleep(min(left / 2, 30, 0.1 * 2 ** min(attempt, 10)) if left > 0.2 else left)
+            (canary,) = await batches.collect([self.schedule.canary(task, attempt)], version)
+            if canary.episodes:
+                self.console.say(f"task {task} is back")
+                return
+            cause = canary.faults[-1]
+
+    def _check(self, groups: Sequence[Group], version: int) -> None:
+        episodes = [episode for group in groups for episode in group.episodes]
+        versions = {call.version for episode in episodes for call in episode.calls}
+        if versions - {version}:
+            raise Disagreement(f"the sampler used weights of version {min(versions - {version})} in place of {version}")
+        if episodes and not versions:
+            task = groups[0].spec.task
+            too_long = f"the first prompt of task {task} fills the model's whole context"
+            # Part-way through a run, a few long items are no reason to stop.
+            if not any(row["step"] for row in self.folder.rows) or not self.training:
+                raise InputError(f"{too_long}, in every episode; shorten it or raise model.max_context")
+            self.console.warn(f"{too_long}, in every episode of this batch")

@@ -1,0 +1,121 @@
+"""Checkpoints: whole float32 tensors as safetensors files. A folder gets its name only once it is complete."""
+
+import asyncio
+import re
+import shutil
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from rollmesh.errors import InputError, RunError
+from rollmesh.store.files import FORMAT, read_versioned, sync, to_json, write_atomically
+from rollmesh.weights import Chunk
+
+PARTS = ("model", "optimizer")
+MANIFEST = "checkpoint.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`model` is the run's `model.path`; None in a dry run, whose checkpoints hold no tensors."""
+
+    path: Path
+    step: int
+    model: str | None
+    files: tuple[str, ...]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint":
+        """Raises `Damaged` unless every file is there, at the size it was written with."""
+        try:
+            manifest = read_versioned(path / MANIFEST)
+            for name, size in manifest["files"].items():
+                if (path / name).stat().st_size != size:
+                    raise ValueError(f"{name} has changed size")
+            return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]))
+        except (OSError, ValueError, KeyError) as error:
+            raise Damaged(f"checkpoint {path} is damaged: {error}") from None
+
+    def chunks(self, part: str) -> Iterator[Chunk]:
+        for name in self.files:
+            if name.startswith(part):
+                try:
+                    yield load_file(self.path / name)
+                except SafetensorError as error:
+                    raise Damaged(f"checkpoint {self.path} is damaged: {name}: {error}") from None
+
+
+class Damaged(InputError):
+    """Something outside rollmesh has changed a checkpoint."""
+
+
+class Checkpoints:
+    """The checkpoints of one run. Whatever else is put in their folder is left alone."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"step-{step:06d}"
+
+    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+        """The newest whole checkpoint. If there are only damaged ones, that is an error and not a fresh start."""
+        damage = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint.open(self.path(step))
+            except Damaged as error:
+                damage.append(error)
+                continue
+            for problem in damage:
+                warn(f"{problem}; using step {step} instead")
+            return checkpoint
+        if damage:
+            raise damage[0]
+        return None
+
+    def tidy(self, step: int) -> None:
+        """Before going on from `step`: remove what a kill left, and set later, damaged checkpoints aside."""
+        for path in (*self.folder.glob(".saving-*"), *self.folder.glob(".removing-*")):
+            shutil.rmtree(path)
+        for later in self.steps():
+            if later > step:
+                count = len(list(self.folder.glob("damaged-*")))
+                self.path(later).rename(self.folder / f"damaged-{count + 1}-step-{later:06d}")
+
+    async def save(self, step: int, model: str | None, state: Callable[[str], AsyncIterator[Chunk]]) -> None:
+        partial = self.folder / f".saving-{step}"
+        files: dict[str, int] = {}
+        try:
+            partial.mkdir()
+            for part in PARTS:
+                async for chunk in state(part):
+                    name = f"{part}-{len(files):05d}.safetensors"
+                    files[name] = await asyncio.to_thread(_write, chunk, partial / name)
+            manifest = {"format": FORMAT, "step": step, "model": model, "files": files}
+            write_atomically(partial / MANIFEST, to_json(manifest, indent=2))
+            partial.rename(self.path(step))
+            sync(self.folder)
+        except (OSError, SafetensorError) as error:
+            raise RunError(f"cannot save step {step} in {self.folder}: {error}. Earlier checkpoints stand") from None
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def prune(self, keep: int, spare: Collection[int | None] = ()) -> None:
+        for step in self.steps()[:-keep]:
+            if step not in spare:
+                shutil.rmtree(self.path(step).rename(self.folder / f".removing-{step}"))
+
+
+def _write(chunk: Chunk, path: Path) -> int:
+    save_file(chunk, path)
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+    sync(path)
+    return path.stat().st_size

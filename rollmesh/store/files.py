@@ -1,0 +1,70 @@
+"""Writes that a kill or a power cut cannot leave half done."""
+
+import json
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from rollmesh.errors import InputError
+
+FORMAT = 1
+"""The version of the run folder, its episodes and its checkpoints."""
+
+
+def write_atomically(path: Path, text: str) -> None:
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    sync(partial)
+    partial.replace(path)
+    sync(path.parent)
+
+
+def append_line(path: Path, value: Any) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(to_lines([value]))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN: in a top-level value, one becomes null."""
+    if isinstance(value, dict):
+        value = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in value.items()}
+    return json.dumps(value, indent=indent) + "\n"
+
+
+def to_lines(values: Iterable[Any]) -> str:
+    return "".join(map(to_json, values))
+
+
+def read_lines(path: Path) -> list[dict[str, Any]]:
+    """The objects in a JSON Lines file, if it exists, less a last line that was being written."""
+    lines = path.read_bytes().split(b"\n") if path.exists() else []
+    values = []
+    for number, line in enumerate(lines, 1):
+        try:
+            values += [json.loads(line)] if line.strip() else []
+        except ValueError:
+            if number < len(lines):
+                raise InputError(f"{path}: line {number} is damaged") from None
+    return values
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    """Raises ValueError or OSError for a damaged file."""
+    value = json.loads(path.read_bytes())
+    if not (isinstance(value, dict) and isinstance(value.get("format"), int)):
+        raise ValueError("it states no format")
+    if value["format"] > FORMAT:
+        raise InputError(f"{path} is in format {value['format']}, from a newer rollmesh; this one reads up to {FORMAT}")
+    return value

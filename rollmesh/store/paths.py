@@ -1,0 +1,43 @@
+"""Where the paths in a config point."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from rollmesh.config import Config, load_config
+
+
+def durable(path: str) -> Path:
+    """An absolute path. A relative one starts from the current folder, unless Ray will delete that."""
+    base = Path.home() / "rollmesh" if _in_ray_copy() else Path.cwd()
+    return Path(os.path.normpath(base / Path(path).expanduser()))
+
+
+def run_dir(config: Config) -> Path:
+    tasks = "+".join(re.sub(r"[^\w.-]", "_", entry.task) for entry in config.data.train or config.data.eval)
+    return durable(config.run.dir or f"runs/{tasks[:100]}-seed{config.run.seed}{'-dry' if config.dry_run else ''}")
+
+
+def stored_config(files: Sequence[str], overrides: Sequence[str]) -> Path | None:
+    """The config.yaml of the training run that these arguments point at, if there is one."""
+    # A named folder is read first, since the other arguments may only make sense on top of its config.
+    named = [text for text in overrides if text.startswith("run.dir=") and "${" not in text]
+    folder = run_dir(load_config((), named, training=False) if named else load_config(files, overrides, training=False))
+    path = folder / "config.yaml"
+    return path if path.exists() and (folder / "checkpoints").is_dir() else None
+
+
+def with_absolute_paths(config: Config, directory: Path) -> Config:
+    """The config as it is stored, which means the same from any folder."""
+    model, start = os.path.expanduser(config.model.path), config.run.init_from
+    # Ray's copy gets a new name whenever a file changes, and is every worker's current folder.
+    if os.path.isdir(model) and not _in_ray_copy():
+        model = os.path.abspath(model)
+    run = config.run.model_copy(update={"dir": str(directory), "init_from": start and str(durable(start))})
+    return config.model_copy(update={"run": run, "model": config.model.model_copy(update={"path": model})})
+
+
+def _in_ray_copy() -> bool:
+    """Whether this is a job that was submitted with --working-dir."""
+    return "/runtime_resources/working_dir_files/" in Path.cwd().as_posix()
