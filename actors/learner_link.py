@@ -1,0 +1,42 @@
+"""Passes the driver's commands to the Train workers, to which Ray Train gives no handles."""
+
+import asyncio
+from collections import defaultdict
+from typing import Any
+
+import ray
+
+
+@ray.remote(max_concurrency=10_000)
+class LearnerLink:
+    """Commands are numbered. Number 0 has no content: its replies say that the workers have started."""
+
+    def __init__(self, workers: int) -> None:
+        self._workers = workers
+        self._commands: dict[int, Any] = {}
+        self._replies: dict[int, dict[int, Any]] = defaultdict(dict)
+        self._changed = asyncio.Condition()
+
+    async def ask(self, number: int, command: Any) -> list[Any]:
+        """Every worker's reply, by rank; or the first exception alone, since the others may now wait for ever."""
+        replies = self._replies[number]
+
+        def errors() -> list[Any]:
+            return [reply for reply in replies.values() if isinstance(reply, Exception)]
+
+        async with self._changed:
+            self._commands[number] = command
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: len(replies) == self._workers or errors())
+        return errors()[:1] or [replies[rank] for rank in range(self._workers)]
+
+    async def exchange(self, rank: int, number: int, reply: Any) -> Any:
+        """Hand in the reply to one command, and wait for the next."""
+        async with self._changed:
+            self._replies[number][rank] = reply
+            if len(self._replies[number]) == self._workers:
+                self._commands.pop(number, None)
+                self._replies.pop(number - 1, None)
+            self._changed.notify_all()
+            await self._changed.wait_for(lambda: number + 1 in self._commands)
+        return self._commands[number + 1]

@@ -1,0 +1,112 @@
+"""The actor in which environments live. It is the only part of the mesh that runs the user's code."""
+
+import asyncio
+import os
+import sys
+from collections.abc import AsyncIterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from rollmesh.actors.common import Process, log_to
+from rollmesh.actors.lease import Lease
+from rollmesh.actors.machine_lock import LockClient
+from rollmesh.config import Task
+from rollmesh.config.schema import Machine
+from rollmesh.envs.guard import GuardedEnv
+from rollmesh.envs.registry import find_env
+from rollmesh.errors import EnvFault, SessionLost
+from rollmesh.relay import Answers, answer
+
+
+@dataclass(frozen=True)
+class Home:
+    """The driver's folder, import path and variables, which an environment should find in any Session."""
+
+    folder: str
+    import_path: tuple[str, ...]
+    variables: Mapping[str, str] = field(repr=False)
+
+    @classmethod
+    def current(cls) -> "Home":
+        variables = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "CUDA_"))}
+        return cls(os.getcwd(), tuple(map(os.path.abspath, sys.path)), variables)
+
+    def enter(self) -> None:
+        os.chdir(self.folder)
+        os.environ.update(self.variables)
+        # Ahead of what Ray set, which on a shared cluster is the path of whichever job started Serve.
+        sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
+
+
+@ray.remote(max_concurrency=100_000)
+class Session:
+    """Hosts any number of episodes; or, while it holds a machine, one."""
+
+    def __init__(self, tasks: Mapping[str, Task], home: Home, logs: str) -> None:
+        home.enter()
+        log_to(logs, "sessions")
+        self._tasks = tasks
+        self._envs: dict[str, GuardedEnv] = {}
+        self._busy: dict[str, asyncio.Task[Any]] = {}
+        self._lock: LockClient | None = None
+        self._lease: Lease | None = None
+
+    async def identify(self) -> Process:
+        return Process.current()
+
+    async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
+        """Each call is the name of one of the operations below, and its arguments."""
+        async for answers in answer(calls, lambda call: getattr(self, f"_{call[0]}")(*call[1:])):
+            yield answers
+
+    async def _load(self, task: str) -> None:
+        """Import the environment now, so that the time is not counted against a reset."""
+        find_env(self._tasks[task].env)
+
+    async def _reset(self, session: str, task: str, machine: Machine | None, seed: int) -> Any:
+        env = self._envs[session] = GuardedEnv(self._tasks[task], machine)
+        return await self._interruptible(session, env.reset(seed))
+
+    async def _step(self, session: str, reply: str) -> Any:
+        return await self._interruptible(session, self._env(session).step(reply))
+
+    async def _finish(self, session: str) -> Any:
+        return await self._interruptible(session, self._env(session).finish())
+
+    async def _close(self, session: str) -> bool:
+        """Whether every call of the episode was answered."""
+        if call := self._busy.get(session):
+            call.cancel()
+            await asyncio.wait([call])
+        env = self._envs.pop(session, None)
+        if env:
+            await env.close()
+        return env is None or env.answered
+
+    async def _acquire(self, task: str, machine: Machine, ticket: str) -> bool:
+        self._lock = self._lock or LockClient(machine.name)
+        self._lease = Lease(machine, ticket, self._lock)
+        return await self._lease.acquire(self._tasks[task].timeouts.lease)
+
+    async def _probe(self, task: str, machine: Machine) -> None:
+        await GuardedEnv(self._tasks[task], machine).probe()
+
+    async def _release(self) -> None:
+        lease, self._lease = self._lease, None
+        if lease:
+            await lease.release()
+
+    def _env(self, session: str) -> GuardedEnv:
+        if session not in self._envs:
+            raise SessionLost("the session is closed")
+        return self._envs[session]
+
+    async def _interruptible(self, session: str, work: Any) -> Any:
+        call = self._busy[session] = asyncio.create_task(work)
+        await asyncio.wait([call])
+        del self._busy[session]
+        if call.cancelled():
+            raise EnvFault("the session was closed during the call")
+        return call.result()

@@ -1,0 +1,54 @@
+"""Carries weights from the Learner to the Policy through Ray's object store."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+
+from rollmesh.types import BASE_VERSION
+from rollmesh.weights import Chunk
+
+_CHUNK_SECONDS = 600
+
+
+@ray.remote
+class WeightStore:
+    """Holds the newest complete version, and the one that is being written."""
+
+    def __init__(self) -> None:
+        self._version = BASE_VERSION
+        self._chunks: list[Any] = []
+        self._incoming: list[Any] = []
+
+    def begin(self) -> None:
+        self._incoming = []
+
+    def add(self, chunk: Chunk) -> None:
+        self._incoming.append(ray.put(chunk))  # put again, to own it: an object dies with its owner
+
+    def commit(self, version: int) -> None:
+        self._version, self._chunks, self._incoming = version, self._incoming, []
+
+    def latest(self) -> tuple[int, list[Any]]:
+        return self._version, self._chunks
+
+
+class StoredWeights:
+    """Both ends of a WeightStore. Each holds one chunk at a time."""
+
+    def __init__(self, store: Any) -> None:
+        self.store = store
+
+    def publish(self, version: int, chunks: Iterable[Chunk]) -> None:
+        _get(self.store.begin.remote())
+        for chunk in chunks:
+            _get(self.store.add.remote(chunk))
+        _get(self.store.commit.remote(version))
+
+    def latest(self) -> tuple[int, Iterable[Chunk]]:
+        version, references = _get(self.store.latest.remote())
+        return version, map(_get, references)
+
+
+def _get(reference: Any) -> Any:
+    return ray.get(reference, timeout=_CHUNK_SECONDS)

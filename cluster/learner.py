@@ -1,0 +1,102 @@
+"""The Learner as the driver sees it: a Ray Train run that takes commands."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+from typing import Any
+
+import ray
+from ray.train import RunConfig, ScalingConfig
+from ray.train.backend import Backend
+from ray.train.torch import TorchConfig, TorchTrainer
+
+from rollmesh.actors.common import brief, on_node, reply_of, this_node
+from rollmesh.actors.learner_link import LearnerLink
+from rollmesh.actors.weight_store import StoredWeights
+from rollmesh.cluster.learner_worker import Started, serve_commands
+from rollmesh.cluster.plan import CPU_RESERVATION, Plan
+from rollmesh.config import Config
+from rollmesh.errors import RunError
+from rollmesh.models import ModelInfo
+from rollmesh.stopping import in_thread
+from rollmesh.types import Metrics, Sample
+from rollmesh.weights import Chunk
+
+
+class _OwnGroupBackend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
+
+
+class _OwnGroup(TorchConfig):
+    """The workers make their process group themselves: Train's would listen on every interface."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _OwnGroupBackend
+
+
+class TrainLearner:
+    """A `Learner`. Starts at once; `started` waits for it."""
+
+    def __init__(
+        self, name: str, config: Config, model: ModelInfo, plan: Plan, weights: StoredWeights, logs: str, scratch: str
+    ) -> None:
+        self._config, self._weights = config, weights
+        self._numbers = itertools.count()
+        self._link = LearnerLink.options(**on_node(this_node())).remote(plan.workers)  # type: ignore[attr-defined]
+        on_gpus = plan.placement != "cpu"
+        resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
+        work = partial(serve_commands, config, model, plan.learner_threads, self._link, logs)
+
+        def learner() -> None:
+            work()
+
+        trainer = TorchTrainer(
+            learner,
+            torch_config=_OwnGroup(),
+            scaling_config=ScalingConfig(num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker=resources),
+            run_config=RunConfig(name=name, storage_path=f"{scratch}/rollmesh"),
+        )
+        self._fitting = in_thread(trainer.fit)
+
+    async def started(self) -> list[Started]:
+        return await self._ask()
+
+    async def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
+        return (await self._ask("update", ray.put(samples), lr, seed))[0]
+
+    async def publish(self, version: int) -> None:
+        await self._ask("publish", self._weights, version)
+
+    async def restore(self, chunk: Chunk) -> None:
+        await self._ask("restore", ray.put(chunk))
+
+    async def state(self, part: str) -> AsyncIterator[Chunk]:
+        await self._ask("open_state", part)
+        while reference := (await self._ask("next_state"))[0]:
+            yield await reply_of("Learner", reference[0], self._config.faults.learner_timeout)
+
+    async def offload(self, away: bool) -> None:
+        await self._ask("offload", away)
+
+    async def stop(self, wait: float) -> None:
+        """Workers that are still busy or unscheduled after `wait` seconds end with the driver."""
+        ray.kill(self._link)
+        await asyncio.wait([self._fitting], timeout=wait)
+
+    async def _ask(self, *command: Any) -> list[Any]:
+        limit = self._config.faults.learner_timeout if command else None  # starting has the mesh's deadline
+        asking = asyncio.create_task(reply_of("Learner", self._link.ask.remote(next(self._numbers), command), limit))
+        try:
+            await asyncio.wait([asking, self._fitting], return_when=asyncio.FIRST_COMPLETED)
+            if not asking.done():
+                error = self._fitting.exception()
+                cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+                raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
+            replies = asking.result()
+        finally:
+            asking.cancel()
+        if isinstance(replies[0], Exception):
+            raise replies[0]
+        return replies

@@ -1,0 +1,123 @@
+"""What runs in each Ray Train worker: join the process group, then carry out the driver's commands."""
+
+import itertools
+import logging
+import os
+import socket
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import ray
+import ray.train
+import torch
+import torch.distributed as dist
+from ray.exceptions import RayActorError
+from ray.train.collective import broadcast_from_rank_zero
+from ray.train.torch import get_device
+
+from rollmesh.actors.common import log_to, this_node
+from rollmesh.actors.weight_store import StoredWeights
+from rollmesh.config import Config
+from rollmesh.errors import InputError, RunError, describe
+from rollmesh.hardware import pick_device
+from rollmesh.models import ModelInfo
+from rollmesh.weights import Chunk
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Started:
+    description: str
+    node: str
+    gpu: str
+
+
+def serve_commands(config: Config, model: ModelInfo, threads: int, link: Any, logs: str) -> None:
+    """Ends when the driver removes the link, or dies."""
+    rank = ray.train.get_context().get_world_rank()
+    log_to(logs, f"learner-{rank}")
+    torch.set_num_threads(threads)
+    commands = _Commands(rank)
+    command = "start", config, model
+    try:
+        for number in itertools.count():
+            command = ray.get(link.exchange.remote(rank, number, commands.carry_out(*command)))
+    except RayActorError:
+        return
+
+
+class _Commands:
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._chunks: Iterator[Chunk] = iter(())
+
+    def carry_out(self, name: str, *args: Any) -> Any:
+        """The result, or an exception to raise in the driver."""
+        try:
+            return getattr(self, name)(*args)
+        except (InputError, RunError) as error:
+            return error
+        except torch.OutOfMemoryError:
+            log.exception("out of memory")
+            return RunError(
+                "the Learner ran out of GPU memory; lower learner.token_budget, set "
+                "learner.gradient_checkpointing=true, or add learner.workers"
+            )
+        except Exception as error:
+            log.exception("%s failed", name)
+            return RunError(f"Learner worker {self._rank} failed in {name}: {describe(error).splitlines()[0]}")
+
+    def start(self, config: Config, model: ModelInfo) -> Started:
+        from rollmesh.learner.worker import LearnerWorker  # the driver imports this module, and needs no model code
+
+        gpus = ray.get_gpu_ids()
+        device = pick_device(get_device().index if gpus else None)
+        _join_process_group(device, config.faults.learner_timeout)
+        self._worker = LearnerWorker(model, config.learner, config.algorithm, config.optim, device)
+        return Started(self._worker.describe(), this_node(), str(gpus[0]) if gpus else "")
+
+    def update(self, samples: Any, lr: float, seed: int) -> Any:
+        return self._worker.update(ray.get(samples), lr, seed)
+
+    def publish(self, weights: StoredWeights, version: int) -> None:
+        chunks = self._worker.weights()
+        if self._rank == 0:
+            weights.publish(version, chunks)
+        for _ in chunks:  # gathering a tensor takes every worker
+            pass
+
+    def restore(self, chunk: Any) -> None:
+        self._worker.restore(ray.get(chunk))
+
+    def open_state(self, part: str) -> None:
+        self._chunks = self._worker.state(part)
+
+    def next_state(self) -> Any:
+        chunk = next(self._chunks, None)
+        return [ray.put(chunk)] if chunk and self._rank == 0 else None
+
+    def offload(self, away: bool) -> None:
+        self._worker.offload(away)
+
+
+def _join_process_group(device: torch.device, timeout: float) -> None:
+    """As Ray Train would, but by the device that is really there, and listening on this node's address alone."""
+    context = ray.train.get_context()
+    rank, size, host = context.get_world_rank(), context.get_world_size(), ray.util.get_node_ip_address()
+    if host == "127.0.0.1":
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    limit = timedelta(seconds=timeout)
+    if rank == 0:
+        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        address = broadcast_from_rank_zero((host, listener.getsockname()[1]))
+        store = dist.TCPStore(*address, size, True, limit, master_listen_fd=listener.detach())
+    else:
+        store = dist.TCPStore(*broadcast_from_rank_zero(None), size, False, limit)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)

@@ -1,0 +1,169 @@
+"""Wires one run's parts together on the connected cluster, and takes them down again."""
+
+import asyncio
+import logging
+import re
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from rollmesh.actors.collector import Collector
+from rollmesh.actors.common import on_node, reply_of, this_node
+from rollmesh.actors.machine_lock import NAMESPACE
+from rollmesh.actors.weight_store import StoredWeights, WeightStore
+from rollmesh.cluster.app import App, Janitor, close_environments, remove_app
+from rollmesh.cluster.connect import Cluster
+from rollmesh.cluster.plan import Plan
+from rollmesh.errors import RunError
+from rollmesh.loop import Learner
+from rollmesh.preflight import Findings
+from rollmesh.run import Run
+from rollmesh.serve.env_proxy import EnvProxyClient, share_home
+from rollmesh.serve.policy import PolicyClient, Site
+from rollmesh.stopping import in_thread
+from rollmesh.types import Group, GroupSpec, Metrics, Sample
+from rollmesh.weights import Chunk
+
+if TYPE_CHECKING:
+    from rollmesh.cluster.learner import TrainLearner
+
+log = logging.getLogger(__name__)
+
+
+class Mesh:
+    """The run's `Batches`; and, if the plan has workers, its `Learner`. Colocated, it hands the GPUs to and fro."""
+
+    def __init__(self, run: Run, found: Findings, plan: Plan, cluster: Cluster) -> None:
+        self._run, self._plan, self._cluster, self._model = run, plan, cluster, found.model
+        config = self._config = run.config
+        self.name = f"rollmesh-{re.sub(r'[^A-Za-z0-9_-]', '_', run.folder.path.name)[:40]}-{uuid.uuid4().hex[:6]}"
+        self._logs = str(run.folder.path / "logs")
+        self._close_limit = max(task.timeouts.close for task in config.tasks.values()) + 10
+
+        here = on_node(this_node())
+        self.weights = StoredWeights(_start(WeightStore, here))
+        self._collector = _start(Collector, here, config.tasks, found.model, config.faults.retries, self._logs)
+        self._app = App(
+            self.name, config, found.model, found.machines, self.weights, share_home(), this_node(), self._logs
+        )
+        self._trainer: TrainLearner | None = None
+        self._policies: list[Any] = []
+        self._learner_has_gpus = True
+        self._waiting_for: set[str] = set()
+        self._up = False
+
+    @property
+    def learner(self) -> Learner | None:
+        return self if self._plan.workers else None
+
+    async def start(self) -> None:
+        limit = self._config.cluster.start_timeout
+        try:
+            async with asyncio.timeout(limit):
+                await self._start_parts()
+        except TimeoutError:
+            free = ray.available_resources()
+            raise RunError(
+                f"the {' and the '.join(sorted(self._waiting_for)) or 'mesh'} did not start within {limit:g} s "
+                f"(cluster.start_timeout). The cluster has {free.get('CPU', 0):g} CPU(s) and {free.get('GPU', 0):g} "
+                "GPU(s) free; other jobs may hold the rest"
+            ) from None
+        self._up = True
+
+    async def stop(self) -> None:
+        ray.kill(self._collector)
+        # A private cluster is about to end, with all that is in it. On a shared one, the janitor does what is left.
+        remove = close_environments if self._cluster.private else remove_app
+        parts = [self._trainer.stop(wait=0 if self._cluster.private else 10)] if self._trainer else []
+        removing = asyncio.wait_for(in_thread(lambda: remove(self.name, self._close_limit)), self._close_limit + 30)
+        for result in await asyncio.gather(removing, *parts, return_exceptions=True):
+            if isinstance(result, Exception):
+                log.warning("while stopping", exc_info=result)
+        if self._up:  # else a deployment may still be on its way, and the janitor must wait for the driver's exit
+            ray.kill(self.weights.store)
+
+    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        await self._hand_gpus(to_learner=False)
+        collecting = self._collector.collect.remote(specs, version)
+        try:
+            return await reply_of("Collector", collecting)  # bounded by the deadlines of the calls that it makes
+        except asyncio.CancelledError:
+            ray.cancel(collecting, recursive=False)
+            raise
+
+    async def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
+        return await (await self._learner_on_gpus()).update(samples, lr, seed)
+
+    async def publish(self, version: int) -> None:
+        await (await self._learner_on_gpus()).publish(version)
+
+    async def restore(self, chunk: Chunk) -> None:
+        await (await self._learner_on_gpus()).restore(chunk)
+
+    async def state(self, part: str) -> AsyncIterator[Chunk]:
+        async for chunk in (await self._learner_on_gpus()).state(part):
+            yield chunk
+
+    async def _start_parts(self) -> None:
+        plan = self._plan
+        if not self._cluster.private:
+            options = {"name": f"Janitor-{self.name}", "namespace": NAMESPACE, "lifetime": "detached"}
+            janitor = _start(Janitor, {**on_node(this_node()), **options, "max_concurrency": 2})
+            janitor.watch.remote(self.name, self.weights, self._close_limit)
+            await reply_of("janitor", janitor.ping.remote())
+        if plan.placement == "colocated":
+            gpus = await self._start_learner()
+            await self._hand_gpus(to_learner=False)
+            await self._start_policy(plan.sites(gpus))
+        elif plan.placement == "apart" and plan.tensor_parallel > 1:
+            await self._start_policy(plan.sites())  # first, or single workers could leave no node with room for it
+            await self._start_learner()
+        else:
+            await asyncio.gather(self._start_policy(plan.sites()), self._start_learner())
+
+    async def _start_policy(self, sites: Sequence[Site]) -> None:
+        config = self._config
+        self._waiting_for.add("Policy")
+        proxy, self._policies = await in_thread(lambda: self._app.deploy(sites))
+        engines = await asyncio.gather(*(reply_of("Policy", policy.ready.remote()) for policy in self._policies))
+        clients = EnvProxyClient(proxy, config.tasks), PolicyClient(self._policies, config.faults.sample_timeout)
+        await reply_of("Collector", self._collector.connect.remote(*clients))
+        self._waiting_for.remove("Policy")
+        self._run.console.say(f"Policy ready: {engines[0]}")
+
+    async def _start_learner(self) -> list[tuple[str, str]]:
+        """The node and GPU of each worker."""
+        if not self._plan.workers:
+            return []
+        from rollmesh.cluster.learner import TrainLearner  # imports torch, which a dry run does without
+
+        self._waiting_for.add("Learner")
+        self._trainer = TrainLearner(
+            self.name, self._config, self._model, self._plan, self.weights, self._logs, self._cluster.scratch
+        )
+        workers = await self._trainer.started()
+        self._waiting_for.remove("Learner")
+        self._run.console.say(f"Learner ready: {workers[0].description}")
+        return [(worker.node, worker.gpu) for worker in workers]
+
+    async def _learner_on_gpus(self) -> "TrainLearner":
+        assert self._trainer
+        await self._hand_gpus(to_learner=True)
+        return self._trainer
+
+    async def _hand_gpus(self, to_learner: bool) -> None:
+        """The Policy wakes by itself, at its next request."""
+        if self._plan.placement != "colocated" or to_learner == self._learner_has_gpus:
+            return
+        assert self._trainer
+        if to_learner:
+            limit = self._config.faults.sample_timeout
+            await asyncio.gather(*(reply_of("Policy", one.sleep.remote(), limit) for one in self._policies))
+        self._learner_has_gpus = to_learner
+        await self._trainer.offload(away=not to_learner)
+
+
+def _start(actor: Any, options: dict[str, Any], *args: Any) -> Any:
+    return actor.options(**options).remote(*args)

@@ -1,0 +1,118 @@
+"""Decides where the Policy and the Learner run, and refuses at once what the cluster could never schedule."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+
+from rollmesh.config import Config
+from rollmesh.errors import InputError
+from rollmesh.serve.policy import Site
+
+CPU_RESERVATION = 0.1
+"""For each replica and worker. They take turns at a node's cores, so a whole CPU each would only keep runs out."""
+
+_MAX_THREADS = 32
+_UNBOUNDED_NODES = 1024
+
+
+@dataclass(frozen=True)
+class Node:
+    cpus: float
+    gpus: int = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`placement` is "cpu", "apart" or "colocated". With no learner, `workers` is 0."""
+
+    placement: str
+    workers: int
+    replicas: int
+    tensor_parallel: int
+    cores: int
+
+    @property
+    def learner_threads(self) -> int:
+        return self._threads(self.workers)
+
+    def describe(self) -> str:
+        policy = f"{self.replicas} Policy replica(s)"
+        parts = f"{policy} and {self.workers} Learner worker(s)" if self.workers else policy
+        gpus = {"apart": self.replicas * self.tensor_parallel + self.workers, "colocated": self.workers}
+        how = ", taking turns" if self.placement == "colocated" else ""
+        return f"{parts} on CPUs" if self.placement == "cpu" else f"{parts} on {gpus[self.placement]} GPU(s){how}"
+
+    def sites(self, learner_gpus: Sequence[tuple[str, str]] = ()) -> list[Site]:
+        """A site for each replica. Colocated ones need the node and device id of each Learner worker."""
+        names = [f"Policy-{index}" for index in range(self.replicas)] if self.replicas > 1 else ["Policy"]
+        threads, width = self._threads(self.replicas * self.tensor_parallel), self.tensor_parallel
+        if self.placement != "colocated":
+            return [Site(name, threads, gpus=width if self.placement == "apart" else 0) for name in names]
+        by_node = defaultdict(list)
+        for node, device in learner_gpus:
+            by_node[node].append(device)
+        slots = [
+            (node, tuple(devices[start : start + width]))
+            for node, devices in by_node.items()
+            for start in range(0, len(devices) - width + 1, width)
+        ]
+        if len(slots) < self.replicas:
+            spread = " + ".join(str(len(devices)) for devices in by_node.values())
+            raise InputError(f"the Learner's GPUs lie {spread} by node: no room for {self.replicas} x {width} in them")
+        return [Site(name, threads, 0, *slot) for name, slot in zip(names, slots, strict=False)]
+
+    def _threads(self, sharing: int) -> int:
+        return max(1, min(_MAX_THREADS, self.cores // sharing))
+
+
+def make_plan(config: Config, nodes: Sequence[Node], training: bool) -> Plan:
+    workers = config.learner.workers if training and not config.dry_run else 0
+    replicas, width = config.engine.replicas, config.engine.tensor_parallel
+    gpus = 0 if config.dry_run else sum(node.gpus for node in nodes)
+    usable = [node for node in nodes if node.gpus or not gpus]
+
+    cpus, wanted = sum(node.cpus for node in usable), (workers + replicas) * CPU_RESERVATION
+    if wanted > cpus + 1e-9:
+        raise InputError(
+            f"{replicas} Policy replica(s) and {workers} Learner worker(s) reserve {CPU_RESERVATION} CPU each, "
+            f"{wanted:g} in all, and the cluster can have {cpus:g}"
+        )
+    cores = int(min(node.cpus for node in usable if node.cpus))
+    asked = config.cluster.placement
+    if not gpus:
+        if asked == "colocated" and not config.dry_run:
+            raise InputError("cluster.placement=colocated shares GPUs, and the cluster can have none")
+        return Plan("cpu", workers, replicas, width, cores)
+
+    have = f"the cluster can have {gpus} GPU(s), at most {max(node.gpus for node in nodes)} on a node"
+    sampling = f"{replicas} replica(s) x {width} = {replicas * width} GPU(s)"
+    if (room := sum(node.gpus // width for node in nodes)) < replicas:
+        raise InputError(f"the Policy needs {sampling}, each replica on one node, but {have}: room for {room}")
+    fits_apart = replicas * width + workers <= gpus
+    if not workers or (fits_apart and asked != "colocated"):
+        return Plan("apart", workers, replicas, width, cores)
+    if asked != "apart" and replicas * width <= workers <= gpus:
+        return Plan("colocated", workers, replicas, width, cores)
+    raise InputError(
+        f"no placement fits (cluster.placement={asked}), as {have}. Apart, the Policy's {sampling} and the Learner's "
+        f"{workers} make {replicas * width + workers}. Colocated, the Policy borrows the Learner's GPUs, so "
+        f"learner.workers must be from {replicas * width} to {gpus}"
+    )
+
+
+def cluster_nodes() -> list[Node]:
+    """The cluster's nodes; with an autoscaler, all that it may start."""
+    running = [_node(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    scaling = ray._private.state.state.get_cluster_config()
+    possible = [
+        _node(dict(group.resources))
+        for group in (scaling.node_group_configs if scaling else ())
+        for _ in range(_UNBOUNDED_NODES if group.max_count < 0 else min(group.max_count, _UNBOUNDED_NODES))
+    ]
+    return max(running, possible, key=lambda nodes: (sum(n.gpus for n in nodes), sum(n.cpus for n in nodes)))
+
+
+def _node(resources: dict[str, float]) -> Node:
+    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)))

@@ -1,0 +1,177 @@
+"""The command line. Each command imports what it needs, so that --help and --print-config stay quick."""
+
+import logging
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
+
+import typer
+
+from rollmesh.errors import Fault, InputError, RunError, describe
+
+if TYPE_CHECKING:
+    from rollmesh.config import Config
+    from rollmesh.console import Console
+
+app = typer.Typer(
+    help="Train agents by multi-turn reinforcement learning.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Merged last, in order.")]
+Files = Annotated[list[str] | None, typer.Option("--config", metavar="RECIPE|FILE", help="May be repeated.")]
+PrintConfig = Annotated[bool, typer.Option("--print-config", help="Print the resolved config and exit.")]
+Which = Annotated[str, typer.Option("--checkpoint", help="Which of the run's checkpoints: last, best or a step.")]
+
+
+class Dtype(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+class _Terminal:
+    """The command's real output. Libraries and environments print to the process's own, which is diverted."""
+
+    out: TextIO = sys.stdout
+    err: TextIO = sys.stderr
+    logs: Path | None = None
+
+    @classmethod
+    def take(cls) -> None:
+        cls.out, cls.err = (open(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))  # noqa: SIM115
+        os.dup2(2, 1)
+
+    @classmethod
+    def divert(cls, logs: Path) -> None:
+        from rollmesh.console import divert_output
+
+        divert_output(logs / "driver.log")
+        cls.logs = logs
+
+
+@app.command()
+def train(overrides: Overrides = None, config: Files = None, print_config: PrintConfig = False) -> None:
+    """Train; or go on from the last checkpoint in run.dir."""
+    resolved = _resolve(config, overrides, print_config, training=True)
+    from rollmesh.cluster import launch
+
+    launch.train(resolved, _console(resolved), _Terminal.divert)
+
+
+@app.command("eval")
+def evaluate(
+    overrides: Overrides = None, config: Files = None, checkpoint: Which = "last", print_config: PrintConfig = False
+) -> None:
+    """Evaluate the run in run.dir on held-out items; where there is none, the model as it is."""
+    resolved = _resolve(config, overrides, print_config, stored=True)
+    from rollmesh.cluster import launch
+
+    launch.evaluate(resolved, _console(resolved), _Terminal.divert, checkpoint)
+
+
+@app.command()
+def play(
+    overrides: Overrides = None,
+    config: Files = None,
+    task: Annotated[str | None, typer.Option(help="The first training task by default.")] = None,
+    seed: Annotated[int, typer.Option(help="The episode's seed, or its row.")] = 0,
+    json: Annotated[bool, typer.Option("--json", help="Read JSON strings, and print JSON objects.")] = False,
+    print_config: PrintConfig = False,
+) -> None:
+    """Play one episode yourself."""
+    import asyncio
+
+    from rollmesh.play import Player, choose_task, play
+
+    resolved = _resolve(config, overrides, print_config)
+    logging.getLogger("rollmesh").addHandler(logging.NullHandler())
+    asyncio.run(play(*choose_task(resolved, task), seed, Player(sys.stdin, _Terminal.out, json)))
+
+
+@app.command()
+def export(
+    overrides: Overrides = None,
+    config: Files = None,
+    checkpoint: Which = "last",
+    out: Annotated[str | None, typer.Option(help="A new folder; by default export/step-N in run.dir.")] = None,
+    dtype: Dtype = Dtype.FLOAT32,
+    print_config: PrintConfig = False,
+) -> None:
+    """Write a checkpoint of the run in run.dir as a folder that from_pretrained loads."""
+    resolved = _resolve(config, overrides, print_config, stored=True)
+    from rollmesh.export import export_model
+    from rollmesh.store.folder import find_checkpoint
+    from rollmesh.store.paths import durable, run_dir
+
+    console, folder = _console(resolved), run_dir(resolved)
+    found = find_checkpoint(folder, console.warn, checkpoint)
+    target = durable(out) if out else folder / "export" / found.path.name
+    export_model(found, target, dtype)
+    console.say(f"exported step {found.step} to {target}")
+
+
+def _resolve(
+    files: list[str] | None, overrides: list[str] | None, show: bool, training: bool = False, stored: bool = False
+) -> "Config":
+    """With `stored`, the config of a training run in run.dir goes beneath the given ones."""
+    from rollmesh.config import dump_config, load_config
+    from rollmesh.store.paths import stored_config
+
+    files, overrides = files or [], overrides or []
+    base = stored_config(files, overrides) if stored else None
+    config = load_config([str(base), *files] if base else files, overrides, training=training)
+    if show:
+        _Terminal.out.write(dump_config(config))
+        raise typer.Exit
+    return config
+
+
+def _console(config: "Config") -> "Console":
+    from rollmesh.console import Console
+
+    return Console(_Terminal.out, figures="console" in config.run.loggers)
+
+
+def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """Exits with 0 when done, 2 on bad input and 1 on anything else."""
+    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments and "--help" not in arguments:
+        _Terminal.take()
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    status = 0
+    try:
+        app(list(arguments), prog_name="rollmesh")
+    except SystemExit as leaving:
+        status = leaving.code if leaving.code in (0, 2) else _report("stopped on request", 1)
+    except InputError as error:
+        status = _report(str(error), 2)
+    except (RunError, Fault, OSError) as error:
+        if _Terminal.logs:
+            traceback.print_exc()
+        status = _report(describe(error), 1)
+    except Exception:
+        status = _report(f"internal error\n{traceback.format_exc()}", 1)
+    for stream in (_Terminal.out, _Terminal.err, sys.stdout, sys.stderr):
+        stream.flush()
+    os._exit(int(status))  # threads that are still inside Ray or an environment must not hold up the exit
+
+
+def _report(message: str, status: int) -> int:
+    from rollmesh.console import printable
+
+    where = f"\nlogs: {_Terminal.logs}" if status == 1 and _Terminal.logs else ""
+    print(f"rollmesh: {printable(message)}{where}", file=_Terminal.err)
+    return status
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""The EnvProxy: the one way to every environment, and the client that the Collector uses."""
+
+import asyncio
+import os
+import uuid
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import ray
+
+from rollmesh.actors.common import brief, log_to, on_node, this_node
+from rollmesh.actors.session import Home, Session
+from rollmesh.config import Task
+from rollmesh.config.schema import Machine
+from rollmesh.errors import Fault
+from rollmesh.relay import Answers, Relay, answer
+from rollmesh.serve.common import keep_replica_on_loopback, streaming
+from rollmesh.serve.hosts import Host, Hosts, Place
+from rollmesh.serve.machines import Machines
+from rollmesh.types import Opening, Outcome
+
+OPEN_POLL_SECONDS = 5
+PROXY_SECONDS = 120
+"""What the proxy may add to a call's own deadline, a restart included."""
+
+
+@dataclass
+class _Open:
+    task: str
+    placing: asyncio.Task[Place]
+    exits: AsyncExitStack
+    closing: asyncio.Task[None] | None = field(default=None)
+
+
+class EnvProxy:
+    """The app's ingress. It is handed the Policy deployments only so that Serve makes them part of the same app."""
+
+    def __init__(
+        self,
+        tasks: Mapping[str, Task],
+        machines: Mapping[str, Sequence[Machine]],
+        home: Sequence[Any],
+        logs: str,
+        _policies: Sequence[Any],
+    ) -> None:
+        keep_replica_on_loopback()
+        log_to(logs, "envproxy")
+        self._tasks, self._needs = tasks, machines
+        # `home` is an object reference, since the driver's variables must not be stored with the deployment.
+        self._session_args = tasks, home[0], logs
+        self._open: dict[str, _Open] = {}
+        self._stopping = False
+        pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
+        self._hosts = Hosts(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
+        self._machines = Machines(self._start_host, tasks, machines)
+
+    async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
+        """Each call is "open", "reset", "step", "finish" or "close", a session id of the caller's choice, and more."""
+        async for answers in answer(calls, lambda call: self._dispatch(*call)):
+            yield answers
+
+    async def shut_down(self) -> None:
+        """Close every environment and return every lease."""
+        self._stopping = True
+        await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
+        await self._machines.stop()
+
+    async def _dispatch(self, operation: str, session: str, *args: Any) -> Any:
+        if operation == "open":
+            return await self._place(session, *args)
+        if operation == "close":
+            return await self._close(session)
+        entry = self._open.get(session)
+        if entry is None or entry.closing:
+            raise Fault("the EnvProxy has no such session: it was closed, or the proxy has restarted")
+        place = entry.placing.result()
+        if operation == "reset":
+            args = entry.task, place.machine, *args
+        return await self._call(entry.task, place, operation, session, *args)
+
+    async def _place(self, session: str, task: str, isolated: bool) -> bool:
+        """False while there is no place yet. The caller asks again, so that a long wait holds no request open."""
+        if self._stopping:
+            raise Fault("the run is stopping")
+        if session not in self._open:
+            if self._needs[task]:
+                placing = self._machines.leased(task)
+            elif isolated or self._tasks[task].isolated:
+                placing = self._hosts.isolated(task, retry=not self._tasks[task].isolated)
+            else:
+                placing = self._hosts.pooled(task)
+            exits = AsyncExitStack()
+            self._open[session] = _Open(task, asyncio.create_task(exits.enter_async_context(placing)), exits)
+        waiting = self._open[session].placing
+        await asyncio.wait([waiting], timeout=OPEN_POLL_SECONDS)
+        if waiting.done() and (waiting.cancelled() or waiting.exception()):
+            self._open.pop(session, None)
+            raise Fault("the session was closed") if waiting.cancelled() else waiting.exception()  # type: ignore[misc]
+        return waiting.done()
+
+    async def _close(self, session: str) -> None:
+        if entry := self._open.get(session):
+            entry.closing = entry.closing or asyncio.create_task(self._vacate(session, entry))
+            await asyncio.shield(entry.closing)
+
+    async def _vacate(self, session: str, entry: _Open) -> None:
+        entry.placing.cancel()
+        try:
+            (place,) = await asyncio.gather(entry.placing, return_exceptions=True)
+            if isinstance(place, Place) and place.host.alive:
+                place.clean = await self._call(entry.task, place, "close", session)
+        finally:
+            await entry.exits.aclose()
+            self._open.pop(session, None)
+
+    async def _call(self, task: str, place: Place, operation: str, *args: Any) -> Any:
+        label = f"{self._tasks[task].env}.{operation}" + (f" on machine {place.machine.name}" if place.machine else "")
+        return await place.host.call(label, getattr(self._tasks[task].timeouts, operation), operation, *args)
+
+    def _start_host(self) -> Host:
+        return Host(Session.options(**on_node(this_node())).remote(*self._session_args))  # type: ignore[attr-defined]
+
+
+def share_home() -> list[Any]:
+    """In the driver: the EnvProxy's `home` argument."""
+    return [ray.put(Home.current())]
+
+
+class EnvProxyClient:
+    """`Sessions`, through the proxy."""
+
+    def __init__(self, handle: Any, tasks: Mapping[str, Task]) -> None:
+        self._handle, self._tasks = handle, tasks
+
+    async def open(self, task: str, isolated: bool) -> "RemoteSession":
+        session = RemoteSession(self._relay, self._tasks[task])
+        try:
+            while not await session.call("open", OPEN_POLL_SECONDS, task, isolated):
+                pass
+        except asyncio.CancelledError:
+            await asyncio.gather(session.close(), return_exceptions=True)
+            raise
+        return session
+
+    @cached_property
+    def _relay(self) -> Relay:
+        return Relay(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
+
+
+class RemoteSession:
+    def __init__(self, relay: Relay, task: Task) -> None:
+        self._relay, self._limits = relay, task.timeouts
+        self._id = uuid.uuid4().hex
+
+    async def reset(self, seed: int) -> Opening:
+        return await self.call("reset", self._limits.reset, seed)
+
+    async def step(self, reply: str) -> Outcome:
+        return await self.call("step", self._limits.step, reply)
+
+    async def finish(self) -> Outcome | None:
+        return await self.call("finish", self._limits.finish)
+
+    async def close(self) -> None:
+        await self.call("close", self._limits.close)
+
+    async def call(self, operation: str, limit: float, *args: Any) -> Any:
+        try:
+            async with asyncio.timeout(limit + PROXY_SECONDS):
+                return await self._relay.call((operation, self._id, *args))
+        except TimeoutError:
+            raise Fault(f"the EnvProxy gave no answer to {operation} within {limit + PROXY_SECONDS:g} s") from None

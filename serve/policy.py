@@ -1,0 +1,95 @@
+"""The Policy: an engine behind Serve, and the client that samples from it."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from rollmesh.actors.common import brief, log_to
+from rollmesh.actors.weight_store import StoredWeights
+from rollmesh.config.schema import EngineConfig
+from rollmesh.engines import create_engine
+from rollmesh.engines.runner import EngineRunner
+from rollmesh.errors import Fault
+from rollmesh.models import ModelInfo
+from rollmesh.relay import Answers, Relay, answer
+from rollmesh.serve.common import keep_replica_on_loopback, streaming
+from rollmesh.types import Completion, Request
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one replica runs. It either reserves `gpus` from Ray, or borrows `devices` of the Learner's on `node`."""
+
+    name: str
+    threads: int
+    gpus: int = 0
+    node: str | None = None
+    devices: tuple[str, ...] = ()
+
+
+class Policy:
+    """The engine loads in the background, so that a failure to load reaches the driver as a plain error."""
+
+    def __init__(self, config: EngineConfig, model: ModelInfo, site: Site, weights: StoredWeights, logs: str) -> None:
+        keep_replica_on_loopback()
+        log_to(logs, site.name.lower())
+        os.environ["OMP_NUM_THREADS"] = str(site.threads)  # both are read when torch is imported, which is later
+        if not site.gpus:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
+        on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)
+        self._runner = EngineRunner(lambda: create_engine(config, model, on_gpu, shared), weights)
+
+    async def ready(self) -> str:
+        return await self._runner.ready()
+
+    async def handle(self, requests: list[Request]) -> AsyncIterator[Answers]:
+        async for answers in answer(requests, self._runner.sample):
+            yield answers
+
+    async def sleep(self) -> None:
+        await self._runner.sleep()
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica whose engine has failed. The new one pulls the weights at its first request."""
+        if isinstance(self._runner.failure, Fault):
+            raise self._runner.failure
+
+
+class PolicyClient:
+    """A `Sampler`. Each replica is a deployment of its own, so that a group can stay where its prefix is."""
+
+    def __init__(self, replicas: Sequence[Any], timeout: float) -> None:
+        self._replicas, self._timeout = replicas, timeout
+        self._placed: dict[int, int] = {}
+        self._turn = 0
+
+    async def sample(self, request: Request, affinity: int = 0) -> Completion:
+        index = self._place(affinity)
+        name = self._replicas[index].deployment_name
+        try:
+            async with asyncio.timeout(self._timeout):
+                return await self._relays[index].call(request)
+        except TimeoutError:
+            raise Fault(f"{name} gave no reply within {self._timeout:g} s (faults.sample_timeout)") from None
+        except Fault:
+            await asyncio.sleep(3)  # Serve's next health check takes the failed replica out, and a retry then queues
+            raise
+
+    def _place(self, affinity: int) -> int:
+        """New groups go round the replicas in turn."""
+        if affinity not in self._placed:
+            self._placed[affinity], self._turn = self._turn, (self._turn + 1) % len(self._replicas)
+            if len(self._placed) > 100_000:
+                del self._placed[next(iter(self._placed))]
+        return self._placed[affinity]
+
+    @cached_property
+    def _relays(self) -> list[Relay]:
+        return [Relay(streaming(replica), _lost) for replica in self._replicas]
+
+
+def _lost(error: BaseException) -> Fault:
+    return Fault(f"the Policy failed: {brief(error)}")
