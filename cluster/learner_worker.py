@@ -115,9 +115,10 @@ def _join_process_group(device: torch.device, timeout: float) -> None:
     limit = timedelta(seconds=timeout)
     if rank == 0:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        address = broadcast_from_rank_zero((host, listener.getsockname()[1]))
-        store = dist.TCPStore(*address, size, True, limit, master_listen_fd=listener.detach())
+        host, port = broadcast_from_rank_zero((host, listener.getsockname()[1]))
+        store = dist.TCPStore(host, port, size, True, limit, master_listen_fd=listener.detach())
     else:
-        store = dist.TCPStore(*broadcast_from_rank_zero(None), size, False, limit)
+        host, port = broadcast_from_rank_zero(None)
+        store = dist.TCPStore(host, port, size, False, limit)
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)

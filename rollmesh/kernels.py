@@ -1,4 +1,4 @@
-"""Faster linear layers on AMD CPUs, where torch's float32 default (MKL) runs at about half of oneDNN's speed."""
+"""Faster linear layers on AMD CPUs with AVX-512, which oneDNN uses and torch's float32 default (MKL) does not."""
 
 import os
 from functools import cache, partial
@@ -10,13 +10,13 @@ import torch
 
 @cache
 def prefers_onednn() -> bool:
-    """By vendor and not by timing, so that a machine always rounds the same way. ROLLMESH_ONEDNN=0 or 1 overrides."""
+    """By the kind of CPU and not by timing, so that a machine always rounds the same way. ROLLMESH_ONEDNN=0 or 1 overrides."""
     if not torch.backends.mkldnn.is_available():
         return False
     if choice := os.environ.get("ROLLMESH_ONEDNN"):
         return choice != "0"
     info = Path("/proc/cpuinfo")
-    return info.exists() and "AuthenticAMD" in info.read_text()
+    return info.exists() and {"AuthenticAMD", "avx512f"} <= set(info.read_text().split())
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:

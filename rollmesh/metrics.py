@@ -32,7 +32,7 @@ def eval_metrics(groups: Sequence[Group]) -> Metrics:
 
 def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
     """The figures of summary.json. Episodes and their means are training's, or else the evaluation's."""
-    latest: dict[str, dict[str, float]] = {}
+    latest: dict[str, dict[str, Any]] = {}
     sides: list[tuple[dict[str, Any], str, str]] = []  # a row, the prefix of its counts, and that of its scores
     faults = dropped = 0
     for row in rows:

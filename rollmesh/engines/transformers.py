@@ -1,7 +1,6 @@
 """The embedded engine: continuous batching over a prefix cache, on any device that torch has."""
 
 import itertools
-import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -26,7 +25,7 @@ class _Sequence:
     key: str
     request: Request
     tokens: list[int]
-    draws: random.Random
+    draws: torch.Generator
     path: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
 
@@ -52,7 +51,8 @@ class TransformersEngine:
         return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}"
 
     def add(self, key: str, request: Request) -> None:
-        self._sequences.append(_Sequence(key, request, list(request.prompt), random.Random(request.seed)))
+        draws = torch.Generator(self._device).manual_seed(request.seed)
+        self._sequences.append(_Sequence(key, request, list(request.prompt), draws))
 
     @torch.no_grad()
     def step(self) -> dict[str, Completion]:
@@ -121,10 +121,13 @@ def _draw(sequences: list[_Sequence], logits: torch.Tensor) -> tuple[list[int], 
     """A token for each sequence, from its own random stream, so that its neighbours do not matter."""
     temperatures = torch.tensor([[one.request.temperature] for one in sequences], device=logits.device)
     logprobs = (logits.float() / torch.where(temperatures > 0, temperatures, 1)).log_softmax(-1)
-    cumulative = logprobs.exp().cumsum(-1, dtype=torch.float64)
-    if not cumulative[:, -1].isfinite().all():
+    # Gumbel-max. A cumulative sum would be cheaper, but rounding in one logit would then move every rare token's turn.
+    scores = logprobs.clone()
+    for row, sequence in zip(scores, sequences, strict=True):
+        if sequence.request.temperature > 0:
+            row -= torch.rand(len(row), generator=sequence.draws, device=row.device).log_().neg_().log_()
+    tokens = scores.argmax(-1, keepdim=True)
+    drawn = logprobs.gather(-1, tokens)
+    if not drawn.isfinite().all():
         raise FloatingPointError("the model's logits are not finite")
-    points = cumulative.new_tensor([[one.draws.random()] for one in sequences]) * cumulative[:, -1:]
-    drawn = torch.searchsorted(cumulative, points, right=True).clamp(max=logits.shape[-1] - 1)
-    tokens = torch.where(temperatures > 0, drawn, logprobs.argmax(-1, keepdim=True))
-    return tokens[:, 0].tolist(), logprobs.gather(-1, tokens)[:, 0].tolist()
+    return tokens[:, 0].tolist(), drawn[:, 0].tolist()

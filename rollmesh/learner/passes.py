@@ -56,14 +56,14 @@ def split_minibatches(samples: Sequence[Sample], count: int, seed: int) -> list[
 def plan_passes(
     samples: Sequence[Sample], budget: int, branching: bool, rank: int, workers: int, device: torch.device
 ) -> list[Pass]:
-    """This worker's passes. All workers get equally many, since every pass is a collective operation."""
+    """This worker's passes. All workers get equally many, at least one, since each is a collective operation."""
     sequences = [sample.context + sample.sampled[:-1] for sample in samples]  # the last token predicts nothing
     trees = pack(sequences, budget, branching)
     if len(trees) < workers:
         trees = pack(sequences, -(-sum(map(len, trees)) // workers), branching)
     hands = deal(trees, workers)
     passes = [_pass(tree, samples, device) for tree in hands[rank]]
-    return passes + [_idle(device) for _ in hands[0][len(passes) :]]
+    return passes + [_idle(device) for _ in range(len(passes), max(1, len(hands[0])))]
 
 
 def _pass(tree: Tree, samples: Sequence[Sample], device: torch.device) -> Pass:

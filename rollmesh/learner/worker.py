@@ -67,14 +67,20 @@ class LearnerWorker:
         """Train on a batch that was sampled with the present weights."""
         self.optimizer.param_groups[0]["lr"] = lr
         parts = split_minibatches(samples, self.algorithm.minibatches, seed)
-        minibatches = [(self.plan(part), sum(len(sample.sampled) for sample in part)) for part in parts]
+        # Where a group's episodes all scored alike, its gradient is zero, and it needs no backward pass.
+        moving = {sample.group for sample in samples if sample.advantage or self.algorithm.entropy_coef}
+        still = [sample for sample in samples if sample.group not in moving]
+        minibatches = [
+            (self.plan([one for one in part if one.group in moving]), sum(len(one.sampled) for one in part))
+            for part in parts
+        ]
         tokens = sum(count for _, count in minibatches)
 
         # Each token's log-prob before any optimizer step anchors its ratio and is compared with the sampler's.
         # The first mini-batch gets that from its own training pass; the others need a pass beforehand.
         before, during = self._tally(2), self._tally(2)
         with torch.no_grad():
-            for passes, _ in minibatches[1:]:
+            for passes, _ in minibatches[1:] + ([(self.plan(still), 0)] if still else []):
                 for one in passes:
                     self._score(one, before)
         norms: list[float] = []

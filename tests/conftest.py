@@ -1,0 +1,25 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.models import make_model
+
+os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny Llama with tied embeddings."""
+    return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_host(tmp_path_factory):
+    """Tests join no cluster that runs on this host, and take none of its machine locks."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_ADDRESS", "local")
+        patch.setenv("ROLLMESH_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        yield

@@ -1,0 +1,90 @@
+"""The real loop, episode path, engine and learner in one process, with plain objects in place of Ray's handles."""
+
+import io
+
+import torch
+
+from rollmesh.console import Console
+from rollmesh.engines import create_engine
+from rollmesh.engines.runner import EngineRunner
+from rollmesh.envs.guard import GuardedEnv
+from rollmesh.learner.worker import LearnerWorker
+from rollmesh.loop import Training
+from rollmesh.preflight import preflight
+from rollmesh.rollout.collect import Collection
+from rollmesh.rollout.render import Renderer
+from rollmesh.run import Run
+from rollmesh.store.folder import RunFolder
+from rollmesh.store.paths import run_dir
+from rollmesh.types import BASE_VERSION
+
+CPU = torch.device("cpu")
+
+
+class LocalSessions:
+    def __init__(self, tasks):
+        self.tasks = tasks
+
+    async def open(self, task, isolated):
+        return GuardedEnv(self.tasks[task])
+
+
+class LocalWeights:
+    def __init__(self):
+        self.version, self.chunks = BASE_VERSION, []
+
+    def publish(self, version, chunks):
+        self.version, self.chunks = version, [{name: array.copy() for name, array in one.items()} for one in chunks]
+
+    def latest(self):
+        return self.version, self.chunks
+
+
+class LocalLearner:
+    def __init__(self, config, model, weights):
+        self.worker = LearnerWorker(model, config.learner, config.algorithm, config.optim, CPU)
+        self.weights = weights
+        self.batches = []
+
+    async def update(self, samples, lr, seed):
+        self.batches.append(samples)
+        return self.worker.update(samples, lr, seed)
+
+    async def publish(self, version):
+        self.weights.publish(version, self.worker.weights())
+
+    async def restore(self, chunk):
+        self.worker.restore(chunk)
+
+    async def state(self, part):
+        for chunk in self.worker.state(part):
+            yield chunk
+
+
+class LocalMesh:
+    """Its parts are attributes, for a test to watch or to break before `train`."""
+
+    def __init__(self, config):
+        self.config, found = config, preflight(config, training=True)
+        self.weights = LocalWeights()
+        self.sampler = EngineRunner(lambda: create_engine(config.engine, found.model, gpu=False), self.weights)
+        self.renderer = Renderer(found.model)
+        self.output = io.StringIO()
+        self.run = Run(config, found.schedule, RunFolder(run_dir(config)), Console(self.output))
+        self.sampler._created.wait()  # Transformers cannot load two models at once in one process
+        self.learner = None if config.dry_run else LocalLearner(config, found.model, self.weights)
+
+    async def train(self, start_from=None):
+        config, run = self.config, self.run
+        batches = Collection(
+            config.tasks, LocalSessions(config.tasks), self.sampler, self.renderer, config.faults.retries
+        )
+        try:
+            with run.folder.claimed("train", config):
+                training = Training(run, run.folder.checkpoints.latest(run.console.warn), start_from)
+                run.folder.write_config(config)
+                with run.summarised():
+                    await training.train(batches, self.learner)
+        finally:
+            self.sampler.stop()
+        return run.folder.rows
