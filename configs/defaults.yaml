@@ -11,7 +11,7 @@ model:
 tasks:                       # name -> task (docs/environments.md), or the path of a file that holds such a mapping
   maze:
     env: maze
-    max_turns: 4
+    max_turns: 3
     reply_prefix: I go
     max_tokens: 1
     holdout: 0.15

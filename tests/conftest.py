@@ -1,11 +1,13 @@
 import os
 
 import pytest
+import torch
 from hypothesis import settings
 
 from tests.support.models import make_model
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+torch.set_num_threads(1)  # tiny models gain nothing from threads, which crawl on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

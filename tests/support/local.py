@@ -88,3 +88,23 @@ class LocalMesh:
         finally:
             self.sampler.stop()
         return run.folder.rows
+
+
+def tiny_run(model, folder):
+    """Overrides for four quick steps in which every group has a gradient and the weights move far."""
+    return [
+        f"model.path={model}",
+        f"run.dir={folder}/run",
+        "run.steps=4",
+        "tasks.parity={env: tests.support.plugins:Parity, max_turns: 2}",
+        "rollout={n: 4, groups: 2, max_tokens: 4}",
+        "engine={name: transformers, cache_gib: 0.05}",
+        "optim.lr=1e-3",
+        "eval={every: 2, episodes: 4}",
+    ]
+
+
+def withhold(mesh, version):
+    """Let this version be announced, but with the weights of the one before."""
+    publish = mesh.weights.publish
+    mesh.weights.publish = lambda number, chunks: publish(number, mesh.weights.chunks if number == version else chunks)

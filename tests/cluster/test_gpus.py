@@ -1,0 +1,88 @@
+"""The plans, scheduled by Ray on logical GPUs. The models compute on the CPU."""
+
+import os
+import signal
+
+import pytest
+
+from tests.support.commands import LOOPBACK, Cluster, rows_of
+from tests.support.local import tiny_run
+from tests.support.remote import Child
+
+pytestmark = pytest.mark.slow
+
+
+def gpus_in_use(address):
+    os.environ.update(LOOPBACK)
+    import ray
+
+    with ray.init(address):
+        return ray.cluster_resources()["GPU"] - ray.available_resources().get("GPU", 0)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "replicas", "workers", "said"), [(1, 1, 1, "on 1 GPU(s), taking turns"), (4, 2, 2, "on 4 GPU(s), with")]
+)
+def test_training_on_one_node(tiny, tmp_path, gpus, replicas, workers, said):
+    sizes = [f"engine.replicas={replicas}", f"learner.workers={workers}", "run.steps=100000"]
+    with Cluster().started((2, gpus)) as cluster, cluster.train(*tiny_run(tiny, tmp_path), *sizes) as command:
+        command.wait_to_say("eval parity at step 4")
+        with Child() as child:
+            assert child.submit(gpus_in_use, cluster.address).result() == gpus
+            command.process.send_signal(signal.SIGTERM)
+            assert command.status() == 1
+            cluster.wait_until_clean()
+            assert child.submit(gpus_in_use, cluster.address).result() == 0
+        assert said in command.output
+    assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")[1:]) < 1e-4
+
+
+def place(address, overrides):
+    """Deploys the real Policy. Sixteen Train workers would not fit here, so light actors take their GPUs."""
+    os.environ.update(LOOPBACK)
+    import ray
+    from ray import serve
+
+    from rollmesh.actors.common import this_node
+    from rollmesh.cluster.app import App
+    from rollmesh.cluster.plan import CPU_RESERVATION, cluster_nodes, make_plan
+    from rollmesh.config import load_config
+    from rollmesh.models import stand_in_model
+    from rollmesh.serve.env_proxy import share_home
+
+    @ray.remote(num_gpus=1, num_cpus=CPU_RESERVATION)
+    class Worker:
+        def where(self):
+            return ray.get_runtime_context().get_node_id(), str(ray.get_gpu_ids()[0])
+
+    def start_workers():
+        workers.extend(Worker.remote() for _ in range(plan.workers))
+        return ray.get([worker.where.remote() for worker in workers], timeout=120)
+
+    with ray.init(address):
+        plan, workers = make_plan(load_config([], overrides), cluster_nodes(), training=True), []
+        config = load_config([], ["engine.name=scripted", "engine.replies=[x]"])
+        taken = start_workers() if plan.placement == "colocated" else []
+        sites = plan.sites(taken)
+        App("placed", config, stand_in_model(config.model), {}, None, share_home(), this_node(), "").deploy(sites)
+        taken = taken or start_workers()
+        controller = serve.context._get_global_client()
+        deployments = controller.get_serve_details()["applications"]["placed"]["deployments"]
+        nodes = [deployments[site.name]["replicas"][0]["node_id"] for site in sites]
+        serve.delete("placed")
+        return plan.placement, sites, nodes, taken
+
+
+def test_two_nodes_of_eight():
+    with Cluster().started((2, 8), (2, 8)) as cluster, Child() as child:
+        sizes = ["engine.replicas=2", "engine.tensor_parallel=4", "learner.workers=8"]
+        placement, sites, nodes, taken = child.submit(place, cluster.address, sizes).result()
+        assert (placement, len(set(taken))) == ("apart", 8)
+        for node in nodes:
+            assert 4 * nodes.count(node) + sum(node == other for other, _ in taken) == 8
+
+        sizes = ["engine.replicas=2", "engine.tensor_parallel=8", "learner.workers=16"]
+        placement, sites, nodes, taken = child.submit(place, cluster.address, sizes).result()
+        assert (placement, len(set(nodes))) == ("colocated", 2)
+        borrowed = [(node, device) for site, node in zip(sites, nodes, strict=True) for device in site.devices]
+        assert sorted(borrowed) == sorted(taken)

@@ -1,0 +1,57 @@
+"""Commands that start a Ray cluster of their own."""
+
+import os
+import signal
+import tempfile
+
+import pytest
+
+from rollmesh.cluster.connect import find_cluster
+from tests.support.commands import Command, rows_of, run, summary_of
+from tests.support.local import tiny_run
+from tests.support.models import load_model
+from tests.support.processes import listening, running, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def scratch():
+    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:  # short, for sockets
+        yield folder
+
+
+def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS")
+    monkeypatch.setenv("RAY_TMPDIR", scratch)
+    folder, arguments = tmp_path / "run", [*tiny_run(tiny, tmp_path), "run.steps=100000", "run.save_every=3"]
+
+    with Command("rollmesh", "train", *arguments, "learner.workers=2") as command:
+        command.wait_to_say("eval parity at step 4")
+        processes = command.family()
+        assert listening(processes) == {"127.0.0.1"}
+        assert find_cluster() is None  # no other command would join it
+        os.killpg(command.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
+        assert command.status() == 1
+        assert "Traceback" not in command.output and "INFO" not in command.output
+    wait_for(lambda: not running(processes), 30)
+    stopped = summary_of(folder)
+    assert stopped["status"] == "stopped"
+
+    with Command("rollmesh", "train", *arguments, "learner.workers=1") as command:
+        command.wait_to_say(f"step {stopped['steps'] + 7:6}/")
+        assert f"resuming from {folder}/checkpoints/step-{stopped['steps']:06}" in command.output
+        processes = command.family()
+        command.process.kill()
+    wait_for(lambda: not running(processes), 90)
+
+    rows = {row["step"]: row for row in rows_of(folder)}
+    assert [row["step"] for row in rows_of(folder)] == list(range(len(rows)))
+    assert max(row.get("train/logprob_gap", 0) for row in rows.values()) < 1e-4
+
+    run("rollmesh", "eval", f"run.dir={folder}", "--checkpoint=best")
+    (again,) = rows_of(folder / "evals" / "1")
+    assert again["step"] > 0 and again["eval/parity/reward_mean"] == rows[again["step"]]["eval/parity/reward_mean"]
+
+    run("rollmesh", "export", f"run.dir={folder}", f"--out={tmp_path}/out")
+    assert not load_model(tmp_path / "out").model.norm.weight.equal(load_model(tiny).model.norm.weight)

@@ -1,0 +1,139 @@
+"""Runs that join a cluster as `ray start --head` makes it on two cores."""
+
+import json
+import shutil
+import signal
+
+import pytest
+
+from tests.support import plugins
+from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
+from tests.support.engines import needs_vllm
+from tests.support.local import tiny_run
+from tests.support.processes import running, titled, wait_for
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def started():
+    with Cluster().started((2, 0), jobs=True) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(started):
+    """Every test also shows that its runs leave nothing behind."""
+    yield started
+    started.wait_until_clean()
+
+
+def task(name, env, **settings):
+    return f"tasks.{name}={json.dumps({'env': f'tests.support.plugins:{env}', **settings})}"
+
+
+@needs_vllm
+def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(cluster, tiny, tmp_path):
+    work, folder = tmp_path / "work", tmp_path / "rollmesh" / "runs" / "mine"
+    shutil.copytree(ROOT / "jobs", work / "jobs")
+    shutil.copy(plugins.__file__, work / "my_envs.py")
+    (work / "serve.py").write_text("raise SystemExit('this shadows nothing')")
+    own = ["tasks.parity.env=my_envs:Parity", "run.dir=runs/mine", "engine.name=vllm", "run.save_every=1"]
+
+    def submit(name, steps):
+        home = json.dumps({"env_vars": {"HOME": str(tmp_path)}})
+        options = [f"--submission-id={name}", "--working-dir=.", f"--runtime-env-json={home}"]
+        script = ["python", "jobs/grpo.py", *tiny_run(tiny, tmp_path), *own, f"run.steps={steps}"]
+        return cluster.job("submit", *options, "--", *script, cwd=work)
+
+    with submit("first", 100_000) as job:
+        job.wait_to_say("eval parity at step 4")
+        assert "Policy ready: vLLM, cpu, float32" in job.output
+        with cluster.job("stop", "first") as stop:
+            assert stop.status() == 0
+    cluster.wait_until_clean()
+    stopped = summary_of(folder)
+    assert stopped["status"] == "stopped"
+
+    with submit("second", stopped["steps"] + 3) as job:
+        assert job.status() == 0
+        assert f"resuming from {folder}/checkpoints/" in job.output
+    rows = rows_of(folder)
+    assert [row["step"] for row in rows] == list(range(stopped["steps"] + 4))
+    assert max(row["train/logprob_gap"] for row in rows[1:]) < 1e-4
+
+
+def test_two_runs_share_the_cluster_and_take_turns_at_its_machines(cluster, tmp_path):
+    log, stall = tmp_path / "log", tmp_path / "stall"
+    stall.touch()
+    machines = [{"name": f"shared-{name}", "config": {"machine": name}} for name in "ab"]
+    arguments = [*DRY, task("desk", "Logged", config={"log": str(log), "stall": str(stall)}, machines=machines)]
+    with (
+        cluster.train(*arguments, "run.steps=1", f"run.dir={tmp_path}/one", OWNER="one") as one,
+        cluster.train(*arguments, "run.steps=1", f"run.dir={tmp_path}/two", OWNER="two") as two,
+    ):
+        one.wait_to_say("Policy ready")
+        two.wait_to_say("Policy ready")
+        wait_for(lambda: len(titled(cluster.processes(), "Session")) == 4)
+        stall.unlink()
+        assert (one.status(), two.status()) == (0, 0)
+    lines = [line.split() for line in log.read_text().splitlines()]
+    assert len(lines) == 2 * 2 * 32
+    for machine in "ab":
+        events = [line[1:] for line in lines if line[0] == machine]
+        assert [["begin", *end[1:]] for end in events[1::2] if end[0] == "end"] == events[::2]
+        owners = "".join(owner[0] for _, _, owner in events[::2])
+        assert "oto" in owners and "tot" in owners
+
+
+def test_after_kill_9_the_app_goes_and_the_machine_is_free(cluster, tmp_path):
+    log, stall = tmp_path / "log", tmp_path / "stall"
+    stall.touch()
+    desk = task("desk", "Logged", config={"log": str(log), "stall": str(stall)}, machines=[{"name": "vm", "settle": 1}])
+    arguments = [*DRY, desk, "run.steps=1", "rollout={n: 2, groups: 1}", f"run.dir={tmp_path}/run"]
+    with cluster.train(*arguments) as command:
+        command.wait_until(log.exists)
+        command.process.kill()
+    cluster.wait_until_clean()
+    assert [line.split()[1] for line in log.read_text().splitlines()] == ["begin", "end"]
+    stall.unlink()
+    with cluster.train(*arguments) as command:
+        assert command.status() == 0
+    assert summary_of(tmp_path / "run").items() >= {"status": "finished", "episodes": 2, "faults": 0}.items()
+
+
+def test_an_environment_that_ends_or_blocks_its_process_costs_a_retry_at_most(cluster, tmp_path):
+    tasks = [
+        task("exits", "Unruly", config={"does": "exit", "once": f"{tmp_path}/exited"}),
+        task("blocks", "Unruly", config={"does": "block", "once": f"{tmp_path}/blocked"}, timeouts={"step": 3}),
+        task("wrecks", "Unruly", config={"does": "exit"}, on_crash="fail", isolated=True),
+    ]
+    with cluster.train(*DRY, *tasks, "run.steps=1", "rollout={n: 2, groups: 1}", f"run.dir={tmp_path}/run") as command:
+        assert command.status() == 0
+    episodes = map(json.loads, (tmp_path / "run/episodes/train-000001.jsonl").read_text().splitlines())
+    expected = [("exits", "done", 1.0), ("blocks", "done", 1.0), ("wrecks", "crash", 0.0)]
+    assert [(one["task"], one["stop"], one["reward"]) for one in episodes] == [one for one in expected for _ in "12"]
+    assert summary_of(tmp_path / "run")["faults"] >= 6
+
+
+def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp_path):
+    with cluster.train(*tiny_run(tiny, tmp_path), "run.steps=100000", "eval.every=0") as command:
+        command.wait_to_say("step      2/")
+        for part in (":Policy", ":EnvProxy"):
+            (replica,) = titled(cluster.processes(), part)
+            replica.kill()
+            later = f"step {len(rows_of(tmp_path / 'run')) + 4:6}/"
+            command.wait_to_say(later)
+        (worker,) = titled(cluster.processes(), "RayTrainWorker")
+        worker.send_signal(signal.SIGKILL)
+        assert command.status() == 1
+        assert "a Learner worker died" in command.output and "Traceback" not in command.output
+    assert not running([worker])
+    assert summary_of(tmp_path / "run").items() >= {"status": "failed", "dropped": 0}.items()
+    assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")) < 1e-4
+
+
+def test_a_plan_that_can_never_be_scheduled_fails_at_once(cluster, tmp_path):
+    with cluster.train(*DRY, "engine.replicas=30", f"run.dir={tmp_path}/run") as command:
+        assert command.status() == 2
+        assert "3 in all, and the cluster can have 2" in command.output

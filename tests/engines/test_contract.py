@@ -1,0 +1,101 @@
+"""What every engine that runs a model must do."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from rollmesh.types import Request
+from rollmesh.weights import to_chunks
+from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.models import load_model, make_model
+from tests.support.remote import Child
+
+PROMPT = tuple(range(10, 110))  # several of vLLM's cache blocks
+VLLM = [pytest.mark.slow, needs_vllm]
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        pytest.param(("transformers", 1, True), id="transformers"),
+        pytest.param(("transformers", 1, False), id="transformers-untied"),
+        pytest.param(("vllm", 1, True), id="vllm", marks=VLLM),
+        pytest.param(("vllm", 2, False), id="vllm-untied-tensor-parallel", marks=VLLM),
+    ],
+)
+def loaded(request, tmp_path_factory):
+    name, width, tied = request.param
+    folder = make_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=tied)
+    arguments = folder, f"engine.name={name}", f"engine.tensor_parallel={width}"
+    if name == "transformers":
+        yield make_engine(*arguments), folder
+    else:
+        with Child() as child:
+            yield child.hold(make_engine, *arguments), folder
+
+
+@pytest.fixture
+def engine(loaded):
+    return loaded[0]
+
+
+@pytest.fixture
+def model(loaded):
+    """The weights that the engine holds. A test may change both."""
+    original = load_model(loaded[1])
+    yield load_model(loaded[1])
+    loaded[0].load(list(to_chunks(original.named_parameters())))
+
+
+@pytest.mark.parametrize("temperature", [0.0, 0.3, 1.0, 1.7])
+def test_logprobs_are_the_models_at_the_temperature(engine, model, temperature):
+    requests = [Request(PROMPT[:length], 6, temperature, seed) for seed, length in enumerate((100, 100, 70, 1))]
+    assert largest_gap(model, requests, complete(engine, requests)) < 2e-4
+
+
+def test_temperature_zero_is_greedy(engine, model):
+    (completion,) = complete(engine, [Request(PROMPT, 5, 0.0, 0)])
+    expected = model.generate(torch.tensor([PROMPT]), max_new_tokens=5, do_sample=False)[0, len(PROMPT) :]
+    assert completion.ids == tuple(expected.tolist())
+
+
+def test_a_seed_decides_the_reply_whatever_its_neighbours(engine):
+    requests = [Request(PROMPT, 8, 1.0, 2**62 + seed) for seed in range(4)]
+    together = [completion.ids for completion in complete(engine, requests)]
+    assert together == [complete(engine, [request])[0].ids for request in requests]
+    assert len(set(together)) == 4
+
+
+def test_tokens_are_drawn_from_the_whole_distribution(engine, model):
+    draws = 600
+    counts = Counter(one.ids[0] for one in complete(engine, [Request(PROMPT[:9], 1, 0.6, n) for n in range(draws)]))
+    chances, tokens = (model(torch.tensor([PROMPT[:9]])).logits[0, -1] / 0.6).softmax(-1).sort(descending=True)
+    for band in (slice(0, 3), slice(3, 50), slice(50, 150), slice(150, None)):  # top-k or top-p would empty the last
+        expected = draws * chances[band].sum().item()
+        assert sum(counts[token] for token in tokens[band].tolist()) == pytest.approx(expected, abs=3 * expected**0.5)
+
+
+def test_a_reply_ends_with_its_stop_token_or_at_its_limit(engine):
+    replies = [one.ids for one in complete(engine, [Request(PROMPT[:4], 40, 5.0, seed) for seed in range(40)])]
+    assert all(1 not in ids[:-1] and (ids[-1] == 1 or len(ids) == 40) for ids in replies)
+    assert {ids[-1] == 1 for ids in replies} == {True, False}
+
+
+def test_the_last_place_of_the_context_can_be_sampled(engine, model):
+    requests = [Request((PROMPT * 6)[:511], 1, 1.0, 0)]
+    assert largest_gap(model, requests, complete(engine, requests)) < 2e-4
+
+
+def test_new_weights_take_effect_even_for_a_cached_prefix(engine, model):
+    requests = [Request(PROMPT, 4, 1.0, seed) for seed in range(2)]
+    for _ in range(2):
+        before = complete(engine, requests)
+        torch.manual_seed(0)
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        assert largest_gap(model, requests, before) > 0.1
+        engine.sleep()
+        engine.wake()
+        engine.load(list(to_chunks(model.named_parameters(), limit=20_000)))  # chunks part even a layer's q, k and v
+        assert largest_gap(model, requests, complete(engine, requests)) < 2e-4

@@ -1,0 +1,45 @@
+import asyncio
+
+import pytest
+
+from rollmesh.config import load_config
+from rollmesh.errors import Disagreement
+from rollmesh.types import Request
+from rollmesh.weights import to_chunks
+from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.local import LocalMesh, tiny_run, withhold
+from tests.support.models import load_model
+from tests.support.remote import Child
+
+pytestmark = [pytest.mark.slow, needs_vllm]
+
+
+def train_withholding_version_2(overrides):
+    mesh = LocalMesh(load_config([], overrides))
+    withhold(mesh, 2)
+    with pytest.raises(Disagreement, match="log-probs differ"):
+        asyncio.run(mesh.train())
+    return mesh.run.folder.rows
+
+
+def test_a_withheld_update_stops_the_run(tiny, tmp_path):
+    with Child() as child:
+        rows = child.submit(train_withholding_version_2, [*tiny_run(tiny, tmp_path), "engine.name=vllm"]).result()
+    assert [row["step"] for row in rows if row.get("train/logprob_gap", 1) < 1e-4] == [1, 2]
+
+
+def gap_after_a_stock_reload(folder):
+    from rollmesh.engines import vllm_worker
+
+    vllm_worker.layer_utils.dispatch_cpu_unquantized_gemm = vllm_worker.stock_cpu_dispatch
+    engine, model = make_engine(folder, "engine.name=vllm"), load_model(folder)
+    for parameter in model.parameters():
+        parameter.data *= 1.5
+    engine.load(to_chunks(model.named_parameters()))
+    requests = [Request(tuple(range(10, 30)), 4, 1.0, 0)]
+    return largest_gap(model, requests, complete(engine, requests))
+
+
+def test_vllm_still_needs_live_weights(tiny):
+    with Child() as child:
+        assert child.submit(gap_after_a_stock_reload, tiny).result() > 0.01

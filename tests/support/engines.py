@@ -1,0 +1,36 @@
+"""Making engines, and running requests through one."""
+
+import pytest
+
+from rollmesh.config import load_config
+from rollmesh.engines import create_engine, vllm_build
+from rollmesh.models import inspect_model
+from tests.support.models import reference_logprobs
+
+needs_vllm = pytest.mark.skipif(vllm_build() != "cpu", reason="needs a CPU build of vLLM: make install, on Linux")
+
+
+def make_engine(folder, *overrides):
+    config = load_config([], [f"model.path={folder}", "engine.cache_gib=0.05", *overrides])
+    return create_engine(config.engine, inspect_model(config.model), gpu=False)
+
+
+def complete(engine, requests):
+    for index, request in enumerate(requests):
+        engine.add(str(index), request)
+    finished = {}
+    while len(finished) < len(requests):
+        finished |= engine.step()
+    return [finished[str(index)] for index in range(len(requests))]
+
+
+def largest_gap(model, requests, completions):
+    return max(
+        abs(found - expected)
+        for request, completion in zip(requests, completions, strict=True)
+        for found, expected in zip(
+            completion.logprobs,
+            reference_logprobs(model, request.prompt, completion.ids, request.temperature).tolist(),
+            strict=True,
+        )
+    )

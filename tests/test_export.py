@@ -1,0 +1,32 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from rollmesh.config import load_config
+from rollmesh.errors import InputError
+from rollmesh.export import export_model
+from rollmesh.store.folder import find_checkpoint
+from tests.support.learning import distance, tensors
+from tests.support.local import LocalMesh, tiny_run
+from tests.support.models import CHATML, load_model, make_model
+
+
+@pytest.mark.parametrize(("tied", "dtype"), [(True, "float32"), (False, "bfloat16")])
+async def test_from_pretrained_loads_the_trained_weights(tmp_path, tied, dtype):
+    base = make_model(tmp_path / "base", tie_word_embeddings=tied)
+    mesh = LocalMesh(load_config([], [*tiny_run(base, tmp_path), "run.steps=1", "eval.every=0"]))
+    await mesh.train()
+    checkpoint, out = find_checkpoint(tmp_path / "run", print), tmp_path / "out"
+    export_model(checkpoint, out, dtype)
+
+    model = AutoModelForCausalLM.from_pretrained(out)
+    trained = {name: value.to(getattr(torch, dtype)) for name, value in tensors(mesh.learner.worker.weights()).items()}
+    assert (
+        distance(dict(model.named_parameters()), trained)
+        == 0
+        < distance(dict(load_model(base).named_parameters()), trained)
+    )
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    assert AutoTokenizer.from_pretrained(out).chat_template == CHATML
+    with pytest.raises(InputError, match="already exists"):
+        export_model(checkpoint, out)

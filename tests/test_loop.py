@@ -1,0 +1,165 @@
+import json
+
+import pytest
+
+from rollmesh.config import load_config
+from rollmesh.errors import Disagreement, Interrupted, RunError
+from rollmesh.store.folder import find_checkpoint
+from tests.support.learning import distance, tensors
+from tests.support.local import LocalMesh, tiny_run, withhold
+
+SCHEDULED = ["optim.warmup_steps=1", "optim.decay=cosine", "algorithm.minibatches=2"]
+
+
+class Killed(BaseException):
+    """Passes every handler, as a kill would."""
+
+
+@pytest.fixture
+def mesh_of(tiny, tmp_path):
+    return lambda *overrides: LocalMesh(load_config([], [*tiny_run(tiny, tmp_path), *overrides]))
+
+
+def before_update(mesh, step, action):
+    update = mesh.learner.update
+
+    async def watched(*args):
+        if mesh.weights.version == step - 1:
+            action()
+        return await update(*args)
+
+    mesh.learner.update = watched
+
+
+def kill():
+    raise Killed
+
+
+def summary(mesh):
+    return json.loads((mesh.run.folder.path / "summary.json").read_text())
+
+
+def state(mesh):
+    checkpoint = find_checkpoint(mesh.run.folder.path, print)
+    return tensors([*checkpoint.chunks("model"), *checkpoint.chunks("optimizer")])
+
+
+def results(mesh):
+    rows = map(json.loads, (mesh.run.folder.path / "metrics.jsonl").read_text().splitlines())
+    return [pytest.approx({**row, "time/step": 0}, rel=1e-3, abs=1e-5) for row in rows]
+
+
+async def test_the_run_folder_follows_the_contract(mesh_of):
+    mesh = mesh_of("run.steps=3")
+    rows = await mesh.train()
+    assert [(row["step"], "eval/parity/success_rate" in row) for row in rows] == [
+        (0, True),
+        (1, False),
+        (2, True),
+        (3, True),
+    ]
+    train = ["reward_mean", "reward_std", "reward_max", "success_rate", "entropy", "grad_norm", "logprob_gap"]
+    others = {"rollout/episode_length", "rollout/valid_actions", "rollout/faults", "time/step"}
+    assert rows[1].keys() >= {f"train/{name}" for name in train} | others
+    expected = {"status": "finished", "steps": 3, "episodes": 24, "faults": 0, "success_rate": 0, "diagnoses": []}
+    assert summary(mesh).items() >= expected.items()
+    assert summary(mesh)["reward_mean"] == pytest.approx(sum(row["train/reward_mean"] for row in rows[1:]) / 3)
+    assert load_config([str(mesh.run.folder.path / "config.yaml")]) == mesh.config
+
+
+@pytest.mark.parametrize("temperature", [0.5, 1.5])
+async def test_the_learner_trains_on_exactly_what_was_sampled(mesh_of, temperature):
+    mesh, sampled = mesh_of("eval.every=0", "run.steps=2", f"rollout.temperature={temperature}"), []
+    sample = mesh.sampler.sample
+
+    async def watched(request, affinity):
+        completion = await sample(request)
+        sampled.append((request.prompt, completion.ids))
+        return completion
+
+    mesh.sampler.sample = watched
+    rows = await mesh.train()
+    assert sorted((one.context, one.sampled) for batch in mesh.learner.batches for one in batch) == sorted(sampled)
+    assert len(sampled) == 2 * 8 * 2
+    assert max(row["train/logprob_gap"] for row in rows) < 1e-5
+
+
+async def test_resuming_at_each_step_equals_an_unbroken_run(mesh_of, tmp_path):
+    unbroken = mesh_of(*SCHEDULED)
+    await unbroken.train()
+    broken = [*SCHEDULED, f"run.dir={tmp_path}/broken", "run.save_every=1", "run.keep_best=false"]
+    for step in (1, 2, 3, 4):
+        before_update(mesh := mesh_of(*broken), step, kill)
+        with pytest.raises(Killed):
+            await mesh.train()
+        assert mesh.run.folder.checkpoints.steps() == [[], [1], [1, 2], [2, 3]][step - 1]
+    await (mesh := mesh_of(*broken)).train()
+    assert mesh.run.folder.checkpoints.steps() == [3, 4]
+    assert [one.expected for one in results(mesh)] == results(unbroken)
+    assert distance(state(mesh), state(unbroken)) < 1e-6
+
+
+async def test_steps_after_the_last_checkpoint_are_done_again_and_recorded_once(mesh_of):
+    before_update(mesh := mesh_of("run.save_every=2"), 4, kill)
+    with pytest.raises(Killed):
+        await mesh.train()
+    rows = await (mesh := mesh_of("run.steps=5", "rollout.groups=1")).train()
+    assert [(row["step"], row.get("rollout/episodes")) for row in rows] == list(enumerate([None, 8, 8, 4, 4, 4]))
+    assert summary(mesh)["episodes"] == 28
+
+
+async def test_a_stop_lets_the_update_finish_and_saves_it(mesh_of):
+    mesh = mesh_of("eval.every=0")
+    before_update(mesh, 2, mesh.run.stopper.ask)
+    with pytest.raises(Interrupted):
+        await mesh.train()
+    assert (summary(mesh)["status"], summary(mesh)["steps"]) == ("stopped", 2)
+    assert mesh.run.folder.checkpoints.steps() == [2]
+
+
+async def test_a_failure_inside_an_update_saves_nothing(mesh_of):
+    def fail():
+        raise RunError("half way")
+
+    before_update(mesh := mesh_of("eval.every=0"), 2, fail)
+    with pytest.raises(RunError, match="half way"):
+        await mesh.train()
+    assert (summary(mesh)["status"], mesh.run.folder.checkpoints.steps()) == ("failed", [])
+
+
+async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of):
+    withhold(mesh := mesh_of("eval.every=0"), 2)
+    with pytest.raises(Disagreement, match="The engine holds other weights"):
+        await mesh.train()
+    assert (summary(mesh)["status"], summary(mesh)["diagnoses"][0]["name"]) == ("failed", "disagreement")
+    assert mesh.run.folder.checkpoints.steps() == [2]
+
+
+async def test_gradients_that_stay_not_finite_stop_the_run(mesh_of):
+    mesh = mesh_of()
+    mesh.learner.worker.model.model.norm.weight.register_hook(lambda gradient: gradient * float("nan"))
+    with pytest.raises(RunError, match="not finite in 3 steps"):
+        await mesh.train()
+
+
+async def test_the_best_checkpoint_outlives_the_recent_ones(mesh_of, monkeypatch):
+    scores = iter([0.0, 0.2, 0.9, 0.5, 0.4, 0.3])
+    figures = {
+        "eval/parity/reward_mean": 0,
+        "eval/parity/episodes": 4,
+        "eval/parity/faults": 0,
+        "eval/parity/dropped": 0,
+    }
+    monkeypatch.setattr("rollmesh.run.eval_metrics", lambda _: {**figures, "eval/parity/success_rate": next(scores)})
+    await (mesh := mesh_of("run.steps=5", "eval.every=1", "run.save_every=1")).train()
+    assert mesh.run.folder.checkpoints.steps() == [2, 4, 5]
+    assert find_checkpoint(mesh.run.folder.path, print, "best").step == 2
+
+
+async def test_a_new_run_starts_from_anothers_weights_with_a_fresh_optimizer(mesh_of, tmp_path):
+    await (first := mesh_of("run.steps=2")).train()
+    second = mesh_of("run.steps=1", "optim.lr=0", f"run.dir={tmp_path}/second")
+    await second.train(start_from=find_checkpoint(first.run.folder.path, print))
+    before, after = state(first), state(second)
+    assert all(after[name].equal(value) for name, value in before.items() if "/" not in name)
+    assert (before["model.norm.weight/step"], after["model.norm.weight/step"]) == (2, 1)
