@@ -1,5 +1,6 @@
 """Merges defaults, files and key=value arguments into one `Config`."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,7 @@ def merge_settings(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any
 
 def _read_file(name: str) -> dict[str, Any]:
     recipes = {path.stem: path for path in RECIPES.glob("*.yaml")}
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if name in recipes and not path.is_file():
         path = recipes[name]
     elif not path.exists():
@@ -93,10 +94,12 @@ def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Replace `tasks: PATH` by the tasks in that file, looked for beside the config and then in the current folder."""
     tasks = layer.get("tasks") or {}
     if isinstance(tasks, str):
-        path = Path(tasks).expanduser()
+        path = Path(os.path.expanduser(tasks))
         tasks = read_mapping(folder / path if (folder / path).exists() else path)
         if set(tasks) == {"tasks"}:
             tasks = tasks["tasks"]
+        if not tasks:
+            raise InputError(f"{path}: holds no task")
     if not isinstance(tasks, dict):
         raise InputError("tasks: should map names to tasks, or be the path of a file that does")
     return {**layer, "tasks": {str(name): task for name, task in tasks.items()}}

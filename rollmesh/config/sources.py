@@ -1,5 +1,6 @@
 """Reads YAML files and key=value arguments into plain mappings."""
 
+import codecs
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +13,28 @@ from omegaconf._yaml import get_yaml_loader
 from rollmesh.errors import InputError
 
 # On the command line these take their value as typed: a prompt often holds ": " or " #", which YAML would act on.
-_TEXT_KEYS = {"system_prompt", "reply_prefix"}
+_PROMPT_KEYS = {"system_prompt", "reply_prefix"}
+_PATH_KEYS = {("run", "dir"), ("run", "init_from"), ("model", "path")}
+# Here a value keeps its spelling, where YAML would read 2026.10 as 2026.1 and 007 as 7.
+_TEXT_KEYS = {*_PATH_KEYS, ("engine", "replies")}
+
+_TAG = "tag:yaml.org,2002:"
+_NO_BREAK_SPACE = "\xa0"
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
     try:
-        value = yaml.load(path.read_bytes(), Loader=get_yaml_loader())
+        data = path.read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        value = _parse(text, ())
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {_problem(error)}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path}: byte {error.start} is not text in {error.encoding.upper()}") from None
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
+    if not text.strip():
+        raise InputError(f"{path}: the file is empty")
     if not isinstance(value, dict | None):
         raise InputError(f"{path}: should hold a mapping of keys to values")
     return value or {}
@@ -30,23 +43,54 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def parse_override(text: str) -> dict[str, Any]:
     """`a.b=1` as `{"a": {"b": 1}}`."""
     key, equals, source = text.partition("=")
-    parts = key.strip().split(".")
+    parts = tuple(key.strip().split("."))
     if not equals or not all(parts):
         raise InputError(f"{text!r} is not key=value. Give a file with --config")
     value: Any = source
-    if parts[-1] not in _TEXT_KEYS or source == "null" or source.startswith(("'", '"')):
+    as_typed = parts[-1] in _PROMPT_KEYS or parts in _PATH_KEYS
+    if not as_typed or source == "null" or source.startswith(("'", '"')):
         try:
-            value = yaml.load(source, Loader=get_yaml_loader())
-        except (yaml.YAMLError, ValueError, RecursionError) as error:
-            raise InputError(f"{key}: the value is not YAML ({_problem(error)}). Put it in quotes") from None
+            value = _parse(source, parts)
+        except ValueError as error:
+            raise InputError(f"{key}: the value is not YAML ({error}). Put it in quotes") from None
     for part in reversed(parts):
         value = {part: value}
     return value
 
 
-def _problem(error: Exception) -> str:
-    if isinstance(error, yaml.MarkedYAMLError) and error.problem_mark:
-        return f"line {error.problem_mark.line + 1}: {error.problem}"
-    if isinstance(error, yaml.reader.ReaderError):
-        return f"byte {error.position} is not text in UTF-8 ({error.reason})"
-    return str(error).splitlines()[0]
+def _parse(text: str, key: tuple[str, ...]) -> Any:
+    """The value of `key`, which is empty for a whole file. Raises ValueError, with a message of one line."""
+    loader_class = get_yaml_loader()
+    try:
+        # Text copied from a web page has these. YAML takes them for letters, which often still parses.
+        for token in yaml.scan(text, loader_class):
+            plain = token.value if isinstance(token, yaml.ScalarToken) and token.plain else ""
+            if plain.startswith(_NO_BREAK_SPACE) or f":{_NO_BREAK_SPACE}" in plain:
+                problem = "a no-break space stands where YAML needs a space"
+                raise ValueError(f"line {token.start_mark.line + 1}: {problem}")
+        loader = loader_class(text)
+        if (root := loader.get_single_node()) is None:
+            return None
+        _keep_spelling(root, key)
+        return loader.construct_document(root)
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise ValueError(_problem(error, text)) from None
+
+
+def _keep_spelling(node: yaml.Node, key: tuple[str, ...]) -> None:
+    if key in _TEXT_KEYS:
+        for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
+            if item.tag.removeprefix(_TAG) in ("int", "float", "bool"):
+                item.tag = f"{_TAG}str"
+    elif isinstance(node, yaml.MappingNode) and len(key) < 2:
+        for name, value in node.value:
+            _keep_spelling(value, (*key, str(name.value)))
+
+
+def _problem(error: Exception, text: str) -> str:
+    if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
+        return str(error).splitlines()[0]
+    rest = "".join(text.splitlines()[mark.line : mark.line + 1])[mark.column :]
+    if rest.startswith("\t"):
+        return f"line {mark.line + 1}: a tab stands where YAML needs a space"
+    return f"line {mark.line + 1}: {error.problem}" + (f", at {rest[:30]!r}" if rest else "")
