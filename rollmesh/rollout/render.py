@@ -8,7 +8,6 @@ from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo
@@ -32,7 +31,11 @@ class Message:
 
 class Renderer:
     def __init__(self, model: ModelInfo) -> None:
+        # It takes a second to import, which a command that refuses its input should not wait for.
+        from transformers.utils.chat_template_utils import render_jinja_template
+
         self.model = model
+        self._render_template = render_jinja_template
         self._tokenizer = Tokenizer.from_str(model.tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -82,11 +85,11 @@ class Renderer:
 
     def _apply(self, messages: Sequence[Message], sampled: Sequence[str], tools: Any) -> str:
         chat = [
-            {"role": self._escape(message.role), "content": self._escape(message.content) + reply}
+            {"role": self._escape(message.role), "content": self._escape_content(message) + reply}
             for message, reply in zip(messages, sampled, strict=True)
         ]
         try:
-            rendered, _ = render_jinja_template(
+            rendered, _ = self._render_template(
                 [chat],
                 tools=self._escape(tools) or None,
                 chat_template=self.model.template,
@@ -95,6 +98,10 @@ class Renderer:
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.model.name} refuses this conversation: {error}") from None
         return rendered[0]
+
+    def _escape_content(self, message: Message) -> str:
+        """A special token may start in the content and end in the sampled text."""
+        return self._escape(message.content + message.sampled_text).removesuffix(self._escape(message.sampled_text))
 
     def _escape(self, value: Any) -> Any:
         """Put a break inside every special token that the text spells."""

@@ -64,7 +64,10 @@ class Schedule:
 
     def canary(self, task: str, attempt: int) -> GroupSpec:
         """An episode that is only played to see whether the task works at all, on another item each time."""
-        specs = [spec for spec in self.training(attempt + 1) + self.evaluation() if spec.task == task]
+        all_held_out = task in self._rows and not len(self._rows[task][0])
+        entries = [entry for entry in self._config.data.train if entry.task == task and not all_held_out]
+        specs = [self._group(entry, attempt) for entry in entries]
+        specs = specs or [spec for spec in self.evaluation() if spec.task == task]
         spec = specs[attempt % len(specs)]
         return GroupSpec(task, spec.item, spec.seed, 1, spec.max_tokens, spec.temperature)
 
