@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from rollmesh.errors import InputError, RunError
@@ -29,14 +29,15 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """Raises `Damaged` unless every file is there, at the size it was written with."""
+        """Raises `Damaged` unless every file is there, at the size it was written with and with a sound header."""
         try:
             manifest = read_versioned(path / MANIFEST)
             for name, size in manifest["files"].items():
                 if (path / name).stat().st_size != size:
                     raise ValueError(f"{name} has changed size")
+                safe_open(path / name, "numpy")
             return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]))
-        except (OSError, ValueError, KeyError) as error:
+        except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
             raise Damaged(f"checkpoint {path} is damaged: {error}") from None
 
     def chunks(self, part: str) -> Iterator[Chunk]:

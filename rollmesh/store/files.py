@@ -53,7 +53,10 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
     values = []
     for number, line in enumerate(lines, 1):
         try:
-            values += [json.loads(line)] if line.strip() else []
+            if line.strip():
+                if not isinstance(value := json.loads(line), dict):
+                    raise ValueError("not an object")
+                values.append(value)
         except ValueError:
             if number < len(lines):
                 raise InputError(f"{path}: line {number} is damaged") from None

@@ -54,7 +54,7 @@ class RunFolder:
         self.check(kind, config)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT)
+            fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
         try:
@@ -152,6 +152,17 @@ class RunFolder:
                         f"run.dir: {self.path} holds another run: its {key} is {marker['identity'][key]}, not {value}. "
                         f"Choose another run.dir, or go on with that run: --config {self.path / 'config.yaml'}"
                     )
+            if self._finished() and not self.checkpoints.steps():
+                raise InputError(
+                    f"run.dir: {self.path} holds a finished run whose checkpoints are gone, and starting again would "
+                    "replace its results; choose another"
+                )
+
+    def _finished(self) -> bool:
+        try:
+            return read_versioned(self.path / "summary.json").get("status") == "finished"
+        except (OSError, ValueError):
+            return False
 
 
 _SCORES = ("success_rate", "reward_mean")

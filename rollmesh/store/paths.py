@@ -11,7 +11,7 @@ from rollmesh.config import Config, load_config
 def durable(path: str) -> Path:
     """An absolute path. A relative one starts from the current folder, unless Ray will delete that."""
     base = Path.home() / "rollmesh" if _in_ray_copy() else Path.cwd()
-    return Path(os.path.normpath(base / Path(path).expanduser()))
+    return Path(os.path.normpath(base / os.path.expanduser(path)))
 
 
 def run_dir(config: Config) -> Path:
