@@ -36,7 +36,7 @@ def find_env(name: str) -> type[Env]:
         sys.path.append(os.getcwd())
     try:
         found = operator.attrgetter(attribute)(importlib.import_module(module))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise InputError(f"cannot load environment {name!r}: {describe(error)}") from None
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise InputError(f"environment {name!r} is not a subclass of rollmesh.Env")
