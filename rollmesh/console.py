@@ -15,6 +15,7 @@ from rich import progress
 from rollmesh.types import Metrics
 
 log = logging.getLogger(__name__)
+log.addHandler(logging.NullHandler())  # else, until there is a log file, logging prints each warning a second time
 
 _STEP_COLUMNS = {
     "train/reward_mean": "reward {:.3f}",
@@ -30,7 +31,7 @@ _TROUBLE_COLUMNS = {"faults": "faults {}", "dropped": "dropped {}"}
 
 def printable(text: str) -> str:
     """Text from a model or an environment, without the control characters that a terminal would act on."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text.replace("\r\n", "\n"))
 
 
 class Console:
@@ -40,11 +41,11 @@ class Console:
         self._bar: progress.Progress | None = None
 
     def say(self, text: str) -> None:
-        log.info("%s", text)
+        log.info("%s", printable(text))
         self._out.print(printable(text))
 
     def warn(self, text: str) -> None:
-        log.warning("%s", text)
+        log.warning("%s", printable(text))
         self._out.print(f"warning: {printable(text)}", style="yellow")
 
     @contextmanager

@@ -44,6 +44,8 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         architecture = AutoConfig.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         backend = tokenizer.backend_tokenizer
+        has_own = (Path(folder) / "generation_config.json").exists()
+        generation = GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()
     except Exception as error:
         raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
     if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -52,8 +54,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         raise InputError(f"model.path: {config.path} has no chat template; use an instruction-tuned model")
 
     if config.stop_tokens is None:
-        has_own = (Path(folder) / "generation_config.json").exists()
-        ends = (GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()).eos_token_id
+        ends = generation.eos_token_id
         stop_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
     else:
         stop_ids = {_single_token(backend, token) for token in config.stop_tokens}

@@ -1,0 +1,58 @@
+"""Figures about episodes, against values worked out by hand."""
+
+from rollmesh.metrics import batch_metrics, eval_metrics, totals
+from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop, Turn
+
+
+def episode(reward, success=False, invalid_turns=0):
+    outcomes = [Outcome(Observation(""), valid=False)] * invalid_turns
+    outcomes.append(Outcome(Observation(""), reward, True, success))
+    calls = tuple(Call(None, 0, (1,), (2,), (0.0,), 0, 1.0, cut=not outcome.valid) for outcome in outcomes)
+    return Episode(Opening(Observation("")), calls, tuple(Turn("go", outcome) for outcome in outcomes), Stop.DONE)
+
+
+def group(task, n, *episodes, faults=0):
+    return Group(GroupSpec(task, 0, 0, n, 1, 1.0), episodes, ("down",) * faults)
+
+
+def test_a_batch_is_measured_over_its_scored_episodes():
+    assert batch_metrics([group("a", 2, episode(3, True, 2), faults=3), group("a", 1, episode(-1))]) == {
+        "train/reward_mean": 1,
+        "train/reward_std": 2,
+        "train/reward_max": 3,
+        "train/success_rate": 0.5,
+        "rollout/episodes": 2,
+        "rollout/faults": 3,
+        "rollout/dropped": 1,
+        "rollout/episode_length": 2,
+        "rollout/valid_actions": 0.5,
+        "rollout/cut_replies": 0.5,
+    }
+
+
+def test_lost_episodes_give_no_score_rather_than_zero():
+    lost = group("a", 2, faults=6)
+    assert batch_metrics([lost]) == {"rollout/episodes": 0, "rollout/faults": 6, "rollout/dropped": 2}
+    metrics = eval_metrics([lost, group("b", 1, episode(1, True)), group("b", 1, episode(0))])
+    assert {key: value for key, value in metrics.items() if "success" in key} == {"eval/b/success_rate": 0.5}
+    assert (metrics["eval/a/dropped"], metrics["eval/b/dropped"]) == (2, 0)
+
+
+def test_totals_weigh_steps_by_their_episodes_and_keep_evaluation_apart():
+    rows = [
+        {"step": 0, **eval_metrics([group("a", 2, episode(9, True), faults=1)])},
+        {"step": 1, **batch_metrics([group("a", 3, episode(4, True), faults=6)])},
+        {"step": 2, **batch_metrics([group("a", 3, *[episode(0)] * 3)])},
+        {"step": 3, **batch_metrics([group("a", 3, faults=9)])},
+    ]
+    evaluation = {"a": {"step": 0, "episodes": 1, "success_rate": 1, "reward_mean": 9}}
+    assert totals(rows, training=True) == {
+        "steps": 3,
+        "episodes": 4,
+        "faults": 16,
+        "dropped": 6,
+        "reward_mean": 1,
+        "success_rate": 0.25,
+        "eval": evaluation,
+    }
+    assert (totals(rows[:1], training=False)["reward_mean"], totals([], training=True)["reward_mean"]) == (9, None)

@@ -1,0 +1,88 @@
+"""Calls that are ready together travel as one, and each is answered by itself."""
+
+import asyncio
+
+import pytest
+
+from rollmesh.errors import EnvFault, InputError, SessionLost, describe
+from rollmesh.relay import Relay, answer
+
+
+def lost(error):
+    return SessionLost(describe(error))
+
+
+class Line:
+    """A relay to a callee that doubles numbers, raises errors and waits for events."""
+
+    def __init__(self):
+        self.batches = []
+        self.call = Relay(self._send, lost).call
+
+    def _send(self, calls):
+        self.batches.append(calls)
+        return answer(calls, self._handle)
+
+    async def _handle(self, call):
+        if isinstance(call, Exception):
+            raise call
+        return await call.wait() if isinstance(call, asyncio.Event) else 2 * call
+
+
+async def outcomes(call, *calls):
+    results = await asyncio.gather(*map(call, calls), return_exceptions=True)
+    return [repr(result) if isinstance(result, Exception) else result for result in results]
+
+
+async def test_calls_that_are_ready_together_travel_as_one():
+    line = Line()
+    assert (await outcomes(line.call, 1, 2, 3), await line.call(4)) == ([2, 4, 6], 8)
+    assert line.batches == [[1, 2, 3], [4]]
+
+
+async def test_a_slow_call_holds_neither_its_batch_nor_the_next():
+    line, gate = Line(), asyncio.Event()
+    slow, quick = asyncio.create_task(line.call(gate)), asyncio.create_task(line.call(1))
+    async with asyncio.timeout(30):
+        assert (await quick, await line.call(2), slow.done()) == (2, 4, False)
+    gate.set()
+    assert (await slow, line.batches) == (True, [[gate, 1], [2]])
+
+
+async def test_an_error_goes_to_its_own_caller_alone():
+    results = await outcomes(Line().call, EnvFault("down"), 1, InputError("bad"))
+    assert results == ["EnvFault('down')", 2, "InputError('bad')"]
+
+
+async def test_a_bug_in_the_callee_leaves_no_caller_waiting():
+    assert await outcomes(Line().call, KeyError("bug")) == ["SessionLost(\"KeyError: 'bug'\")"]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause"),
+    [
+        (ConnectionResetError("cut"), "ConnectionResetError: cut"),
+        (None, "ConnectionError: the answers ended early"),
+        (asyncio.CancelledError(), "ConnectionError: the answers ended early"),
+    ],
+)
+async def test_a_lost_connection_fails_only_the_unanswered_calls(error, cause):
+    async def send(calls):
+        yield [(0, "answered")]
+        if error:
+            raise error
+
+    relay = Relay(send, lost)
+    assert await outcomes(relay.call, 1, 2) == ["answered", f"SessionLost('{cause}')"]
+    assert await relay.call(3) == "answered"
+
+
+async def test_callers_that_give_up_disturb_nobody():
+    line, gate = Line(), asyncio.Event()
+    early, late, patient = (asyncio.create_task(line.call(call)) for call in (1, gate, gate))
+    await asyncio.sleep(0)
+    early.cancel()
+    await line.call(2)
+    late.cancel()
+    gate.set()
+    assert (await patient, line.batches) == (True, [[gate, gate, 2]])
