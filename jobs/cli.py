@@ -6,6 +6,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
@@ -93,7 +94,9 @@ def play(
 
     resolved = _resolve(config, overrides, print_config)
     logging.getLogger("rollmesh").addHandler(logging.NullHandler())
-    asyncio.run(play(*choose_task(resolved, task), seed, Player(sys.stdin, _Terminal.out, json)))
+    # Never closed, since that would wait for a thread that is still reading.
+    replies = open(0, encoding="utf-8" if json else None, errors="replace", closefd=False)  # noqa: SIM115
+    asyncio.run(play(*choose_task(resolved, task), seed, Player(replies, _Terminal.out, json)))
 
 
 @app.command()
@@ -129,7 +132,7 @@ def _resolve(
     base = stored_config(files, overrides) if stored else None
     config = load_config([str(base), *files] if base else files, overrides, training=training)
     if show:
-        _Terminal.out.write(dump_config(config))
+        _Terminal.out.buffer.write(dump_config(config).encode())  # as --config reads it, whatever the locale
         raise typer.Exit
     return config
 
@@ -161,7 +164,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except Exception:
         status = _report(f"internal error\n{traceback.format_exc()}", 1)
     for stream in (_Terminal.out, _Terminal.err, sys.stdout, sys.stderr):
-        stream.flush()
+        with suppress(OSError):  # the reader has left, as `head` does
+            stream.flush()
     os._exit(int(status))  # threads that are still inside Ray or an environment must not hold up the exit
 
 
