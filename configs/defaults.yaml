@@ -24,7 +24,7 @@ rollout:
   n: 8                       # episodes on each item, compared with each other
   groups: 4                  # items a step, for each task
   max_tokens: 32             # for each reply, unless the task sets its own
-  temperature: 1.0
+  temperature: 1.0           # from 0.01 to 2
   max_staleness: 0           # only 0, synchronous training, is supported
 
 engine:

@@ -28,6 +28,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
+Temperature = Annotated[Number, Field(ge=0, le=2)]  # vLLM takes no more, and a config should run on any engine
 Name = Annotated[str, Field(min_length=1)]
 
 MIN_TEMPERATURE = 0.01  # vLLM silently raises a lower one to this, and the learner would not know
@@ -77,7 +78,7 @@ class Task(Section):
 class EvalEntry(Section):
     task: Name
     max_tokens: Count | None = None
-    temperature: NonNegative | None = None
+    temperature: Temperature | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -108,7 +109,7 @@ class RolloutConfig(Section):
     n: Count
     groups: Count
     max_tokens: Count
-    temperature: NonNegative
+    temperature: Temperature
     max_staleness: Annotated[Integer, _only_zero("asynchronous training")]
 
 

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.commands import LOOPBACK, Cluster, rows_of
+from tests.support.commands import LOOPBACK, Cluster, ray_scratch, rows_of
 from tests.support.local import tiny_run
 from tests.support.remote import Child
 
@@ -25,7 +25,7 @@ def gpus_in_use(address):
 )
 def test_training_on_one_node(tiny, tmp_path, gpus, replicas, workers, said):
     sizes = [f"engine.replicas={replicas}", f"learner.workers={workers}", "run.steps=100000"]
-    with Cluster().started((2, gpus)) as cluster, cluster.train(*tiny_run(tiny, tmp_path), *sizes) as command:
+    with Cluster().started(gpus) as cluster, cluster.train(*tiny_run(tiny, tmp_path), *sizes) as command:
         command.wait_to_say("eval parity at step 4")
         with Child() as child:
             assert child.submit(gpus_in_use, cluster.address).result() == gpus
@@ -35,6 +35,17 @@ def test_training_on_one_node(tiny, tmp_path, gpus, replicas, workers, said):
             assert child.submit(gpus_in_use, cluster.address).result() == 0
         assert said in command.output
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")[1:]) < 1e-4
+
+
+def start_two_nodes(scratch):
+    """`ray start` refuses to join a cluster that is on loopback."""
+    os.environ.update(LOOPBACK, RAY_TMPDIR=scratch)
+    from ray import cluster_utils
+
+    node = {"num_cpus": 2, "num_gpus": 8, "node_ip_address": "127.0.0.1", "include_dashboard": False}
+    cluster = cluster_utils.Cluster(initialize_head=True, head_node_args=node)
+    cluster.add_node(**node)
+    return cluster.address
 
 
 def place(address, overrides):
@@ -74,15 +85,16 @@ def place(address, overrides):
 
 
 def test_two_nodes_of_eight():
-    with Cluster().started((2, 8), (2, 8)) as cluster, Child() as child:
+    with ray_scratch() as scratch, Child() as child:
+        address = child.submit(start_two_nodes, scratch).result()
         sizes = ["engine.replicas=2", "engine.tensor_parallel=4", "learner.workers=8"]
-        placement, sites, nodes, taken = child.submit(place, cluster.address, sizes).result()
+        placement, sites, nodes, taken = child.submit(place, address, sizes).result()
         assert (placement, len(set(taken))) == ("apart", 8)
         for node in nodes:
             assert 4 * nodes.count(node) + sum(node == other for other, _ in taken) == 8
 
         sizes = ["engine.replicas=2", "engine.tensor_parallel=8", "learner.workers=16"]
-        placement, sites, nodes, taken = child.submit(place, cluster.address, sizes).result()
+        placement, sites, nodes, taken = child.submit(place, address, sizes).result()
         assert (placement, len(set(nodes))) == ("colocated", 2)
         borrowed = [(node, device) for site, node in zip(sites, nodes, strict=True) for device in site.devices]
         assert sorted(borrowed) == sorted(taken)

@@ -2,12 +2,11 @@
 
 import os
 import signal
-import tempfile
 
 import pytest
 
 from rollmesh.cluster.connect import find_cluster
-from tests.support.commands import Command, rows_of, run, summary_of
+from tests.support.commands import Command, ray_scratch, rows_of, run, summary_of
 from tests.support.local import tiny_run
 from tests.support.models import load_model
 from tests.support.processes import listening, running, wait_for
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def scratch():
-    with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:  # short, for sockets
+    with ray_scratch() as folder:
         yield folder
 
 

@@ -3,6 +3,7 @@
 import json
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def started():
-    with Cluster().started((2, 0), jobs=True) as cluster:
+    with Cluster().started(jobs=True) as cluster:
         yield cluster
 
 
@@ -38,6 +39,7 @@ def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(cluster, tiny,
     shutil.copytree(ROOT / "jobs", work / "jobs")
     shutil.copy(plugins.__file__, work / "my_envs.py")
     (work / "serve.py").write_text("raise SystemExit('this shadows nothing')")
+    (tmp_path / ".ray").symlink_to(Path.home() / ".ray")  # the job gets another home, and needs Ray's token there
     own = ["tasks.parity.env=my_envs:Parity", "run.dir=runs/mine", "engine.name=vllm", "run.save_every=1"]
 
     def submit(name, steps):

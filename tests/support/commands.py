@@ -9,9 +9,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
-from tests.support.processes import end_family, family, running, wait_for
+from tests.support.processes import end_family, family, titled, wait_for
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -33,7 +31,7 @@ class Command:
         self.process = subprocess.Popen(
             [BIN / program, *map(str, arguments)],
             cwd=cwd,
-            env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", **variables},
+            env={**os.environ, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "PYTHONUNBUFFERED": "1", **variables},
             stdin=subprocess.DEVNULL,
             stdout=self._file,
             stderr=subprocess.STDOUT,
@@ -86,6 +84,11 @@ def summary_of(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
+def ray_scratch():
+    """A folder for Ray. pytest's own have names too long for a socket."""
+    return tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)
+
+
 def _free_ports(count):
     listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
     ports = [listener.getsockname()[1] for listener in listeners]
@@ -95,33 +98,25 @@ def _free_ports(count):
 
 
 class Cluster:
-    """`ray start` on loopback, with a node for each (CPUs, GPUs). The GPUs are logical."""
+    """`ray start --head` on loopback. Its GPUs are logical."""
 
     def __init__(self):
-        self.port, self._dashboard = _free_ports(2)
-        self.address, self.jobs = f"127.0.0.1:{self.port}", f"http://127.0.0.1:{self._dashboard}"
-        self.nodes = []
+        self._ports = dict(
+            zip(["", "dashboard-", "ray-client-server-", "dashboard-agent-listen-"], _free_ports(4), strict=True)
+        )
+        self.address, self.jobs = f"127.0.0.1:{self._ports['']}", f"http://127.0.0.1:{self._ports['dashboard-']}"
 
     @contextmanager
-    def started(self, *sizes, jobs=False):
-        with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as scratch:  # short, for sockets
-            head = ["--head", f"--port={self.port}", f"--temp-dir={scratch}", f"--include-dashboard={jobs}"]
-            head += [f"--dashboard-port={self._dashboard}", f"--ray-client-server-port={_free_ports(1)[0]}"]
-            try:
-                for cpus, gpus in sizes:
-                    self._add_node(head if not self.nodes else [f"--address={self.address}"], cpus, gpus)
-                yield self
-            finally:
-                for node in self.nodes:
-                    node.__exit__()
-
-    def _add_node(self, role, cpus, gpus):
-        ports = [f"--dashboard-agent-listen-port={_free_ports(1)[0]}", "--min-worker-port=0", "--max-worker-port=0"]
-        size = [f"--num-cpus={cpus}", f"--num-gpus={gpus}", "--object-store-memory=1000000000"]
-        variables = {**LOOPBACK, "HOME": os.environ["HOME"], "PYTHONUNBUFFERED": "1"}
-        node = Command("ray", "start", "--block", "--node-ip-address=127.0.0.1", *role, *ports, *size, **variables)
-        self.nodes.append(node)
-        node.wait_to_say("Ray runtime started")
+    def started(self, gpus=0, jobs=False):
+        options = [f"--{name}port={port}" for name, port in self._ports.items()]
+        options += ["--min-worker-port=0", "--max-worker-port=0", "--node-ip-address=127.0.0.1"]
+        options += ["--num-cpus=2", f"--num-gpus={gpus}", f"--include-dashboard={jobs}"]
+        with (
+            ray_scratch() as scratch,
+            Command("ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **LOOPBACK) as self._head,
+        ):
+            self._head.wait_to_say("Ray runtime started")
+            yield self
 
     def train(self, *arguments, **variables):
         return Command("rollmesh", "train", *arguments, RAY_ADDRESS=self.address, **variables)
@@ -132,19 +127,9 @@ class Cluster:
         )
 
     def processes(self):
-        return [process for node in self.nodes for process in node.family()]
-
-    def actors(self):
-        """The titles of the live actors' processes."""
-        titles = []
-        for process in running(self.processes()):
-            try:
-                titles.append(" ".join(process.cmdline()).strip())
-            except psutil.NoSuchProcess:
-                continue
-        return [title.removeprefix("ray::") for title in titles if title.startswith("ray::")]
+        return self._head.family()
 
     def wait_until_clean(self):
         """Until all that is left is Ray's own, and idle machine locks."""
         ours = "ServeReplica", "Session", "Collector", "WeightStore", "LearnerLink", "Janitor", "RayTrain", "TrainContr"
-        wait_for(lambda: not [title for title in self.actors() if title.startswith(ours)], 90)
+        wait_for(lambda: not any(titled(self.processes(), f"ray::{title}") for title in ours), 90)
