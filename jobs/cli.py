@@ -8,16 +8,12 @@ import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from enum import StrEnum
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NoReturn, TextIO
+from typing import Annotated, NoReturn
 
 import typer
 
 from rollmesh.errors import Fault, InputError, RunError, describe
-
-if TYPE_CHECKING:
-    from rollmesh.config import Config
-    from rollmesh.console import Console
+from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve
 
 app = typer.Typer(
     help="Train agents by multi-turn reinforcement learning.",
@@ -27,9 +23,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Merged last, in order.")]
-Files = Annotated[list[str] | None, typer.Option("--config", metavar="RECIPE|FILE", help="May be repeated.")]
-PrintConfig = Annotated[bool, typer.Option("--print-config", help="Print the resolved config and exit.")]
 Which = Annotated[str, typer.Option("--checkpoint", help="Which of the run's checkpoints: last, best or a step.")]
 
 
@@ -38,33 +31,13 @@ class Dtype(StrEnum):
     BFLOAT16 = "bfloat16"
 
 
-class _Terminal:
-    """The command's real output. Libraries and environments print to the process's own, which is diverted."""
-
-    out: TextIO = sys.stdout
-    err: TextIO = sys.stderr
-    logs: Path | None = None
-
-    @classmethod
-    def take(cls) -> None:
-        cls.out, cls.err = (open(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))  # noqa: SIM115
-        os.dup2(2, 1)
-
-    @classmethod
-    def divert(cls, logs: Path) -> None:
-        from rollmesh.console import divert_output
-
-        divert_output(logs / "driver.log")
-        cls.logs = logs
-
-
 @app.command()
 def train(overrides: Overrides = None, config: Files = None, print_config: PrintConfig = False) -> None:
     """Train; or go on from the last checkpoint in run.dir."""
-    resolved = _resolve(config, overrides, print_config, training=True)
+    resolved = resolve(config, overrides, print_config, training=True)
     from rollmesh.cluster import launch
 
-    launch.train(resolved, _console(resolved), _Terminal.divert)
+    launch.train(resolved, console_for(resolved), Terminal.divert)
 
 
 @app.command("eval")
@@ -72,10 +45,10 @@ def evaluate(
     overrides: Overrides = None, config: Files = None, checkpoint: Which = "last", print_config: PrintConfig = False
 ) -> None:
     """Evaluate the run in run.dir on held-out items; where there is none, the model as it is."""
-    resolved = _resolve(config, overrides, print_config, stored=True)
+    resolved = resolve(config, overrides, print_config, stored=True)
     from rollmesh.cluster import launch
 
-    launch.evaluate(resolved, _console(resolved), _Terminal.divert, checkpoint)
+    launch.evaluate(resolved, console_for(resolved), Terminal.divert, checkpoint)
 
 
 @app.command()
@@ -92,11 +65,11 @@ def play(
 
     from rollmesh.play import Player, choose_task, play
 
-    resolved = _resolve(config, overrides, print_config)
+    resolved = resolve(config, overrides, print_config)
     logging.getLogger("rollmesh").addHandler(logging.NullHandler())
     # Never closed, since that would wait for a thread that is still reading.
     replies = open(0, encoding="utf-8" if json else None, errors="replace", closefd=False)  # noqa: SIM115
-    asyncio.run(play(*choose_task(resolved, task), seed, Player(replies, _Terminal.out, json)))
+    asyncio.run(play(*choose_task(resolved, task), seed, Player(replies, Terminal.out, json)))
 
 
 @app.command()
@@ -109,45 +82,23 @@ def export(
     print_config: PrintConfig = False,
 ) -> None:
     """Write a checkpoint of the run in run.dir as a folder that from_pretrained loads."""
-    resolved = _resolve(config, overrides, print_config, stored=True)
+    resolved = resolve(config, overrides, print_config, stored=True)
     from rollmesh.export import export_model
     from rollmesh.store.folder import find_checkpoint
     from rollmesh.store.paths import durable, run_dir
 
-    console, folder = _console(resolved), run_dir(resolved)
+    console, folder = console_for(resolved), run_dir(resolved)
     found = find_checkpoint(folder, console.warn, checkpoint)
     target = durable(out) if out else folder / "export" / found.path.name
     export_model(found, target, dtype)
     console.say(f"exported step {found.step} to {target}")
 
 
-def _resolve(
-    files: list[str] | None, overrides: list[str] | None, show: bool, training: bool = False, stored: bool = False
-) -> "Config":
-    """With `stored`, the config of a training run in run.dir goes beneath the given ones."""
-    from rollmesh.config import dump_config, load_config
-    from rollmesh.store.paths import stored_config
-
-    files, overrides = files or [], overrides or []
-    base = stored_config(files, overrides) if stored else None
-    config = load_config([str(base), *files] if base else files, overrides, training=training)
-    if show:
-        _Terminal.out.buffer.write(dump_config(config).encode())  # as --config reads it, whatever the locale
-        raise typer.Exit
-    return config
-
-
-def _console(config: "Config") -> "Console":
-    from rollmesh.console import Console
-
-    return Console(_Terminal.out, figures="console" in config.run.loggers)
-
-
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """Exits with 0 when done, 2 on bad input and 1 on anything else."""
     arguments = sys.argv[1:] if arguments is None else arguments
     if arguments and "--help" not in arguments:
-        _Terminal.take()
+        Terminal.take()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 0
@@ -158,12 +109,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except InputError as error:
         status = _report(str(error), 2)
     except (RunError, Fault, OSError) as error:
-        if _Terminal.logs:
+        if Terminal.logs:
             traceback.print_exc()
         status = _report(describe(error), 1)
     except Exception:
         status = _report(f"internal error\n{traceback.format_exc()}", 1)
-    for stream in (_Terminal.out, _Terminal.err, sys.stdout, sys.stderr):
+    for stream in (Terminal.out, Terminal.err, sys.stdout, sys.stderr):
         with suppress(OSError):  # the reader has left, as `head` does
             stream.flush()
     os._exit(int(status))  # threads that are still inside Ray or an environment must not hold up the exit
@@ -172,8 +123,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _report(message: str, status: int) -> int:
     from rollmesh.console import printable
 
-    where = f"\nlogs: {_Terminal.logs}" if status == 1 and _Terminal.logs else ""
-    print(f"rollmesh: {printable(message)}{where}", file=_Terminal.err)
+    where = f"\nlogs: {Terminal.logs}" if status == 1 and Terminal.logs else ""
+    print(f"rollmesh: {printable(message)}{where}", file=Terminal.err)
     return status
 
 

@@ -10,7 +10,7 @@ import torch
 
 @cache
 def prefers_onednn() -> bool:
-    """By the kind of CPU and not by timing, so that a machine always rounds the same way. ROLLMESH_ONEDNN=0 or 1 overrides."""
+    """By CPU and not by timing, so that a machine always rounds the same way. ROLLMESH_ONEDNN=0 or 1 overrides."""
     if not torch.backends.mkldnn.is_available():
         return False
     if choice := os.environ.get("ROLLMESH_ONEDNN"):

@@ -43,6 +43,7 @@ class Machine(Section):
 
     name: Name
     settle: NonNegative | None = None
+    restore: Name | Annotated[list[str], Field(min_length=1)] | None = None
     config: dict[Any, Any] = {}
 
     @model_validator(mode="before")
@@ -58,6 +59,13 @@ class Timeouts(Section):
     finish: Positive = 600
     close: Positive = 60
     lease: Positive = 3600
+    restore: Positive = 600
+
+
+class Images(Section):
+    max_side: Count | None = None
+    keep: Count | None = None
+    blank: bool = False
 
 
 class Task(Section):
@@ -67,6 +75,8 @@ class Task(Section):
     max_tokens: Count | None = None
     system_prompt: str | None = None
     reply_prefix: str = ""
+    reply_suffix: str = ""
+    images: Images = Images()
     machines: list[Machine] = []
     max_concurrent: Count = 64
     timeouts: Timeouts = Timeouts()

@@ -13,7 +13,7 @@ from omegaconf._yaml import get_yaml_loader
 from rollmesh.errors import InputError
 
 # On the command line these take their value as typed: a prompt often holds ": " or " #", which YAML would act on.
-_PROMPT_KEYS = {"system_prompt", "reply_prefix"}
+_PROMPT_KEYS = {"system_prompt", "reply_prefix", "reply_suffix"}
 _PATH_KEYS = {("run", "dir"), ("run", "init_from"), ("model", "path")}
 # Here a value keeps its spelling, where YAML would read 2026.10 as 2026.1 and 007 as 7.
 _TEXT_KEYS = {*_PATH_KEYS, ("engine", "replies")}

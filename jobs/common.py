@@ -1,0 +1,58 @@
+"""What the commands share: their config options, and the terminal."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TextIO
+
+import typer
+
+if TYPE_CHECKING:
+    from rollmesh.config import Config
+    from rollmesh.console import Console
+
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Merged last, in order.")]
+Files = Annotated[list[str] | None, typer.Option("--config", metavar="RECIPE|FILE", help="May be repeated.")]
+PrintConfig = Annotated[bool, typer.Option("--print-config", help="Print the resolved config and exit.")]
+
+
+class Terminal:
+    """The command's real output. Libraries and environments print to the process's own, which is diverted."""
+
+    out: TextIO = sys.stdout
+    err: TextIO = sys.stderr
+    logs: Path | None = None
+
+    @classmethod
+    def take(cls) -> None:
+        cls.out, cls.err = (open(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))  # noqa: SIM115
+        os.dup2(2, 1)
+
+    @classmethod
+    def divert(cls, logs: Path) -> None:
+        from rollmesh.console import divert_output
+
+        divert_output(logs / "driver.log")
+        cls.logs = logs
+
+
+def resolve(
+    files: list[str] | None, overrides: list[str] | None, show: bool, training: bool = False, stored: bool = False
+) -> "Config":
+    """With `stored`, the config of a training run in run.dir goes beneath the given ones."""
+    from rollmesh.config import dump_config, load_config
+    from rollmesh.store.paths import stored_config
+
+    files, overrides = files or [], overrides or []
+    base = stored_config(files, overrides) if stored else None
+    config = load_config([str(base), *files] if base else files, overrides, training=training)
+    if show:
+        Terminal.out.buffer.write(dump_config(config).encode())  # as --config reads it, whatever the locale
+        raise typer.Exit
+    return config
+
+
+def console_for(config: "Config") -> "Console":
+    from rollmesh.console import Console
+
+    return Console(Terminal.out, figures="console" in config.run.loggers)

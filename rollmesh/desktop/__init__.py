@@ -1,0 +1,1 @@
+"""A practice desktop that speaks Windows Agent Arena's protocol."""
