@@ -5,6 +5,9 @@ from typing import Any
 
 from rollmesh.types import Observation, Outcome
 
+Check = tuple[str, str | None, str]
+"""What was checked, the problem if there is one, and its remedy."""
+
 
 class Env:
     """One instance plays one episode. Only `reset` and `step` are required.
@@ -44,11 +47,30 @@ class Env:
         return None
 
     @classmethod
+    def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
+        """The turns that an episode may take, unless the task sets `max_turns`."""
+        return None
+
+    @classmethod
     def machines(cls, config: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
         """The machines that this config uses, as in a task's `machines`, which takes precedence."""
         return ()
 
     @classmethod
+    def identify(cls, configs: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]] | None:
+        """Given the config of each machine that a task lists, say which machine each really is.
+
+        The name replaces the task's, so that one machine has one lock whatever people call it. `settle` and `restore`
+        apply where the task gives none.
+        """
+        return None
+
+    @classmethod
     async def probe(cls, config: Mapping[str, Any]) -> bool | None:
         """Raise, or return False, if the machine is not fit for an episode. Asked after an unclean release."""
         return None
+
+    @classmethod
+    async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
+        """Findings for `rollmesh doctor`. No lease is held, so look without changing anything."""
+        return []
