@@ -7,7 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from rollmesh.cluster.reaper import start_reaper
 from rollmesh.errors import InputError
+from rollmesh.stopping import threads_at_work
 
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -58,10 +60,17 @@ def connected(address: str | None) -> Iterator[Cluster]:
         context = ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
     else:
         context = ray.init(address, log_to_driver=False)
+    own = ray._private.worker._global_node.all_processes.values()
+    reaper = start_reaper(one.process.pid for kind in own for one in kind) if address is None else None
     try:
         yield Cluster(address is None, context.address_info["session_dir"])
     finally:
-        ray.shutdown()
+        # If a thread is still inside one of its calls, Ray ends the whole process on shutdown, silently and with
+        # status 1. Then the connection stays open until the command exits.
+        if not threads_at_work():
+            ray.shutdown()
+            if reaper:
+                reaper.communicate(timeout=30)
 
 
 def _answers(address: str) -> bool:

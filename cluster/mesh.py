@@ -76,7 +76,7 @@ class Mesh:
         ray.kill(self._collector)
         # A private cluster is about to end, with all that is in it. On a shared one, the janitor does what is left.
         remove = close_environments if self._cluster.private else remove_app
-        parts = [self._trainer.stop(wait=0 if self._cluster.private else 10)] if self._trainer else []
+        parts = [self._trainer.stop(wait=10 if self._up else 0)] if self._trainer else []
         removing = asyncio.wait_for(in_thread(lambda: remove(self.name, self._close_limit)), self._close_limit + 30)
         for result in await asyncio.gather(removing, *parts, return_exceptions=True):
             if isinstance(result, Exception):

@@ -4,11 +4,13 @@ import asyncio
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 from rollmesh.errors import Interrupted
 
 T = TypeVar("T")
+_CALLS: WeakSet[Future[Any]] = WeakSet()
 
 
 class Stopper:
@@ -41,6 +43,8 @@ def in_thread(blocking: Callable[[], T]) -> asyncio.Future[T]:
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
+    _CALLS.add(future)
+
     def run() -> None:
         try:
             future.set_result(blocking())
@@ -49,3 +53,8 @@ def in_thread(blocking: Callable[[], T]) -> asyncio.Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(future)
+
+
+def threads_at_work() -> bool:
+    """Whether a call of `in_thread` has not returned yet."""
+    return not all(call.done() for call in list(_CALLS))

@@ -42,7 +42,7 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
         assert f"resuming from {folder}/checkpoints/step-{stopped['steps']:06}" in command.output
         processes = command.family()
         command.process.kill()
-    wait_for(lambda: not running(processes), 90)
+    wait_for(lambda: not running(processes), 20)
 
     rows = {row["step"]: row for row in rows_of(folder)}
     assert [row["step"] for row in rows_of(folder)] == list(range(len(rows)))
