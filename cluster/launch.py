@@ -42,6 +42,9 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
         on_logs(folder.path / "logs")
         resume = folder.checkpoints.latest(console.warn)
         run = Run(config, found.schedule, folder, console)
+        folder.load_rows()
+        if not resume and folder.rows and (lost := folder.rows[-1]["step"]):
+            console.warn(f"the run ended at step {lost}, before its first checkpoint, so it starts again from step 0")
         training = Training(run, resume, start_from)
         folder.write_config(config)
         console.say(f"run folder: {folder.path}")

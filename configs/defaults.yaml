@@ -6,6 +6,8 @@ model:
   max_context: null          # tokens; null is the model's own limit
   stop_tokens: null          # tokens that end a reply; null is the model's own
   chat_template_kwargs: {}   # handed to the chat template
+  processor_kwargs: {}       # handed to a vision model's processor, such as {max_pixels: 1003520}
+  freeze_vision: false       # train a vision model's language part alone
   lora_rank: 0               # only 0, full fine-tuning, is supported
 
 tasks:                       # name -> task (docs/environments.md), or the path of a file that holds such a mapping
@@ -37,8 +39,10 @@ engine:
   replies: []                # scripted: the reply at turn 1, turn 2, ...; the last repeats
 
 algorithm:
-  name: grpo
+  name: grpo                 # grpo | gigpo
   scale_by_std: true         # divide a group's centred rewards by their standard deviation
+  gamma: 0.95                # gigpo: the discount in a turn's return
+  step_weight: 1.0           # gigpo: the weight of a turn's own term, beside the episode's
   clip_low: 0.2              # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
   clip_high: 0.2
   entropy_coef: 0.0

@@ -5,7 +5,7 @@ import uuid
 from pathlib import Path
 
 from rollmesh.errors import InputError
-from rollmesh.models import locate_model
+from rollmesh.models import VISION_MODELS, load_pretrained, locate_model
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.weights import from_chunk
 
@@ -25,10 +25,10 @@ def export_model(checkpoint: Checkpoint, out: Path, dtype: str = "float32") -> N
         raise InputError(f"--out: cannot write to {out.parent}: {error.strerror}") from None
 
     import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers import AutoProcessor, AutoTokenizer
 
     try:
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, dtype))
+        model = load_pretrained(folder, getattr(torch, dtype))
         missing = dict(model.named_parameters())
         for chunk in checkpoint.chunks("model"):
             for name, value in from_chunk(chunk):
@@ -38,7 +38,8 @@ def export_model(checkpoint: Checkpoint, out: Path, dtype: str = "float32") -> N
         if missing:
             raise InputError(f"{checkpoint.path} is of another model than {base_model}: it lacks {min(missing)}")
         model.save_pretrained(partial)
-        AutoTokenizer.from_pretrained(folder).save_pretrained(partial)
+        reader = AutoProcessor if model.config.model_type in VISION_MODELS else AutoTokenizer
+        reader.from_pretrained(folder).save_pretrained(partial)
         partial.replace(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

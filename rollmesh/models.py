@@ -11,11 +11,21 @@ from rollmesh.errors import InputError, describe
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 8192
+# These put image features in place of tokens and do nothing else with them, so prefix trees stay exact. The values
+# are defaults for the processor: splitting would enlarge even a small picture to 17 tiles.
+VISION_MODELS: dict[str, dict[str, Any]] = {
+    "idefics3": {"do_image_splitting": False},
+    "qwen2_vl": {},
+    "qwen2_5_vl": {},
+}
 
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """`tokenizer` is the content of a tokenizer.json; `template_vars` go to the chat template."""
+    """`tokenizer` is the content of a tokenizer.json; `template_vars` go to the chat template.
+
+    Only a model that sees has an `image_token`.
+    """
 
     name: str
     folder: str
@@ -25,6 +35,9 @@ class ModelInfo:
     stop_ids: tuple[int, ...]
     context: int
     dtype: str = "auto"
+    image_token: str | None = None
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    freeze_vision: bool = False
 
     def local_folder(self) -> str:
         """The model's files on this node. Another node downloads the same revision."""
@@ -33,6 +46,14 @@ class ModelInfo:
         if os.path.isabs(self.name):
             raise InputError(f"model.path: this node has no folder {self.name}; every node needs it")
         return self.name if os.path.isdir(self.name) else _download(self.name, Path(self.folder).name)
+
+
+def load_pretrained(folder: str, dtype: Any) -> Any:
+    """In evaluation mode, for the learner too: with dropout, its log-probs would not be the sampler's."""
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    sees = AutoConfig.from_pretrained(folder).model_type in VISION_MODELS
+    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, dtype=dtype).eval()
 
 
 def inspect_model(config: ModelConfig) -> ModelInfo:
@@ -44,12 +65,18 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         architecture = AutoConfig.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         backend = tokenizer.backend_tokenizer
+        processor = _processor(folder) if architecture.model_type in VISION_MODELS else None
         has_own = (Path(folder) / "generation_config.json").exists()
         generation = GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()
     except Exception as error:
         raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
-    if type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise InputError(f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model")
+    if not processor and type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise InputError(
+            f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model or one of "
+            f"the vision models {', '.join(VISION_MODELS)}"
+        )
+    if processor and processor.chat_template:
+        tokenizer.chat_template = processor.chat_template
     if not tokenizer.chat_template:
         raise InputError(f"model.path: {config.path} has no chat template; use an instruction-tuned model")
 
@@ -71,20 +98,25 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         stop_ids=tuple(sorted(stop_ids)),
         context=config.max_context or limit or _UNSTATED_CONTEXT,
         dtype=config.dtype,
+        image_token=processor and processor.image_token,
+        processor_kwargs={**VISION_MODELS.get(architecture.model_type, {}), **config.processor_kwargs},
+        freeze_vision=config.freeze_vision,
     )
 
 
 def stand_in_model(config: ModelConfig) -> ModelInfo:
-    """For dry runs: a token for each byte, a plain template and no weights."""
+    """For dry runs: a token for each byte or image, a plain template and no weights."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|end|>"])
-    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>{% endfor %}assistant: "
-    return ModelInfo("scripted", "", tokenizer.to_str(), template, {}, (len(alphabet),), config.max_context or 2**31)
+    tokenizer.add_special_tokens(["<|end|>", "<|image|>"])
+    content = "{% for part in m.content %}{{ part.get('text', '<|image|>') }}{% endfor %}"
+    template = "{% for m in messages %}{{ m.role }}: " + content + "<|end|>{% endfor %}assistant: "
+    stop_ids, context = (len(alphabet),), config.max_context or 2**31
+    return ModelInfo("scripted", "", tokenizer.to_str(), template, {}, stop_ids, context, image_token="<|image|>")
 
 
 def locate_model(path: str) -> str:
@@ -121,6 +153,15 @@ def _download(name: str, revision: str | None = None) -> str:
     except Exception as error:
         reason = describe(error).splitlines()[0][:200]
         raise InputError(f"model.path: {name} is no folder, and the hub did not give it ({reason})") from None
+
+
+def _processor(folder: str) -> Any:
+    from transformers import AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(folder)
+    except ImportError as error:  # its message has the package's name after a blank line
+        raise InputError(" ".join(str(error).split())[:200]) from None
 
 
 def _single_token(tokenizer: Any, text: str) -> int:

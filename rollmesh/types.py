@@ -4,11 +4,35 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
+from weakref import WeakValueDictionary
+
+
+@dataclass(frozen=True)
+class Image:
+    """A picture, named by a hash of its pixels. A process holds one copy of it, however often it arrives."""
+
+    digest: str
+    size: tuple[int, int]
+    png: bytes = field(repr=False, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _arrived, (self.digest, self.size, self.png)
+
+
+_IMAGES: WeakValueDictionary[str, Image] = WeakValueDictionary()
+
+
+def _arrived(digest: str, size: tuple[int, int], png: bytes) -> Image:
+    return _IMAGES.setdefault(digest, Image(digest, size, png))
 
 
 @dataclass(frozen=True)
 class Observation:
-    """What the agent is shown."""
+    """What the agent is shown.
+
+    An image is a PIL image, an array of bytes, a file's content or its path. Images go where the text says `<image>`,
+    if it does so once for each, and otherwise before it. `state_key` names the state for GiGPO.
+    """
 
     text: str
     images: Sequence[Any] = ()
@@ -43,7 +67,10 @@ BASE_VERSION = -1
 
 @dataclass(frozen=True)
 class Request:
-    """A request to the sampler, for weights no older than `min_version`. Temperature 0 is greedy."""
+    """A request to the sampler, for weights no older than `min_version`. Temperature 0 is greedy.
+
+    Here and in every other context, one token stands for each of the `images`.
+    """
 
     prompt: tuple[int, ...]
     max_tokens: int
@@ -51,6 +78,7 @@ class Request:
     seed: int
     min_version: int = BASE_VERSION
     turn: int = 0
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -67,7 +95,7 @@ class Call:
     """One completion in an episode.
 
     Its context is the first `shared` tokens of call `parent` (that call's context, then what it sampled), followed
-    by `prompt`. `cut` says that it ran into a token limit.
+    by `prompt`. `images` are those of the whole context. `cut` says that it ran into a token limit.
     """
 
     parent: int | None
@@ -78,6 +106,7 @@ class Call:
     version: int
     temperature: float
     cut: bool = False
+    images: tuple[Image, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -163,6 +192,7 @@ class Sample:
     advantage: float
     group: int = 0
     episode: int = 0
+    images: tuple[Image, ...] = ()
 
 
 Metrics = dict[str, float]

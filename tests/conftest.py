@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from tests.support.models import make_model
+from tests.support.vision import KINDS, make_vision_model
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 torch.set_num_threads(1)  # tiny models gain nothing from threads, which crawl on a busy machine
@@ -16,6 +17,12 @@ settings.load_profile("seeded")
 def tiny(tmp_path_factory):
     """The folder of a tiny Llama with tied embeddings."""
     return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session", params=KINDS)
+def seeing(request, tmp_path_factory):
+    """The folder of a tiny vision model: SmolVLM's architecture, and then Qwen2.5-VL's."""
+    return make_vision_model(tmp_path_factory.mktemp("seeing"), request.param)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -59,6 +59,7 @@ class Timeouts(Section):
     finish: Positive = 600
     close: Positive = 60
     lease: Positive = 3600
+    silence: Annotated[Number, Field(ge=1)] = 15
     restore: Positive = 600
 
 
@@ -112,6 +113,8 @@ class ModelConfig(Section):
     max_context: Annotated[Integer, Field(ge=2)] | None
     stop_tokens: list[str] | None
     chat_template_kwargs: dict[str, Any]
+    processor_kwargs: dict[str, Any]
+    freeze_vision: bool
     lora_rank: Annotated[Integer, _only_zero("LoRA")]
 
 
@@ -142,8 +145,10 @@ class EngineConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo"]
+    name: Literal["grpo", "gigpo"]
     scale_by_std: bool
+    gamma: Share
+    step_weight: NonNegative
     clip_low: Share
     clip_high: NonNegative
     entropy_coef: Number

@@ -8,13 +8,15 @@ import torch
 from transformers import DynamicCache
 
 from rollmesh.learner.attention import tree_masks
+from rollmesh.learner.vision import Vision
 
 
 class PrefixCache(DynamicCache):
     """Every token in a given context has one slot. A path is the slots of a sequence, from its first token on."""
 
-    def __init__(self) -> None:
+    def __init__(self, vision: Vision | None = None) -> None:
         super().__init__()
+        self._vision = vision
         self._slots: dict[tuple[int, int], int] = {}
         self._tokens: list[int] = []
         self._computed = np.zeros(0, dtype=bool)
@@ -55,13 +57,18 @@ class PrefixCache(DynamicCache):
         sees = on_path[owners[first[queries]]] & (depths[None, :] <= depths[queries, None])
         wanted, rows = np.unique(np.searchsorted(queries, tips), return_inverse=True)
 
+        tokens, positions = np.array([self._tokens[slot] for slot in keys]), depths[None, queries]
+        if self._vision and (steps := self._vision.rotary_steps(tokens)):
+            offsets, moves = steps
+            positions = (offsets[:, queries] + sees @ moves - moves[queries])[:, None]
+
         def put(array: Any) -> torch.Tensor:
             return torch.as_tensor(array, device=model.device)
 
         self._writing, self._reading = put(keys[queries]), put(keys)
         logits = model(
-            input_ids=put([[self._tokens[slot] for slot in keys[queries]]]),
-            position_ids=put(depths[None, queries]),
+            input_ids=put(tokens[None, queries]),
+            position_ids=put(positions),
             attention_mask=tree_masks(model.config, put(sees), put(depths[queries]), put(depths), model.dtype),
             past_key_values=self,
             use_cache=True,

@@ -2,17 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.prefix_cache import PrefixCache
 from rollmesh.hardware import dtype_name, pick_dtype
 from rollmesh.kernels import speed_up_linears
 from rollmesh.learner.attention import takes_trees
-from rollmesh.models import ModelInfo
+from rollmesh.learner.vision import Vision
+from rollmesh.models import ModelInfo, load_pretrained
 from rollmesh.types import Completion, Request
 from rollmesh.weights import Chunk, from_chunk
 
@@ -35,11 +35,12 @@ class TransformersEngine:
         self._device = device
         self._stop_ids = model.stop_ids
         dtype = pick_dtype(model.dtype, device)
-        self._model = AutoModelForCausalLM.from_pretrained(model.local_folder(), dtype=dtype).to(device).eval()
+        self._model = load_pretrained(model.local_folder(), dtype).to(device)
+        self._vision = Vision(model, self._model, frozen=True) if model.image_token else None
         if device.type == "cpu":
             speed_up_linears(self._model)
         self._cached = takes_trees(self._model)
-        self._cache = PrefixCache()
+        self._cache = PrefixCache(self._vision)
         text = self._model.config.get_text_config()
         groups = getattr(text, "num_attention_heads", 1) / (getattr(text, "num_key_value_heads", None) or 1)
         token_bytes = 2 * text.num_hidden_layers * text.hidden_size / max(groups, 1) * dtype.itemsize
@@ -52,7 +53,8 @@ class TransformersEngine:
 
     def add(self, key: str, request: Request) -> None:
         draws = torch.Generator(self._device).manual_seed(request.seed)
-        self._sequences.append(_Sequence(key, request, list(request.prompt), draws))
+        prompt = self._vision.keys(request.prompt, request.images) if self._vision else request.prompt
+        self._sequences.append(_Sequence(key, replace(request, prompt=prompt), list(prompt), draws))
 
     @torch.no_grad()
     def step(self) -> dict[str, Completion]:
@@ -65,11 +67,14 @@ class TransformersEngine:
                     ids = sequence.tokens[len(sequence.request.prompt) :]
                     finished[sequence.key] = Completion(tuple(ids), tuple(sequence.logprobs))
         self._sequences = [sequence for sequence in self._sequences if sequence.key not in finished]
+        if self._vision and not self._sequences:
+            self._vision.release_images()
         return finished
 
     @torch.no_grad()
     def load(self, chunks: Iterable[Chunk]) -> None:
         self._cache.forget()
+        self._forget_images()
         missing = dict(self._model.named_parameters())
         for chunk in chunks:
             for name, value in from_chunk(chunk):
@@ -78,12 +83,18 @@ class TransformersEngine:
             raise ValueError(f"the new weights lack {next(iter(missing))}")
 
     def sleep(self) -> None:
-        self._cache = PrefixCache()
+        self._cache = PrefixCache(self._vision)
+        self._forget_images()
         self._model.to("cpu")
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
         self._model.to(self._device)
+
+    def _forget_images(self) -> None:
+        if self._vision:
+            self._vision.forget_keys()
+            self._vision.forget_features()
 
     def _forward(self) -> Iterator[tuple[list[_Sequence], torch.Tensor]]:
         """The next logits of as many sequences as the cache has room for, a pass at a time."""

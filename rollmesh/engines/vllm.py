@@ -10,6 +10,7 @@ from rollmesh.config.schema import EngineConfig
 from rollmesh.errors import InputError
 from rollmesh.hardware import dtype_name, pick_dtype
 from rollmesh.models import ModelInfo
+from rollmesh.processor import decoded
 from rollmesh.types import Completion, Request
 from rollmesh.weights import Chunk
 
@@ -41,11 +42,15 @@ class VllmEngine:
             "worker_extension_cls": "rollmesh.engines.vllm_worker.WeightLoader",
             "enable_sleep_mode": self._sleeps,
         }
+        if model.image_token:
+            fixed["mm_processor_kwargs"] = model.processor_kwargs
         if clashes := fixed.keys() & config.vllm.keys():
             raise InputError(
                 f"engine.vllm.{min(clashes)} cannot be set: rollmesh derives it from the rest of the config"
             )
         tuned: dict[str, Any] = {"disable_log_stats": True, "gpu_memory_utilization": config.gpu_memory_utilization}
+        if model.image_token:
+            tuned |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": on_cpu}
         if on_cpu:
             tuned |= {
                 "enforce_eager": True,
@@ -76,7 +81,15 @@ class VllmEngine:
             detokenize=False,
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
-        self._engine.add_request(key, {"type": "token", "prompt_token_ids": list(request.prompt)}, parameters)
+        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": list(request.prompt)}
+        if request.images:
+            raw = {
+                "prompt_token_ids": prompt["prompt_token_ids"],
+                "multi_modal_data": {"image": [decoded(image) for image in request.images]},
+                "multi_modal_uuids": {"image": [image.digest for image in request.images]},
+            }
+            (prompt,) = self._engine.renderer.render_cmpl([raw])
+        self._engine.add_request(key, prompt, parameters)
 
     def step(self) -> dict[str, Completion]:
         finished = {}

@@ -8,11 +8,13 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.envs.base import Env
+from rollmesh.envs.images import with_images_prepared
 from rollmesh.envs.registry import find_env
 from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe
 from rollmesh.types import Observation, Opening, Outcome
@@ -40,7 +42,7 @@ class GuardedEnv:
     async def reset(self, seed: int) -> Opening:
         async def start() -> Opening:
             env = self._env = find_env(self.task.env)(self._config)
-            observation = _observation(await _awaited(env.reset(seed)))
+            observation = await self._prepared(_observation(await _awaited(env.reset(seed))))
             prompt = self.task.system_prompt
             if prompt is None:
                 prompt = await _awaited(env.system_prompt())
@@ -52,14 +54,14 @@ class GuardedEnv:
 
     async def step(self, reply: str) -> Outcome:
         async def act() -> Outcome:
-            return _outcome(await _awaited(self._started.step(reply)))
+            return await self._checked(await _awaited(self._started.step(reply)))
 
         return await self._call("step", self.task.timeouts.step, act)
 
     async def finish(self) -> Outcome | None:
         async def score() -> Outcome | None:
             outcome = await _awaited(self._started.finish())
-            return None if outcome is None else _outcome(outcome)
+            return None if outcome is None else await self._checked(outcome)
 
         return await self._call("finish", self.task.timeouts.finish, score)
 
@@ -73,6 +75,15 @@ class GuardedEnv:
         if self._env is None:
             raise EnvFault("the episode has not been reset")
         return self._env
+
+    async def _checked(self, value: Any) -> Outcome:
+        outcome = _outcome(value)
+        return replace(outcome, observation=await self._prepared(outcome.observation))
+
+    async def _prepared(self, observation: Observation) -> Observation:
+        if not observation.images:
+            return observation
+        return await asyncio.to_thread(with_images_prepared, observation, self.task.images)
 
     def _label(self, phase: str) -> str:
         return f"{self.task.env}.{phase}" + (f" on machine {self._machine.name}" if self._machine else "")

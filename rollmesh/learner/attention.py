@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from rollmesh.learner.tree import Tree, pack
+from rollmesh.learner.vision import Vision
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,9 @@ def tree_masks(
     return masks if len(masks) > 1 else masks.popitem()[1]
 
 
-def tree_logits(model: Any, tree: Tree, nodes: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def tree_logits(
+    model: Any, tree: Tree, nodes: torch.Tensor, dtype: torch.dtype, vision: Vision | None = None
+) -> torch.Tensor:
     """The logits that follow these nodes. `nodes` is on the model's device."""
     tokens, depths, ends = (torch.from_numpy(array).to(nodes.device) for array in (tree.tokens, tree.depths, tree.ends))
     inputs = {}
@@ -40,6 +43,9 @@ def tree_logits(model: Any, tree: Tree, nodes: torch.Tensor, dtype: torch.dtype)
         index = torch.arange(len(tree), device=nodes.device)
         sees = (index[None, :] <= index[:, None]) & (index[:, None] < ends[None, :])
         inputs = {"position_ids": depths[None], "attention_mask": tree_masks(model.config, sees, depths, depths, dtype)}
+    if vision and (steps := vision.rotary_steps(tree.tokens)):
+        offsets, moves = steps
+        inputs["position_ids"] = torch.from_numpy(offsets + tree.sums_above(moves)).to(nodes.device)[:, None]
     logits = model(input_ids=tokens[None], logits_to_keep=nodes, use_cache=False, **inputs).logits[0]
     return logits if len(logits) == len(nodes) else logits[nodes]  # a few models ignore logits_to_keep
 

@@ -10,6 +10,7 @@ import torch
 
 from rollmesh.learner.attention import tree_logits
 from rollmesh.learner.tree import Tree, deal, pack
+from rollmesh.learner.vision import Vision
 from rollmesh.types import Sample
 
 
@@ -30,9 +31,11 @@ class Pass:
     term_sampler_logprobs: torch.Tensor
     term_old_logprobs: torch.Tensor | None = None
 
-    def score(self, model: Any, dtype: torch.dtype, entropy_grad: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    def score(
+        self, model: Any, vision: Vision | None, dtype: torch.dtype, entropy_grad: bool
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each term's log-prob, and the entropy of the distribution that it was drawn from."""
-        logits = tree_logits(model, self.tree, self.slot_nodes, dtype).float()
+        logits = tree_logits(model, self.tree, self.slot_nodes, dtype, vision).float()
         logprobs = (logits / self.slot_temperatures[:, None]).log_softmax(-1)
         with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
             finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf

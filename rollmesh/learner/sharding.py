@@ -26,14 +26,15 @@ def shard(model: Any, device: torch.device, dtype: torch.dtype) -> None:
         "mp_policy": MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32),
         "reshard_after_forward": True,  # the root too, or it would keep a copy that loading weights leaves stale
     }
-    for block in reversed(_blocks(model)):
+    # A vision tower stays in the root unit, which every pass gathers, with an image or without.
+    for block in reversed(_blocks(model, model.get_decoder())):
         fully_shard(block, **options)
     fully_shard(model, **options)  # embeddings and head stay in one unit, so that tied ones stay tied
 
 
 def recompute_blocks(model: Any) -> None:
     """Gradient checkpointing. Transformers' own needs training mode, which would turn dropout on."""
-    for block in _blocks(model):
+    for block in _blocks(model, model):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False)
 
 
@@ -56,6 +57,6 @@ def laid_out_like(whole: torch.Tensor, parameter: torch.Tensor) -> torch.Tensor:
     return whole.clone()
 
 
-def _blocks(model: Any) -> list[Any]:
+def _blocks(model: Any, part: Any) -> list[Any]:
     names = set(model._no_split_modules or ())
-    return [module for module in model.modules() if type(module).__name__ in names]
+    return [module for module in part.modules() if type(module).__name__ in names]

@@ -21,13 +21,19 @@ class Tree:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def sums_above(self, values: np.ndarray) -> np.ndarray:
+        """For each node, the sum of its ancestors' values."""
+        changes = np.concatenate([[0], values])
+        np.subtract.at(changes, self.ends, values)
+        return changes.cumsum()[:-1]
+
 
 def pack(sequences: Sequence[Sequence[int]], budget: int, branching: bool = True) -> list[Tree]:
     """Trees of at most `budget` nodes, or of as many as the longest sequence has.
 
     Without `branching` each tree is one plain row: only sequences that continue each other are merged.
     """
-    arrays = [np.asarray(sequence, dtype=">u4") for sequence in sequences]  # big-endian, so that bytes sort as tokens
+    arrays = [np.asarray(sequence, dtype=">i8") for sequence in sequences]  # big-endian, so that bytes sort as tokens
     order = sorted(range(len(arrays)), key=lambda index: arrays[index].tobytes())
     rows = [arrays[index] for index in order]
     shared = [_shared(rows[index - 1], row) if index else 0 for index, row in enumerate(rows)]

@@ -2,10 +2,9 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
-from transformers import AutoModelForCausalLM
 
 from rollmesh.algorithms.loss import clipped_loss
 from rollmesh.config.schema import AlgorithmConfig, LearnerConfig, OptimConfig
@@ -15,7 +14,8 @@ from rollmesh.kernels import speed_up_linears
 from rollmesh.learner import sharding
 from rollmesh.learner.attention import takes_trees
 from rollmesh.learner.passes import Pass, plan_passes, split_minibatches
-from rollmesh.models import ModelInfo
+from rollmesh.learner.vision import Vision
+from rollmesh.models import ModelInfo, load_pretrained
 from rollmesh.types import Metrics, Sample
 from rollmesh.weights import Chunk, from_chunk, to_chunks
 
@@ -46,8 +46,8 @@ class LearnerWorker:
     ) -> None:
         self.config, self.algorithm, self.optim, self.device = config, algorithm, optim, device
         self.dtype = pick_dtype(model.dtype, device)
-        # Evaluation mode throughout: with dropout, the learner's log-probs would not be the sampler's.
-        self.model = AutoModelForCausalLM.from_pretrained(model.local_folder(), dtype=torch.float32).eval()
+        self.model = load_pretrained(model.local_folder(), torch.float32)
+        self.vision = Vision(model, self.model, model.freeze_vision) if model.image_token else None
         if device.type == "cpu":
             speed_up_linears(self.model)
         self.branching = config.packing != "flat" and takes_trees(self.model)
@@ -66,6 +66,9 @@ class LearnerWorker:
     def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
         """Train on a batch that was sampled with the present weights."""
         self.optimizer.param_groups[0]["lr"] = lr
+        if self.vision:
+            self.vision.forget_keys()
+            samples = [replace(one, context=self.vision.keys(one.context, one.images)) for one in samples]
         parts = split_minibatches(samples, self.algorithm.minibatches, seed)
         # Where a group's episodes all scored alike, its gradient is zero, and it needs no backward pass.
         moving = {sample.group for sample in samples if sample.advantage or self.algorithm.entropy_coef}
@@ -136,6 +139,7 @@ class LearnerWorker:
     def restore(self, chunk: Chunk) -> None:
         """Take back one chunk of `state`."""
         parameters = dict(self.model.named_parameters())
+        self._forget_features()
         for name, value in from_chunk(chunk):
             name, _, key = name.partition("/")
             parameter = parameters.get(name)
@@ -151,6 +155,7 @@ class LearnerWorker:
     def offload(self, away: bool) -> None:
         """Move weights and optimizer state to the host while the sampler has the GPU, or bring them back."""
         target = torch.device("cpu") if away else self.device
+        self._forget_features()
         states = [self.optimizer.state.pop(parameter, {}) for parameter in self.model.parameters()]
         self.model.to(target)
         parameters = self.optimizer.param_groups[0]["params"] = list(self.model.parameters())  # they may be new objects
@@ -159,8 +164,14 @@ class LearnerWorker:
         del states
         torch.cuda.empty_cache()
 
+    def _forget_features(self) -> None:
+        if self.vision:
+            self.vision.forget_features()
+
     def _score(self, one: Pass, before: _Tally | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        logprobs, entropy = one.score(self.model, self.dtype, entropy_grad=self.algorithm.entropy_coef != 0)
+        logprobs, entropy = one.score(
+            self.model, self.vision, self.dtype, entropy_grad=self.algorithm.entropy_coef != 0
+        )
         if one.term_old_logprobs is None:
             one.term_old_logprobs = logprobs.detach()
             if before:

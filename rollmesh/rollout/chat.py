@@ -33,11 +33,12 @@ class Chat:
         """The model's next message, which starts with `prefix`."""
         model, spec, turn = self._renderer.model, self._spec, len(self.calls)
         context = self._renderer.render(messages, prefix, tools)
-        room = model.context - len(context)
+        images = tuple(image for message in messages for image in message.images if image)
+        room = model.context - self._renderer.length(context, images)
         if room < 1:
             raise ContextFull
         seed = derive_seed(spec.seed, self._member, turn)
-        request = Request(context, min(spec.max_tokens, room), spec.temperature, seed, self._version, turn)
+        request = Request(context, min(spec.max_tokens, room), spec.temperature, seed, self._version, turn, images)
         completion = await self._sampler.sample(request, affinity=spec.seed)
 
         shared = _shared_length(self._last, context)
@@ -52,6 +53,7 @@ class Chat:
                 version=completion.version,
                 temperature=spec.temperature,
                 cut=not stopped,
+                images=images,
             )
         )
         self._last = context + completion.ids

@@ -1,10 +1,11 @@
 """The episode loop: the default agent, which lets the model and an environment take turns."""
 
 import time
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Protocol
 
 from rollmesh.config import Task
-from rollmesh.errors import InputError
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.render import Message
 from rollmesh.types import Episode, Observation, Opening, Outcome, Stop, Turn
@@ -39,12 +40,14 @@ class Attempt:
             if self.turns and time.monotonic() > deadline:
                 stop = Stop.TIME_LIMIT
                 break
+            messages = _with_recent_images(messages, self.task.images.keep)
             try:
                 message = await self.chat.complete(messages, self.task.reply_prefix, opening.tools)
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
-            reply = self.acting = message.content + message.sampled_text
+            message = replace(message, suffix=self.task.reply_suffix)
+            reply = self.acting = message.content + message.sampled_text + message.suffix
             outcome = await session.step(reply)
             self.acting = None
             self.turns.append(Turn(reply, outcome))
@@ -71,6 +74,15 @@ def opening_messages(opening: Opening) -> list[Message]:
 
 
 def _shown(observation: Observation) -> Message:
-    if observation.images:
-        raise InputError("an observation holds images, but this version trains on text alone")
-    return Message(observation.role, observation.text)
+    return Message(observation.role, observation.text, images=tuple(observation.images))
+
+
+def _with_recent_images(messages: Sequence[Message], keep: int | None) -> list[Message]:
+    """All but the last `keep` images leave the context. Their messages' text stays."""
+    extra = sum(len(message.images) for message in messages) - keep if keep else 0
+    kept = []
+    for message in messages:
+        gone = min(max(extra, 0), len(message.images))
+        kept.append(replace(message, images=(None,) * gone + message.images[gone:]) if gone else message)
+        extra -= gone
+    return kept

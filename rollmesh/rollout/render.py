@@ -11,22 +11,30 @@ from tokenizers import Tokenizer
 
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo
+from rollmesh.processor import Processor
+from rollmesh.types import Image
 
 # Unicode noncharacters, which are set aside for a program's own use. They are removed from all input.
 _BREAK, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _UNFIT = re.compile("[\ufdd0-\ufdd2\ud800-\udfff]")
 _SPAN = re.compile(f"{_OPEN}(\\d+){_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
+_IMAGE_PLACE, _IMAGE_GONE = "<image>", "(image no longer shown)"
 _MARK = re.compile(f"{_OPEN}\\d+{_OPEN}|{_CLOSE}")
 
 
 @dataclass(frozen=True)
 class Message:
-    """`content`, then, in a reply of the model's, the text that it sampled and the ids that it sampled it as."""
+    """`content`; in a reply of the model's, then the text that it sampled (as `sampled_ids`) and `suffix`.
+
+    An image that has left the context is None.
+    """
 
     role: str
     content: str
     sampled_text: str = ""
     sampled_ids: tuple[int, ...] = ()
+    suffix: str = ""
+    images: tuple[Image | None, ...] = ()
 
 
 class Renderer:
@@ -40,6 +48,9 @@ class Renderer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         specials = [token.content for token in self._tokenizer.get_added_tokens_decoder().values() if token.special]
+        specials += [model.image_token] if model.image_token else []
+        self._image_id = self._tokenizer.token_to_id(model.image_token) if model.image_token else None
+        self._processor = Processor(model) if model.image_token and model.folder else None
         self._special = re.compile(f"(?=(?:{'|'.join(map(re.escape, specials)) or '(?!)'}))(.)", re.DOTALL)
         self._encode_piece = lru_cache(maxsize=1024)(
             lambda text: self._tokenizer.encode(text, add_special_tokens=False).ids
@@ -66,11 +77,19 @@ class Renderer:
                 previous = span.start()
                 reply = sampled[int(span[1])]
                 start = position - (len(reply) - len(reply.lstrip()))
-                if start >= done and text.startswith(reply, start):
-                    ids += self._encode(text[done:start])
-                    ids += messages[int(span[1])].sampled_ids
+                original = messages[int(span[1])].sampled_ids
+                # A sampled image token must not come back as the place of an image, so that reply stays text.
+                if start >= done and text.startswith(reply, start) and self._image_id not in original:
+                    ids += [*self._encode(text[done:start]), *original]
                     done = start + len(reply)
         return (*ids, *self._encode(text[done:] + self._escape(prefix)))
+
+    def length(self, context: Sequence[int], images: Sequence[Image]) -> int:
+        """The room that a context takes once its images are expanded."""
+        if images and context.count(self._image_id) != len(images):
+            raise InputError(f"the chat template of {self.model.name} leaves out images of this conversation")
+        sizes = [len(self._processor.expansion(image.size)[0]) - 1 for image in images] if self._processor else []
+        return len(context) + sum(sizes)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Ids for text that is data: it can spell a special token, but never become one."""
@@ -85,7 +104,7 @@ class Renderer:
 
     def _apply(self, messages: Sequence[Message], sampled: Sequence[str], tools: Any) -> str:
         chat = [
-            {"role": self._escape(message.role), "content": self._escape_content(message) + reply}
+            {"role": self._escape(message.role), "content": self._content(message, reply)}
             for message, reply in zip(messages, sampled, strict=True)
         ]
         try:
@@ -98,6 +117,23 @@ class Renderer:
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.model.name} refuses this conversation: {error}") from None
         return rendered[0]
+
+    def _content(self, message: Message, reply: str) -> Any:
+        """Text; or, as the templates of vision models take it, a list of parts."""
+        if not message.images:
+            suffix = message.suffix and _BREAK + self._escape(message.suffix)
+            text = self._escape_content(message) + reply + suffix
+            return [{"type": "text", "text": text}] if self.model.image_token else text
+        if not self.model.image_token:
+            raise InputError(f"an observation holds images, and {self.model.name} reads only text")
+        texts = message.content.split(_IMAGE_PLACE)
+        if len(texts) != len(message.images) + 1:
+            texts = [*[""] * len(message.images), message.content]
+        parts = [{"type": "text", "text": self._escape(texts[0])}]
+        for image, text in zip(message.images, texts[1:], strict=True):
+            parts += [{"type": "image"} if image else {"type": "text", "text": _IMAGE_GONE}]
+            parts += [{"type": "text", "text": self._escape(text)}]
+        return [part for part in parts if part.get("text") != ""]
 
     def _escape_content(self, message: Message) -> str:
         """A special token may start in the content and end in the sampled text."""

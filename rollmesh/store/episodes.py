@@ -5,12 +5,13 @@ from typing import Any
 
 from rollmesh.algorithms import Advantages
 from rollmesh.store.files import FORMAT
-from rollmesh.types import Group, Outcome
+from rollmesh.types import Group, Image, Outcome
 
 
 def outcome_record(outcome: Outcome) -> dict[str, Any]:
     return {
         "observation": outcome.observation.text,
+        "images": _names(outcome.observation.images),
         "reward": outcome.reward,
         "done": outcome.done,
         "success": outcome.success,
@@ -35,7 +36,23 @@ def episode_records(step: int, groups: Sequence[Group], advantages: Advantages |
                 "system_prompt": episode.opening.system_prompt,
                 "tools": episode.opening.tools,
                 "observation": episode.opening.observation.text,
+                "images": _names(episode.opening.observation.images),
                 "turns": [{"reply": turn.reply, **outcome_record(turn.outcome)} for turn in episode.turns],
                 "final": episode.final and outcome_record(episode.final),
-                "calls": [{**vars(call), "advantage": a} for call, a in zip(episode.calls, by_call, strict=True)],
+                "calls": [
+                    {**vars(call), "images": _names(call.images), "advantage": a}
+                    for call, a in zip(episode.calls, by_call, strict=True)
+                ],
             }
+
+
+def images_in(groups: Sequence[Group]) -> set[Image]:
+    images: set[Image] = set()
+    for episode in (episode for group in groups for episode in group.episodes):
+        outcomes = [*(turn.outcome for turn in episode.turns), *filter(None, [episode.final])]
+        images.update(episode.opening.observation.images, *(outcome.observation.images for outcome in outcomes))
+    return images
+
+
+def _names(images: Sequence[Image]) -> list[str]:
+    return [image.digest for image in images]

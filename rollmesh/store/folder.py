@@ -14,13 +14,13 @@ from rollmesh.algorithms import Advantages
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
 from rollmesh.store.checkpoints import MANIFEST, Checkpoint, Checkpoints
-from rollmesh.store.episodes import episode_records
+from rollmesh.store.episodes import episode_records, images_in
 from rollmesh.store.files import FORMAT, append_line, read_lines, read_versioned, to_json, to_lines, write_atomically
 from rollmesh.types import Group, Metrics
 
 MARKER = "run.json"
 _LOCK = ".lock"
-_RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "episodes", "traces", "logs")
+_RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "episodes", "images", "traces", "logs")
 
 
 class RunFolder:
@@ -106,6 +106,10 @@ class RunFolder:
             self.rows.append(row)
 
     def write_episodes(self, side: str, step: int, groups: Sequence[Group], advantages: Advantages | None) -> None:
+        for image in images_in(groups):
+            if not (path := self.path / "images" / f"{image.digest}.png").exists():
+                path.parent.mkdir(exist_ok=True)
+                write_atomically(path, image.png)
         records = episode_records(step, groups, advantages)
         write_atomically(self.path / "episodes" / f"{side}-{step:06d}.jsonl", to_lines(records))
 

@@ -3,7 +3,15 @@
 import pytest
 import torch
 
-from tests.support.learning import distance, first_gradient, make_batch, make_worker, reference_gradient, tensors
+from tests.support.learning import (
+    distance,
+    first_gradient,
+    make_batch,
+    make_vision_batch,
+    make_worker,
+    reference_gradient,
+    tensors,
+)
 from tests.support.models import load_model, make_model
 from tests.support.remote import Child, join_group
 
@@ -59,6 +67,16 @@ def test_two_workers_get_the_gradient_of_one(on_both, folder, shape, entropy_coe
     batch = make_batch(model, **shape)
     for found in on_both(gradient, folder, batch, [f"algorithm.entropy_coef={entropy_coef}", f"learner.{setting}"]):
         assert distance(found, reference_gradient(model, batch, entropy_coef)) < 1e-5
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_images_on_only_one_worker(on_both, seeing, frozen):
+    model = load_model(seeing)
+    batch = make_vision_batch(model)[::5]  # one call with an image, and one without
+    expected = reference_gradient(model, batch)
+    for found in on_both(gradient, seeing, batch, [f"model.freeze_vision={frozen}"]):
+        assert (len(found) < len(expected)) == frozen
+        assert distance(found, {name: expected[name] for name in found}) < 1e-4
 
 
 def test_bfloat16_computes_nearly_the_same_gradient_for_float32_weights(on_both, tiny):

@@ -3,10 +3,10 @@
 import itertools
 from types import SimpleNamespace
 
+import PIL.Image
 import pytest
 
 from rollmesh import Observation, Outcome
-from rollmesh.errors import InputError
 from rollmesh.types import Stop
 from tests.support.rig import Rig, configure
 
@@ -50,8 +50,9 @@ async def test_the_prompt_holds_the_system_prompt_the_role_and_the_prefix():
     assert (prompt, rig.seen("step")) == ("system: Walk.<|end|>tool: 42<|end|>assistant: I ", ["I go"])
 
 
-async def test_images_are_refused_and_not_ignored():
-    rig = Rig(configure()).trouble("reset", Observation("look", images=[b"png"]))
-    with pytest.raises(InputError, match="holds images"):
-        await rig.group(n=2)
-    assert len(rig.seen("close")) == len(rig.seen("reset"))
+async def test_a_dry_run_takes_images_and_the_suffix_ends_each_reply():
+    rig = Rig(configure("tasks.walk.reply_suffix=!", "tasks.walk.max_turns=2"))
+    await rig.trouble("reset", Observation("look", images=[PIL.Image.new("RGB", (4, 2))])).episode()
+    request = rig.seen("generate")[1]
+    assert rig.renderer.decode(request.prompt, ()).startswith("user: <|image|>look<|end|>assistant: go!<|end|>")
+    assert ([image.size for image in request.images], rig.seen("step")) == ([(4, 2)], ["go!", "go!"])

@@ -30,7 +30,7 @@ def largest_gap(model, requests, completions):
         for request, completion in zip(requests, completions, strict=True)
         for found, expected in zip(
             completion.logprobs,
-            reference_logprobs(model, request.prompt, completion.ids, request.temperature).tolist(),
+            reference_logprobs(model, request.prompt, completion.ids, request.temperature, request.images).tolist(),
             strict=True,
         )
     )

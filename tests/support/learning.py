@@ -9,7 +9,8 @@ from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models import inspect_model
 from rollmesh.types import Sample
 from rollmesh.weights import from_chunk
-from tests.support.models import reference_logprobs
+from tests.support.models import reference_logits, reference_logprobs
+from tests.support.vision import IMAGE, picture
 
 
 def make_worker(folder, *overrides):
@@ -40,11 +41,31 @@ def make_batch(model, prompt_lengths=(12, 3, 40), members=3, turns=2, still=()):
     return samples
 
 
+@torch.no_grad()
+def make_vision_batch(model):
+    """Calls that share an image, that differ only in one, that hold two of different shapes, and that hold none."""
+    first, other, wide = picture(0), picture(1), picture(2, (150, 60))
+    opening = (5, 6, IMAGE, 7)
+    calls = [
+        (opening, (first,), (8, 9)),
+        (opening, (first,), (8, 10, 11)),
+        (opening, (other,), (8, 9)),
+        ((*opening, 8, 9, IMAGE, 12), (first, wide), (13, 14)),
+        ((*opening, 8, 10, IMAGE, 12), (first, first), (13,)),
+        (tuple(range(20, 90)), (), (15, 16)),
+    ]
+    samples = []
+    for number, (context, images, sampled) in enumerate(calls):
+        logprobs = tuple(reference_logprobs(model, context, sampled, 1.0, images).tolist())
+        samples.append(Sample(context, sampled, logprobs, 1.0, number - 2.5, 0, number, images))
+    return samples
+
+
 def reference_backward(model, samples, entropy_coef=0.0, low=0.2, high=0.2):
     """Each call in a forward pass of its own; the loss is the mean over sampled tokens."""
     total = sum(len(sample.sampled) for sample in samples)
     for sample in samples:
-        logits = model(torch.tensor([sample.context + sample.sampled])).logits[0, len(sample.context) - 1 : -1]
+        logits = reference_logits(model, sample.context, sample.sampled, sample.images)
         policy = torch.distributions.Categorical(logits=logits / sample.temperature)
         ratio = (policy.log_prob(torch.tensor(sample.sampled)) - torch.tensor(sample.logprobs)).exp()
         gain = torch.minimum(ratio * sample.advantage, ratio.clamp(1 - low, 1 + high) * sample.advantage)

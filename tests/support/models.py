@@ -7,7 +7,7 @@ CHATML = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 _CORPUS = ["system", "user", "assistant", "Escape the maze.", "I go north east south west", "Light to the a pit"]
-_SIZES = {
+SIZES = {
     "hidden_size": 64,
     "intermediate_size": 128,
     "num_hidden_layers": 2,
@@ -41,7 +41,7 @@ def make_model(folder, model_type="llama", template=CHATML, seed=0, **settings):
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     ids = {"vocab_size": len(tokenizer), "eos_token_id": 1, "bos_token_id": 0, "pad_token_id": None}
-    config = AutoConfig.for_model(model_type, **{**_SIZES, **ids, "tie_word_embeddings": True, **settings})
+    config = AutoConfig.for_model(model_type, **{**SIZES, **ids, "tie_word_embeddings": True, **settings})
     torch.manual_seed(seed)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return str(folder)
@@ -49,14 +49,27 @@ def make_model(folder, model_type="llama", template=CHATML, seed=0, **settings):
 
 def load_model(folder):
     import torch
-    from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    from rollmesh.models import load_pretrained
+
+    return load_pretrained(folder, torch.float32)
 
 
-def reference_logprobs(model, context, sampled, temperature=1.0):
-    """Log-probs of the sampled ids from one plain forward pass, with none of rollmesh's code."""
+def reference_logits(model, context, sampled, images=()):
+    """The logits before each sampled id, from one plain forward pass with none of rollmesh's code."""
     import torch
 
-    logits = model(torch.tensor([[*context, *sampled]])).logits[0, len(context) - 1 : -1]
+    from tests.support.vision import stock_inputs
+
+    inputs = (
+        stock_inputs(model, context, sampled[:-1], images)
+        if images
+        else {"input_ids": torch.tensor([[*context, *sampled[:-1]]])}
+    )
+    model.base_model.rope_deltas = None  # Qwen's vision models carry this over from their last call
+    return model(**inputs, use_cache=False).logits[0, -len(sampled) :]
+
+
+def reference_logprobs(model, context, sampled, temperature=1.0, images=()):
+    logits = reference_logits(model, context, sampled, images)
     return (logits / (temperature or 1.0)).log_softmax(-1)[range(len(sampled)), list(sampled)]

@@ -6,6 +6,8 @@ import time
 import zlib
 from pathlib import Path
 
+import PIL.Image
+
 from rollmesh import Env, Observation, Outcome
 
 
@@ -22,6 +24,23 @@ class Parity(Env):
     async def step(self, reply):
         await asyncio.sleep(self.config.get("seconds", 0))
         return Outcome(Observation("Go on."), reward=zlib.crc32(reply.encode()) % 8 / 8)
+
+
+class Slides(Parity):
+    """Shows the same four pictures in every episode, each wider than the last."""
+
+    async def reset(self, seed):
+        self.turn = 0
+        return self.slide()
+
+    async def step(self, reply):
+        self.turn += 1
+        return Outcome(self.slide(), (await super().step(reply)).reward)
+
+    def slide(self):
+        return Observation(
+            "Look: <image>", [PIL.Image.new("RGB", (60 + 30 * self.turn, 60), (80 * self.turn, 50, 200))]
+        )
 
 
 class Logged(Env):

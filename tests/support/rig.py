@@ -90,7 +90,10 @@ class Rig:
     def __init__(self, config, model=None):
         Walk.rig = self
         found = preflight(config, training=True)
-        self.config, self.renderer = config, Renderer(replace(found.model, **(model or {})))
+        self.config, self.renderer = (
+            config,
+            Renderer(replace(found.model, **({"image_token": None, **model} if model else {}))),
+        )
         self.replies = [self.renderer.encode(text) + self.renderer.model.stop_ids for text in config.engine.replies]
         self.events, self.isolated, self._troubles = [], [], []
         self.output = io.StringIO()

@@ -1,0 +1,48 @@
+"""Turns whatever an environment gives as a picture into an `Image`."""
+
+import hashlib
+import io
+import os
+from dataclasses import replace
+from typing import Any
+
+import PIL.Image
+
+from rollmesh.config.schema import Images
+from rollmesh.errors import EnvFault, describe
+from rollmesh.types import Image, Observation
+
+
+def with_images_prepared(observation: Observation, settings: Images) -> Observation:
+    return replace(observation, images=tuple(prepare_image(image, settings) for image in observation.images))
+
+
+def prepare_image(source: Any, settings: Images) -> Image:
+    """`source` is a PIL image, an array of bytes, a file's content or its path."""
+    try:
+        opened = _open(source.png if isinstance(source, Image) else source)
+        picture = opened.convert("RGB")  # a copy, so that the environment may draw on its own again
+    except (OSError, ValueError, TypeError, AttributeError, PIL.Image.DecompressionBombError) as error:
+        raise EnvFault(f"an observation's image ({type(source).__name__}) cannot be read: {describe(error)}") from None
+    if not min(picture.size):
+        raise EnvFault("an observation's image is empty")
+    if settings.max_side:
+        picture.thumbnail((settings.max_side, settings.max_side), PIL.Image.Resampling.LANCZOS)
+    if settings.blank:
+        picture = PIL.Image.new("RGB", picture.size, "grey")
+    unchanged = (opened.format, opened.mode, opened.size, settings.blank) == ("PNG", "RGB", picture.size, False)
+    digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
+    return Image(digest, picture.size, source if unchanged and isinstance(source, bytes) else _encode(picture))
+
+
+def _open(source: Any) -> PIL.Image.Image:
+    if isinstance(source, PIL.Image.Image):
+        return source
+    if isinstance(source, bytes | bytearray):
+        return PIL.Image.open(io.BytesIO(source))
+    return PIL.Image.open(source) if isinstance(source, str | os.PathLike) else PIL.Image.fromarray(source)
+
+
+def _encode(picture: PIL.Image.Image) -> bytes:
+    picture.save(buffer := io.BytesIO(), "PNG", compress_level=3)
+    return buffer.getvalue()

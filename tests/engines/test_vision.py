@@ -1,0 +1,81 @@
+"""Both engines against the stock model, and then under the whole loop."""
+
+import asyncio
+import json
+
+import pytest
+import torch
+import transformers
+
+from rollmesh.config import load_config
+from rollmesh.export import export_model
+from rollmesh.store.folder import find_checkpoint
+from rollmesh.types import Completion, Request
+from rollmesh.weights import to_chunks
+from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.local import LocalMesh, tiny_run
+from tests.support.models import load_model
+from tests.support.remote import Child
+from tests.support.vision import IMAGE, picture
+
+TEXT = tuple(range(10, 50))
+REQUESTS = [
+    Request(prompt, 3, 0.8, seed, images=images)
+    for seed, (prompt, images) in enumerate(
+        [
+            ((5, IMAGE, *TEXT), (picture(0),)),
+            ((5, IMAGE, *TEXT), (picture(1),)),  # the same ids, which a cache must not confuse
+            ((5, IMAGE, *TEXT, IMAGE, 6), (picture(0), picture(2, (150, 60)))),
+            ((5, IMAGE, 6, IMAGE, 7), (picture(3, (60, 120)),) * 2),
+            (TEXT, ()),
+        ]
+    )
+]
+
+
+def readable(engine, requests):
+    """Replies up to their first image token, past which the stock model cannot read."""
+    replies = complete(engine, requests)
+    ends = [(*one.ids, IMAGE).index(IMAGE) + 1 for one in replies]
+    return [Completion(one.ids[:end], one.logprobs[:end]) for one, end in zip(replies, ends, strict=True)]
+
+
+def gaps_before_and_after_an_update(folder, name):
+    engine, model, gaps = make_engine(folder, f"engine.name={name}"), load_model(folder), []
+    for _ in range(2):
+        gaps += [largest_gap(model, REQUESTS, readable(engine, REQUESTS))]
+        gaps += [largest_gap(model, [request], readable(engine, [request])) for request in REQUESTS[:3]]
+        torch.manual_seed(0)
+        for parameter in model.parameters():
+            parameter.data += 0.05 * torch.randn_like(parameter)
+        engine.load(to_chunks(model.named_parameters(), limit=50_000))
+    return gaps
+
+
+def test_transformers_sees_what_the_stock_model_sees(seeing):
+    assert max(gaps_before_and_after_an_update(seeing, "transformers")) < 2e-4
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_vllm_sees_what_the_stock_model_sees(seeing):
+    with Child() as child:
+        assert max(child.submit(gaps_before_and_after_an_update, seeing, "vllm").result()) < 2e-4
+
+
+def test_gigpo_trains_from_pictures_that_are_stored_once(seeing, tmp_path):
+    task = "tasks.parity={env: tests.support.plugins:Slides, max_turns: 3, images: {keep: 2, max_side: 80}}"
+    # Hot, so that the image token itself is sampled now and then.
+    settings = [task, "algorithm.name=gigpo", "run.steps=2", "eval.every=0", "rollout={max_tokens: 24, temperature: 2}"]
+    mesh = LocalMesh(load_config([], [*tiny_run(seeing, tmp_path), *settings]))
+    assert max(row["train/logprob_gap"] for row in asyncio.run(mesh.train())) < 1e-4
+    assert any(IMAGE in sample.sampled[:-1] for batch in mesh.learner.batches for sample in batch)
+
+    episode = json.loads((tmp_path / "run/episodes/train-000002.jsonl").read_text().splitlines()[0])
+    shown = [*episode["images"], *(name for turn in episode["turns"] for name in turn["images"])]
+    assert [call["images"] for call in episode["calls"]] == [shown[:1], shown[:2], shown[1:3]]
+    assert sorted(path.stem for path in (tmp_path / "run/images").iterdir()) == sorted(shown)
+
+    export_model(find_checkpoint(tmp_path / "run", print), tmp_path / "out")
+    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").image_token_id == IMAGE
+    assert not load_model(tmp_path / "out").lm_head.weight.equal(load_model(seeing).lm_head.weight)
