@@ -15,7 +15,6 @@ _UNSTATED_CONTEXT = 8192
 # are defaults for the processor: splitting would enlarge even a small picture to 17 tiles.
 VISION_MODELS: dict[str, dict[str, Any]] = {
     "idefics3": {"do_image_splitting": False},
-    "qwen2_vl": {},
     "qwen2_5_vl": {},
 }
 

@@ -34,6 +34,7 @@ class TransformersEngine:
     def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device) -> None:
         self._device = device
         self._stop_ids = model.stop_ids
+        self._frozen, self._tower_stands = model.freeze_vision, False  # the first load may bring a checkpoint's tower
         dtype = pick_dtype(model.dtype, device)
         self._model = load_pretrained(model.local_folder(), dtype).to(device)
         self._vision = Vision(model, self._model, frozen=True) if model.image_token else None
@@ -74,7 +75,8 @@ class TransformersEngine:
     @torch.no_grad()
     def load(self, chunks: Iterable[Chunk]) -> None:
         self._cache.forget()
-        self._forget_images()
+        self._forget_images(features=not self._tower_stands)
+        self._tower_stands = self._frozen
         missing = dict(self._model.named_parameters())
         for chunk in chunks:
             for name, value in from_chunk(chunk):
@@ -84,17 +86,18 @@ class TransformersEngine:
 
     def sleep(self) -> None:
         self._cache = PrefixCache(self._vision)
-        self._forget_images()
+        self._forget_images(features=True)
         self._model.to("cpu")
         torch.cuda.empty_cache()
 
     def wake(self) -> None:
         self._model.to(self._device)
 
-    def _forget_images(self) -> None:
+    def _forget_images(self, features: bool) -> None:
         if self._vision:
             self._vision.forget_keys()
-            self._vision.forget_features()
+            if features:
+                self._vision.forget_features()
 
     def _forward(self) -> Iterator[tuple[list[_Sequence], torch.Tensor]]:
         """The next logits of as many sequences as the cache has room for, a pass at a time."""

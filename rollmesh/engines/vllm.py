@@ -27,6 +27,7 @@ class VllmEngine:
         from vllm import EngineArgs, LLMEngine
 
         self._stop_ids = list(model.stop_ids)
+        self._frozen, self._tower_stands = model.freeze_vision, False  # the first load may bring a checkpoint's tower
         self._sleeps = shared_gpu and not on_cpu
         dtype = dtype_name(pick_dtype(model.dtype, device))
         self._description = f"vLLM, {device.type}, {dtype}"
@@ -106,7 +107,9 @@ class VllmEngine:
         for chunk in chunks:
             self._engine.collective_rpc("load_chunk", args=(chunk,))
         self._engine.collective_rpc("end_load")
-        self._engine.reset_encoder_cache()
+        if not self._tower_stands:
+            self._engine.reset_encoder_cache()
+        self._tower_stands = self._frozen
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept prefixes that were computed with the old weights")
 

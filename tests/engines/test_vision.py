@@ -63,6 +63,17 @@ def test_vllm_sees_what_the_stock_model_sees(seeing):
         assert max(child.submit(gaps_before_and_after_an_update, seeing, "vllm").result()) < 2e-4
 
 
+def test_a_frozen_towers_features_outlive_every_load_but_the_first(seeing):
+    engine, model = make_engine(seeing, "engine.name=transformers", "model.freeze_vision=true"), load_model(seeing)
+    complete(engine, REQUESTS)
+    for parameter in model.parameters():
+        parameter.data *= 1.2
+    for cached in (0, 4):
+        engine.load(to_chunks(model.named_parameters()))
+        assert len(engine._vision._features) == cached
+        assert largest_gap(model, REQUESTS, readable(engine, REQUESTS)) < 2e-4
+
+
 def test_gigpo_trains_from_pictures_that_are_stored_once(seeing, tmp_path):
     task = "tasks.parity={env: tests.support.plugins:Slides, max_turns: 3, images: {keep: 2, max_side: 80}}"
     # Hot, so that the image token itself is sampled now and then.
