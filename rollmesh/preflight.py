@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from rollmesh.config import Config
 from rollmesh.config.schema import Machine
 from rollmesh.engines import vllm_build
-from rollmesh.envs.registry import machines_of, size_of
+from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo, inspect_model, stand_in_model
 from rollmesh.rollout.episode import opening_messages
@@ -23,10 +23,12 @@ class Findings:
 
 
 def preflight(config: Config, training: bool) -> Findings:
+    """This also gives the tasks in `config` their environments' own turn limits."""
     entries = [*config.data.train, *(config.data.eval if config.eval.every else ())] if training else config.data.eval
     if not entries:
         raise InputError("data.eval: lists no task")
     tasks = {entry.task: config.tasks[entry.task] for entry in entries}
+    config.tasks.update({name: with_turn_limit(name, task) for name, task in tasks.items()})
     schedule = Schedule(config, {name: size_of(name, task) for name, task in tasks.items()})
     schedule.check(training)
     machines = {name: machines_of(name, task) for name, task in tasks.items()}

@@ -19,23 +19,24 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {matches[0]}?" if matches else f"; known: {', '.join(known)}"
 
 
-def explain(error: ValidationError) -> str:
+def explain(error: ValidationError, root: type[BaseModel] = Config) -> str:
     # A mistyped key also leaves the right one missing; the typo is the cause.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
     location = [str(part) for part in problem["loc"]]
     key = ".".join(location)
+    subject = f"{key}: " if key else ""
     match problem["type"]:
         case "extra_forbidden" | "invalid_key":
-            return f"unknown key {key}{_suggest(location)}"
+            return f"unknown key {key}{_suggest(location) if root is Config else nearest(key, root.model_fields)}"
         case "missing":
             return f"{key} is missing"
         case "value_error":
-            return f"{key}: {problem['ctx']['error']}"
+            return f"{subject}{problem['ctx']['error']}"
         case "model_type" | "dict_type":
-            return f"{key}: should be a mapping of keys to values, not {reprlib.repr(problem['input'])}"
+            return f"{subject}should be a mapping of keys to values, not {reprlib.repr(problem['input'])}"
     expected = problem["msg"].removeprefix("Input ").split(", unable")[0].split(", got")[0]
     quotable = problem["type"] == "string_type" and isinstance(problem["input"], bool | dict)
-    return f"{key}: {expected}, not {reprlib.repr(problem['input'])}" + (". Put it in quotes" if quotable else "")
+    return f"{subject}{expected}, not {reprlib.repr(problem['input'])}" + (". Put it in quotes" if quotable else "")
 
 
 def _suggest(location: list[str]) -> str:

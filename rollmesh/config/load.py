@@ -14,6 +14,7 @@ from rollmesh import configs
 from rollmesh.config.explain import explain, nearest
 from rollmesh.config.schema import MIN_TEMPERATURE, Config
 from rollmesh.config.sources import parse_override, read_mapping
+from rollmesh.config.vagen import tasks_from
 from rollmesh.errors import InputError
 
 RECIPES = Path(configs.__file__).parent
@@ -60,6 +61,9 @@ def load_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, tra
 def dump_config(config: Config) -> str:
     """YAML that `load_config` reads back to an equal config."""
     raw = config.model_dump()
+    for name, task in config.tasks.items():
+        if "max_turns" not in task.model_fields_set:  # written out, it would override the environment's own limit
+            del raw["tasks"][name]["max_turns"]
     for side, entries in raw["data"].items():
         entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
         raw["data"][side] = [entry["task"] if len(entry) == 1 else entry for entry in entries]
@@ -87,7 +91,10 @@ def _read_file(name: str) -> dict[str, Any]:
         path = recipes[name]
     elif not path.exists():
         raise InputError(f"--config {name}: no such file or recipe{nearest(name, recipes)}")
-    return _with_tasks(read_mapping(path), path.parent)
+    layer = read_mapping(path)
+    imported = tasks_from(layer.pop("envs"), str(path)) if "envs" in layer else {}
+    layer = _with_tasks(layer, path.parent)
+    return {**layer, "tasks": merge_settings(imported, layer["tasks"])}
 
 
 def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -98,6 +105,8 @@ def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
         tasks = read_mapping(folder / path if (folder / path).exists() else path)
         if set(tasks) == {"tasks"}:
             tasks = tasks["tasks"]
+        elif isinstance(tasks.get("envs"), list):
+            tasks = tasks_from(tasks["envs"], str(path))
         if not tasks:
             raise InputError(f"{path}: holds no task")
     if not isinstance(tasks, dict):

@@ -22,15 +22,20 @@ _TAG = "tag:yaml.org,2002:"
 _NO_BREAK_SPACE = "\xa0"
 
 
-def read_mapping(path: Path) -> dict[str, Any]:
+def read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-        value = _parse(text, ())
+        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         raise InputError(f"{path}: byte {error.start} is not text in {error.encoding.upper()}") from None
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    text = read_text(path)
+    try:
+        value = _parse(text, ())
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     if not text.strip():

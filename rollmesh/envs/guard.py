@@ -13,13 +13,21 @@ from typing import Any
 
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
+from rollmesh.config.vagen import own_config
 from rollmesh.envs.base import Env
 from rollmesh.envs.images import with_images_prepared
-from rollmesh.envs.registry import find_env
+from rollmesh.envs.registry import find_env, seed_for
+from rollmesh.envs.restore import restore
 from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe
 from rollmesh.types import Observation, Opening, Outcome
 
 log = logging.getLogger(__name__)
+
+
+def time_limit(task: Task, machine: Machine | None, operation: str) -> float:
+    """The longest that a method of `GuardedEnv` takes. A reset includes the machine's restore hook."""
+    restoring = operation == "reset" and machine and machine.restore
+    return getattr(task.timeouts, operation) + (task.timeouts.restore if restoring else 0)
 
 
 class GuardedEnv:
@@ -29,7 +37,7 @@ class GuardedEnv:
         self.task = task
         self.answered = True
         self._machine = machine
-        self._config = copy.deepcopy(machine.config if machine else task.config)
+        self._config = copy.deepcopy(machine.config if machine else own_config(task.config))
         self._env: Env | None = None
 
     async def probe(self) -> None:
@@ -42,7 +50,7 @@ class GuardedEnv:
     async def reset(self, seed: int) -> Opening:
         async def start() -> Opening:
             env = self._env = find_env(self.task.env)(self._config)
-            observation = await self._prepared(_observation(await _awaited(env.reset(seed))))
+            observation = await self._prepared(_observation(await _awaited(env.reset(seed_for(self.task, seed)))))
             prompt = self.task.system_prompt
             if prompt is None:
                 prompt = await _awaited(env.system_prompt())
@@ -50,6 +58,8 @@ class GuardedEnv:
                 raise EnvFault(f"system_prompt() should give text, not {type(prompt).__name__}")
             return Opening(observation, prompt, _plain(await _awaited(env.tools())))
 
+        if (machine := self._machine) and machine.restore:
+            await self._call("restore", self.task.timeouts.restore, lambda: restore(machine))
         return await self._call("reset", self.task.timeouts.reset, start)
 
     async def step(self, reply: str) -> Outcome:

@@ -15,29 +15,42 @@ from rollmesh.config import Task
 from rollmesh.config.explain import nearest
 from rollmesh.config.load import merge_settings
 from rollmesh.config.schema import Machine
+from rollmesh.config.vagen import own_config, seeds_of
+from rollmesh.envs import vagen
 from rollmesh.envs.base import Env
 from rollmesh.errors import InputError, describe
 
-BUILT_IN = {"maze": "rollmesh.envs.maze:Maze"}
+BUILT_IN = {
+    "maze": "rollmesh.envs.maze:Maze",
+    "waa": "rollmesh.envs.waa.env:WAADesktop",
+    "WAADesktop": "rollmesh.envs.waa.env:WAADesktop",
+}
 ENTRY_POINT_GROUP = "rollmesh.envs"
 
 
 @cache
 def find_env(name: str) -> type[Env]:
-    """The class for a built-in name, an entry point or `module:Class`. The current folder is searched too."""
+    """The class for a built-in name, an entry point, a name in VAGEN's registry or `module:Class`.
+
+    The current folder is searched too.
+    """
     target = name if ":" in name else BUILT_IN.get(name)
     if target is None:
         plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
         if name not in plugins:
+            plugins |= vagen.registered()
+        if name not in plugins and "." not in name:
             raise InputError(f"unknown environment {name!r}{nearest(name, BUILT_IN | plugins)} (or give module:Class)")
-        target = plugins[name]
-    module, _, attribute = target.partition(":")
+        target = plugins.get(name, name)
+    module, _, attribute = target.partition(":") if ":" in target else target.rpartition(".")
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     try:
         found = operator.attrgetter(attribute)(importlib.import_module(module))
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot load environment {name!r}: {describe(error)}") from None
+    if isinstance(found, type) and vagen.is_gym_image_env(found):
+        return vagen.adapted(found)
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise InputError(f"environment {name!r} is not a subclass of rollmesh.Env")
     for method in ("reset", "step"):
@@ -48,10 +61,36 @@ def find_env(name: str) -> type[Env]:
 
 def size_of(name: str, task: Task) -> int | None:
     def ask() -> int | None:
-        size = find_env(task.env).size(task.config)
+        size = find_env(task.env).size(own_config(task.config))
+        if size is None and len(seeds := seeds_of(task.config)) > 1:
+            return len(seeds)
         if size is not None and operator.index(size) < 1:
             raise ValueError(f"size() is {size}, so there is nothing to play")
         return None if size is None else int(size)
+
+    return _asking(name, ask)
+
+
+def seed_for(task: Task, item: int) -> int:
+    """The seed to reset with. A VAGEN entry's seeds are the rows of an environment that has none of its own."""
+    seeds = seeds_of(task.config)
+    if not seeds or find_env(task.env).size(own_config(task.config)) is not None:
+        return item
+    return seeds[item % len(seeds)]
+
+
+def with_turn_limit(name: str, task: Task) -> Task:
+    """The task with the environment's own limit on turns, unless it sets one."""
+
+    def ask() -> Task:
+        if "max_turns" in task.model_fields_set:
+            return task
+        if (limit := find_env(task.env).turn_limit(own_config(task.config))) is None:
+            return task
+        if operator.index(limit) < 1:
+            raise ValueError(f"turn_limit() is {limit}, so there is nothing to play")
+        # It still counts as unset, so that a stored config goes on following the environment's.
+        return Task.model_construct(task.model_fields_set, **dict(task, max_turns=int(limit)))
 
     return _asking(name, ask)
 
@@ -60,19 +99,27 @@ def machines_of(name: str, task: Task) -> list[Machine]:
     """The task's machines, each with its whole environment config and its `settle` filled in."""
 
     def ask() -> list[Machine]:
-        machines = task.machines or [Machine.model_validate(item) for item in find_env(task.env).machines(task.config)]
+        env, config = find_env(task.env), own_config(task.config)
+        machines = task.machines or [Machine.model_validate(item) for item in env.machines(config)]
+        machines = [one.model_copy(update={"config": merge_settings(config, one.config)}) for one in machines]
+        if task.machines and (real := env.identify([one.config for one in machines])):
+            machines = [_as(Machine.model_validate(item), one) for item, one in zip(real, machines, strict=True)]
         if len({machine.name for machine in machines}) < len(machines):
             raise ValueError("two machines have the same name")
         return [
-            Machine(
-                name=machine.name,
-                settle=task.timeouts.step if machine.settle is None else machine.settle,
-                config=merge_settings(task.config, machine.config),
-            )
-            for machine in machines
+            one.model_copy(update={"settle": task.timeouts.step}) if one.settle is None else one for one in machines
         ]
 
     return _asking(name, ask)
+
+
+def _as(real: Machine, listed: Machine) -> Machine:
+    return Machine(
+        name=real.name,
+        settle=real.settle if listed.settle is None else listed.settle,
+        restore=listed.restore or real.restore,
+        config=merge_settings(listed.config, real.config),
+    )
 
 
 def _asking(name: str, ask: Callable[[], Any]) -> Any:
@@ -80,6 +127,7 @@ def _asking(name: str, ask: Callable[[], Any]) -> Any:
         return ask()
     except ValidationError as error:
         problem = error.errors()[0]
-        raise InputError(f"task {name}: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+        parts = f"task {name}", ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+        raise InputError(": ".join(filter(None, parts))) from None
     except Exception as error:
         raise InputError(f"task {name}: {describe(error)}") from None

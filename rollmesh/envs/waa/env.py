@@ -1,0 +1,156 @@
+"""An episode on a WAA desktop."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, aclosing
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from rollmesh.envs.base import Check, Env
+from rollmesh.envs.waa.actions import InvalidAction, Verb
+from rollmesh.envs.waa.checks import check
+from rollmesh.envs.waa.desktop import Desktop
+from rollmesh.envs.waa.evaluator import Evaluator
+from rollmesh.envs.waa.parser import Screen, parse_action, usage
+from rollmesh.envs.waa.pool import as_machines, distinct
+from rollmesh.envs.waa.scoring import score, scoring_problem
+from rollmesh.envs.waa.settings import Settings
+from rollmesh.envs.waa.tasks import catalogue, read_task
+from rollmesh.types import Observation, Outcome
+
+log = logging.getLogger(__name__)
+
+_WAIT_IN_PAUSES = 2
+_NOTES = {Verb.DONE: " when the task is complete", Verb.FAIL: " if the task is impossible"}
+
+
+class WAADesktop(Env):
+    """Steps pay nothing. `finish` pays the task's score, however the episode ended."""
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.settings = Settings.model_validate(config)
+        self._clients = AsyncExitStack()
+        self._steps = 0
+        self._gave_up = False
+        self._warnings: list[str] = []
+
+    @classmethod
+    def size(cls, config: Mapping[str, Any]) -> int | None:
+        """A lone task has no row to hold out, so it is evaluated on itself."""
+        rows = catalogue(Settings.model_validate(config))
+        for row in rows:
+            if isinstance(row, Path):
+                read_task(row)  # a broken file should stop the run before it starts
+        return len(rows) if len(rows) > 1 else None
+
+    @classmethod
+    def turn_limit(cls, config: Mapping[str, Any]) -> int:
+        return Settings.model_validate(config).max_steps
+
+    @classmethod
+    def machines(cls, config: Mapping[str, Any]) -> list[dict[str, Any]]:
+        return as_machines(distinct(Settings.model_validate(config)))
+
+    @classmethod
+    def identify(cls, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+        return as_machines([Settings.model_validate(config) for config in configs])
+
+    @classmethod
+    async def probe(cls, config: Mapping[str, Any]) -> None:
+        settings = Settings.model_validate(config)
+        async with aclosing(Desktop(settings)) as desktop:
+            await desktop.probe()
+        async with aclosing(await Evaluator.find(settings)) as evaluator:
+            await evaluator.probe()
+
+    @classmethod
+    async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
+        return await check(Settings.model_validate(config))
+
+    def system_prompt(self) -> str:
+        screen = self._screen
+        units = (
+            "fractions of the screen, from 0 to 1"
+            if screen.fractional
+            else f"pixels of the {screen.width}x{screen.height} screen"
+        )
+        return "\n".join(
+            [
+                "You control a computer and see its screen. End each reply with one action:",
+                *(usage(verb) + _NOTES.get(verb, "") for verb in Verb),
+                f"X and Y are {units}, measured from the top left.",
+            ]
+        )
+
+    async def reset(self, seed: int) -> Observation:
+        settings = self.settings
+        self._desktop = await self._clients.enter_async_context(aclosing(Desktop(settings)))
+        self._evaluator = await self._clients.enter_async_context(aclosing(await Evaluator.find(settings)))
+        rows = catalogue(settings)
+        task = self._task = await self._evaluator.task(rows[seed % len(rows)])
+        if problem := scoring_problem(task):
+            self._warn(problem)
+        if not await self._desktop.close_windows():
+            self._warn("the server cannot close windows, so the last episode's stay open")
+        if skipped := await self._evaluator.run(task.setup):
+            self._warn(f"the evaluate server skipped setup steps of type {', '.join(skipped)}")
+        await asyncio.sleep(settings.setup_wait)
+        return await self._look(f"Task: {task.instruction}")
+
+    async def step(self, reply: str) -> Outcome:
+        self._steps += 1
+        info: dict[str, Any] = {"step": self._steps}
+        try:
+            action = parse_action(reply, self._screen)
+        except InvalidAction as error:
+            return await self._outcome(f"Invalid action: {error}.", info, valid=False)
+        info["action"] = str(action.verb)
+        if action.verb in (Verb.DONE, Verb.FAIL):
+            self._gave_up = action.verb is Verb.FAIL
+            return Outcome(Observation(""), done=True, info=info)
+        if action.verb is Verb.WAIT:
+            await asyncio.sleep(_WAIT_IN_PAUSES * self.settings.action_wait)
+        else:
+            info["command"] = await self._desktop.perform(action)
+            await asyncio.sleep(self.settings.action_wait)
+        return await self._outcome(f"Screen after step {self._steps}.", info)
+
+    async def finish(self) -> Outcome:
+        reward = 0.0
+        if self.settings.evaluate_at_done:
+            reward, skipped = await score(self._task, self._gave_up, self._desktop, self._evaluator)
+            if skipped:
+                self._warn(f"the evaluate server skipped post-steps of type {', '.join(skipped)}")
+        else:
+            self._warn("evaluate_at_done is false, so it is not scored")
+        info = {"task_id": self._task.id} | ({"warnings": self._warnings} if self._warnings else {})
+        return Outcome(Observation(""), reward, done=True, success=reward >= 1, info=info)
+
+    async def close(self) -> None:
+        await self._clients.aclose()
+
+    async def _outcome(self, text: str, info: dict[str, Any], valid: bool = True) -> Outcome:
+        if self._steps >= self.settings.max_steps:  # no model will see this screen
+            return Outcome(Observation("" if valid else _without_markers(text)), done=True, valid=valid, info=info)
+        return Outcome(await self._look(text), valid=valid, info=info)
+
+    async def _look(self, text: str) -> Observation:
+        png, size = await self._desktop.screenshot()
+        self._screen = Screen(*size, fractional=self.settings.action_type == "fractional")
+        return Observation(_without_markers(text), (png,), await self._desktop.state_key(png))
+
+    def _warn(self, problem: str) -> None:
+        self._warnings.append(problem)
+        _log_once(f"task {self._task.id}: {problem}")
+
+
+def _without_markers(text: str) -> str:
+    """An instruction or a quoted reply must not claim a place for an image."""
+    return text.replace("<image>", "<image >")
+
+
+@cache
+def _log_once(warning: str) -> None:
+    log.warning("%s", warning)
