@@ -14,7 +14,6 @@ from rollmesh.errors import InputError
 SEEDS_KEY = "vagen_seeds"
 """Where an entry's seed keys travel in its task's config. The environment never sees it."""
 
-_DEFAULT_SOURCE = "default"
 _ALL_SEEDS = range(2**31)
 
 
@@ -48,7 +47,7 @@ class Seeds(Section):
 
 class _Entry(Seeds):
     name: Name
-    data_source: Name = _DEFAULT_SOURCE
+    data_source: str | None = None
     config: dict[Any, Any] | None = None
     max_turns: Count = 1
     response_length_per_turn: Count | None = None
@@ -64,7 +63,7 @@ def tasks_from(envs: Any, origin: str) -> dict[str, Any]:
             entry = _Entry.model_validate(raw)
         except ValidationError as error:
             raise InputError(f"{origin}: entry {index + 1} of envs: {explain(error, _Entry)}") from None
-        name = label = entry.name if entry.data_source == _DEFAULT_SOURCE else entry.data_source
+        name = label = entry.data_source if entry.data_source and entry.data_source != "default" else entry.name
         while name in tasks:
             name = f"{label}-{(index := index + 1)}"
         seeds = entry.model_dump(mode="json", include=set(Seeds.model_fields))
