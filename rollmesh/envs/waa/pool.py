@@ -30,7 +30,7 @@ def as_machines(desktops: Sequence[Settings]) -> list[dict[str, Any]]:
     machines = []
     for one, server in zip(desktops, servers, strict=True):
         # Desktops on one host cannot all fall back to its evaluate port: one would be scored for another's work.
-        evaluator = one.evaluate_url or (one.server_url if on_host[host_of(server)] > 1 else [None])
-        config = {"server_url": one.server_url[0], "evaluate_url": evaluator[0]}
+        evaluator = one.evaluate_url or (one.server_url if on_host[host_of(server)] > 1 else None)
+        config = {"server_url": one.server_url[0], "evaluate_url": evaluator[0] if evaluator else None}
         machines.append({"name": name_of(server), "settle": one.settle, "restore": one.restore, "config": config})
     return machines
