@@ -4,12 +4,12 @@ model:
   freeze_vision: true
   processor_kwargs: {size: {longest_edge: 512}}
 tasks:
-  colours:
+  sign:
     env: waa
     config:
       server_url: http://127.0.0.1:5000
       evaluate_url: http://127.0.0.1:5050
-      task_id: match-colour-{0..59}
+      task_id: read-sign-{0..59}
       max_steps: 1
       action_wait: 0
       setup_wait: 0
@@ -17,9 +17,10 @@ tasks:
     holdout: 0.5
     # A model this small is given all of its reply but one digit.
     system_prompt: ""
-    reply_prefix: " CLICK(y=0.9, x=0."
-    reply_suffix: ")"
+    reply_prefix: ' KEY(key="'
+    reply_suffix: '")'
     max_tokens: 1
-rollout: {n: 4, groups: 4}
+rollout: {n: 4, groups: 6}
+optim: {lr: 1.0e-5}
 eval: {every: 10}
-run: {steps: 30, save_every: 0, keep: 1}
+run: {steps: 20, save_every: 0, keep: 1}

@@ -1,9 +1,10 @@
 """The desktop's applications. Each fills the screen, and is a pure function of its variant and its input."""
 
+import itertools
 import random
 from collections.abc import Callable
 
-from PIL import ImageDraw
+from PIL import ImageDraw, ImageFont
 
 from rollmesh.desktop.devices import LEFT, RIGHT, WHEEL_DOWN, WHEEL_UP
 from rollmesh.desktop.widgets import DARK, GREY, SELECTED, App, Box, Point, Widget
@@ -42,6 +43,26 @@ class Colours(App):
     def press(self, target: Widget | None, at: Point, button: int, double: bool) -> None:
         if target and button == LEFT and not self.result:
             self.result = target.name
+
+
+class Sign(App):
+    """Three numbers, which only the picture shows. The first key typed is the answer."""
+
+    title = "Door"
+    LABELS = ("Floor", "Room", "Code")
+
+    def __init__(self, variant: int) -> None:
+        every = list(itertools.permutations("123456789", len(self.LABELS)))
+        random.Random(0).shuffle(every)  # so that the 504 first variants all differ
+        self.numbers = dict(zip(self.LABELS, every[variant % len(every)], strict=True))
+
+    def decorate(self, draw: ImageDraw.ImageDraw, size: tuple[int, int]) -> None:
+        font = ImageFont.load_default(0.14 * min(size))
+        for line, (label, number) in enumerate(self.numbers.items(), 1):
+            draw.text((size[0] / 2, line * size[1] / 4), f"{label}: {number}", "black", font, anchor="mm")
+
+    def write(self, text: str) -> None:
+        self.result = self.result or text
 
 
 class Editor(App):

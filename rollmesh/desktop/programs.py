@@ -4,12 +4,12 @@ import shlex
 from dataclasses import dataclass
 from pathlib import PureWindowsPath
 
-from rollmesh.desktop.apps import Board, Colours, Editor, Folders, Rows
+from rollmesh.desktop.apps import Board, Colours, Editor, Folders, Rows, Sign
 from rollmesh.desktop.gui import Gui
 from rollmesh.desktop.machine import Machine
 from rollmesh.desktop.script import Refused, interpret
 
-APPS = {"colours": Colours, "folders": Folders, "rows": Rows, "board": Board}
+APPS = {"colours": Colours, "sign": Sign, "folders": Folders, "rows": Rows, "board": Board}
 
 
 @dataclass(frozen=True)

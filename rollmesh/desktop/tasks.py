@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rollmesh.desktop.apps import Colours, Folders, Rows
+from rollmesh.desktop.apps import Colours, Folders, Rows, Sign
 
 Json = dict[str, Any]
 
@@ -41,6 +41,10 @@ def _task(instruction: str, launch: list[str], expected: str, read: tuple[str, .
 
 def _match_colour(n: int) -> Json:
     return _task("Click the button that names the colour of the shape.", ["colours", str(n)], Colours(n).colour)
+
+
+def _read_sign(n: int) -> Json:
+    return _task("Press the key for the room number.", ["sign", str(n)], Sign(n).numbers["Room"])
 
 
 def _note(instruction: str, name: str, n: int) -> Json:
@@ -84,6 +88,7 @@ def _drag_card(n: int) -> Json:
 
 FAMILIES: dict[str, Callable[[int], Json]] = {
     "match-colour": _match_colour,
+    "read-sign": _read_sign,
     "save-note": _save_note,
     "type-note": _type_note,
     "open-folder": _open_folder,
