@@ -2,18 +2,16 @@
 
 import asyncio
 import os
-import time
 from collections.abc import Awaitable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import psutil
 import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rollmesh.console import divert_output
+from rollmesh.envs.process import LocalProcess
 from rollmesh.errors import InputError, RunError, describe
 
 
@@ -53,44 +51,12 @@ async def reply_of(part: str, call: Awaitable[Any], limit: float | None = None) 
 
 
 @dataclass(frozen=True)
-class Process:
-    """A process of the cluster. Its start time tells it from a later one with the same pid."""
+class Process(LocalProcess):
+    """A process of the cluster. Its methods work on its own node only."""
 
     node: str
-    pid: int
-    started: float
 
     @classmethod
     def current(cls) -> "Process":
-        return cls(this_node(), os.getpid(), _since_boot(psutil.Process()))
-
-    def kill(self, limit: float = 10) -> bool:
-        """On its own node: SIGKILL it and its children, which works on a frozen process too. True once all are gone."""
-        try:
-            process = psutil.Process(self.pid)
-            if abs(_since_boot(process) - self.started) > 0.5:
-                return True
-            process.suspend()  # so that it starts no child that we would miss
-            family = [process, *process.children(recursive=True)]
-        except psutil.NoSuchProcess:
-            return True
-        for member in family:
-            with suppress(psutil.NoSuchProcess):
-                member.kill()
-        deadline = time.monotonic() + limit
-        while any(map(_alive, family)):
-            if time.monotonic() > deadline:
-                return False
-            time.sleep(0.005)
-        return True
-
-
-def _since_boot(process: psutil.Process) -> float:
-    return process.create_time() - psutil.boot_time()  # unlike either of them, unmoved by setting the clock
-
-
-def _alive(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and (process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
-    except psutil.NoSuchProcess:
-        return False
+        own = LocalProcess.of(os.getpid())
+        return cls(own.pid, own.started, this_node())

@@ -11,7 +11,7 @@ import ray
 
 from rollmesh.actors.common import Process, log_to
 from rollmesh.actors.lease import Lease
-from rollmesh.actors.machine_lock import LockClient
+from rollmesh.actors.machine_lock import lock_client
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.envs.guard import GuardedEnv
@@ -47,10 +47,9 @@ class Session:
     def __init__(self, tasks: Mapping[str, Task], home: Home, logs: str) -> None:
         home.enter()
         log_to(logs, "sessions")
-        self._tasks = tasks
+        self._tasks, self._job = tasks, os.path.dirname(logs)
         self._envs: dict[str, GuardedEnv] = {}
         self._busy: dict[str, asyncio.Task[Any]] = {}
-        self._lock: LockClient | None = None
         self._lease: Lease | None = None
 
     async def identify(self) -> Process:
@@ -58,8 +57,16 @@ class Session:
 
     async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
         """Each call is the name of one of the operations below, and its arguments."""
-        async for answers in answer(calls, lambda call: getattr(self, f"_{call[0]}")(*call[1:])):
+        async for answers in answer(calls, self._dispatch):
             yield answers
+
+    async def handle_one(self, call: tuple[Any, ...]) -> Answers:
+        """For a call that travels alone, as all do on a machine: a plain reply costs far less than a stream."""
+        (answers,) = [answers async for answers in answer([call], self._dispatch)]
+        return answers
+
+    async def _dispatch(self, call: tuple[Any, ...]) -> Any:
+        return await getattr(self, f"_{call[0]}")(*call[1:])
 
     async def _load(self, task: str) -> None:
         """Import the environment now, so that the time is not counted against a reset."""
@@ -86,9 +93,12 @@ class Session:
         return env is None or env.answered
 
     async def _acquire(self, task: str, machine: Machine, ticket: str) -> bool:
-        self._lock = self._lock or LockClient(machine.name)
-        self._lease = Lease(machine, ticket, self._lock)
-        return await self._lease.acquire(self._tasks[task].timeouts.lease)
+        limits = self._tasks[task].timeouts
+        self._lease = Lease(machine, ticket, self._job, lock_client(machine.name, limits.silence))
+        return await self._lease.acquire(limits.lease)
+
+    async def _ping(self) -> None:
+        """Shows that a Session which waits for a lease is not frozen."""
 
     async def _probe(self, task: str, machine: Machine) -> None:
         await GuardedEnv(self._tasks[task], machine).probe()

@@ -13,9 +13,9 @@ from rollmesh.config import Config, Task, load_config
 from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Machine
 from rollmesh.console import printable
-from rollmesh.envs.guard import GuardedEnv
+from rollmesh.envs.guard import GuardedEnv, time_limit
 from rollmesh.envs.hostlock import HostLock
-from rollmesh.envs.registry import machines_of, size_of
+from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
 from rollmesh.errors import Fault, InputError
 from rollmesh.stopping import in_thread
 from rollmesh.store.episodes import outcome_record
@@ -69,8 +69,9 @@ async def play(name: str, task: Task, seed: int, player: Player) -> None:
     if size is not None and not 0 <= seed < size:
         raise InputError(f"--seed: task {name} has rows 0 to {size - 1}")
     limits = task.timeouts
-    async with _environment(task, next(iter(machines_of(name, task)), None)) as env:
-        opening = await _watched(env.reset(seed), "reset", limits.reset)
+    task, machine = with_turn_limit(name, task), next(iter(machines_of(name, task)), None)
+    async with _environment(task, machine) as env:
+        opening = await _watched(env.reset(seed), "reset", time_limit(task, machine, "reset"))
         if opening.system_prompt:
             player.tell(opening.system_prompt)
         outcome, total = Outcome(opening.observation), 0.0
@@ -92,7 +93,7 @@ async def play(name: str, task: Task, seed: int, player: Player) -> None:
 @asynccontextmanager
 async def _environment(task: Task, machine: Machine | None) -> AsyncIterator[GuardedEnv]:
     env = GuardedEnv(task, machine)
-    lock = machine and HostLock(machine)
+    lock = machine and HostLock(machine, task.timeouts.silence)
     dirty = lock and await lock.acquire(uuid.uuid4().hex, task.timeouts.lease)
     try:
         if dirty:

@@ -28,6 +28,11 @@ def keep_replica_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _address: add_port(server, "127.0.0.1:0")
 
 
-def streaming(handle: Any) -> Callable[[list[Any]], AsyncIterator[Answers]]:
-    """A relay's way to a deployment's `handle` method."""
-    return handle.options(method_name="handle", stream=True).remote
+def streaming(handle: Any, alone: Any = None) -> Callable[[list[Any]], AsyncIterator[Answers]]:
+    """A relay's way to a deployment's `handle` method; and to the method `alone`, if any, for a single call."""
+    stream = handle.options(method_name="handle", stream=True).remote
+
+    async def reply(call: Any) -> AsyncIterator[Answers]:
+        yield await alone.remote(call)
+
+    return lambda calls: reply(calls[0]) if alone is not None and len(calls) == 1 else stream(calls)

@@ -4,8 +4,8 @@ import asyncio
 import os
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -15,7 +15,9 @@ from rollmesh.actors.common import brief, log_to, on_node, this_node
 from rollmesh.actors.session import Home, Session
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.errors import Fault
+from rollmesh.envs.guard import time_limit
+from rollmesh.envs.hostlock import BEATS
+from rollmesh.errors import EnvFault, Fault, SessionLost
 from rollmesh.relay import Answers, Relay, answer
 from rollmesh.serve.common import keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
@@ -29,10 +31,15 @@ PROXY_SECONDS = 120
 
 @dataclass
 class _Open:
+    """`calls` are on their way, and `missed` counts heartbeats since the client last named the session."""
+
     task: str
     placing: asyncio.Task[Place]
     exits: AsyncExitStack
-    closing: asyncio.Task[None] | None = field(default=None)
+    closing: asyncio.Task[None] | None = None
+    expiring: asyncio.Task[None] | None = None
+    calls: int = 0
+    missed: int = 0
 
 
 class EnvProxy:
@@ -58,9 +65,17 @@ class EnvProxy:
         self._machines = Machines(self._start_host, tasks, machines)
 
     async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
-        """Each call is "open", "reset", "step", "finish" or "close", a session id of the caller's choice, and more."""
+        """Each call is "open", "reset", "step", "finish" or "close", a session id of the caller's choice, and more.
+
+        "keep" takes the ids of all the sessions that the caller still uses.
+        """
         async for answers in answer(calls, lambda call: self._dispatch(*call)):
             yield answers
+
+    async def handle_one(self, call: tuple[Any, ...]) -> Answers:
+        """For a call that travels alone: a plain reply costs far less than a stream."""
+        (answers,) = [answers async for answers in self.handle([call])]
+        return answers
 
     async def shut_down(self) -> None:
         """Close every environment and return every lease."""
@@ -68,18 +83,31 @@ class EnvProxy:
         await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
         await self._machines.stop()
 
-    async def _dispatch(self, operation: str, session: str, *args: Any) -> Any:
+    async def _dispatch(self, operation: str, session: Any, *args: Any) -> Any:
+        if operation == "keep":
+            for kept in self._open.keys() & session:
+                self._open[kept].missed = 0
+            return None
         if operation == "open":
             return await self._place(session, *args)
         if operation == "close":
             return await self._close(session)
         entry = self._open.get(session)
         if entry is None or entry.closing:
-            raise Fault("the EnvProxy has no such session: it was closed, or the proxy has restarted")
+            raise Fault("the EnvProxy has no such session: it was closed or fell silent, or the proxy has restarted")
         place = entry.placing.result()
         if operation == "reset":
             args = entry.task, place.machine, *args
-        return await self._call(entry.task, place, operation, session, *args)
+        place.clean = False
+        entry.calls += 1
+        try:
+            return await self._call(entry.task, place, operation, session, *args)
+        except SessionLost as error:
+            if place.fenced and await place.fenced():  # then the death is not the action's doing
+                raise EnvFault(f"{error}; it had lost its lease") from None
+            raise
+        finally:
+            entry.calls -= 1
 
     async def _place(self, session: str, task: str, isolated: bool) -> bool:
         """False while there is no place yet. The caller asks again, so that a long wait holds no request open."""
@@ -94,12 +122,25 @@ class EnvProxy:
                 placing = self._hosts.pooled(task)
             exits = AsyncExitStack()
             self._open[session] = _Open(task, asyncio.create_task(exits.enter_async_context(placing)), exits)
-        waiting = self._open[session].placing
-        await asyncio.wait([waiting], timeout=OPEN_POLL_SECONDS)
-        if waiting.done() and (waiting.cancelled() or waiting.exception()):
-            self._open.pop(session, None)
-            raise Fault("the session was closed") if waiting.cancelled() else waiting.exception()  # type: ignore[misc]
-        return waiting.done()
+            if self._needs[task]:
+                self._open[session].expiring = asyncio.create_task(self._expire(session, self._open[session]))
+        entry = self._open[session]
+        await asyncio.wait([entry.placing], timeout=OPEN_POLL_SECONDS)
+        if entry.closing:  # a client that was only frozen starts afresh, and loses no attempt
+            await asyncio.wait([entry.closing])
+            return False
+        if entry.placing.done() and (error := entry.placing.exception()):
+            await self._close(session)
+            raise error
+        return entry.placing.done()
+
+    async def _expire(self, session: str, entry: _Open) -> None:
+        """Take the machine back from a client that has frozen, or has given up without its "close" arriving."""
+        while entry.missed < BEATS:
+            await asyncio.sleep(self._tasks[entry.task].timeouts.silence / BEATS)
+            entry.missed += 1
+        with suppress(Fault):
+            await self._close(session)
 
     async def _close(self, session: str) -> None:
         if entry := self._open.get(session):
@@ -108,17 +149,20 @@ class EnvProxy:
 
     async def _vacate(self, session: str, entry: _Open) -> None:
         entry.placing.cancel()
+        if entry.expiring:
+            entry.expiring.cancel()
         try:
             (place,) = await asyncio.gather(entry.placing, return_exceptions=True)
             if isinstance(place, Place) and place.host.alive:
-                place.clean = await self._call(entry.task, place, "close", session)
+                place.clean, idle = False, not entry.calls  # "close" could overtake a call that is on its way
+                place.clean = await self._call(entry.task, place, "close", session) and idle
         finally:
             await entry.exits.aclose()
             self._open.pop(session, None)
 
     async def _call(self, task: str, place: Place, operation: str, *args: Any) -> Any:
         label = f"{self._tasks[task].env}.{operation}" + (f" on machine {place.machine.name}" if place.machine else "")
-        return await place.host.call(label, getattr(self._tasks[task].timeouts, operation), operation, *args)
+        return await place.host.call(label, time_limit(self._tasks[task], place.machine, operation), operation, *args)
 
     def _start_host(self) -> Host:
         return Host(Session.options(**on_node(this_node())).remote(*self._session_args))  # type: ignore[attr-defined]
@@ -134,29 +178,47 @@ class EnvProxyClient:
 
     def __init__(self, handle: Any, tasks: Mapping[str, Task]) -> None:
         self._handle, self._tasks = handle, tasks
+        self._in_use: set[str] = set()
+        self._keeping: asyncio.Task[None] | None = None
 
     async def open(self, task: str, isolated: bool) -> "RemoteSession":
-        session = RemoteSession(self._relay, self._tasks[task])
+        self._keeping = self._keeping or asyncio.create_task(self._keep())
+        session = RemoteSession(self._relay, self._tasks[task], self._in_use)
         try:
             while not await session.call("open", OPEN_POLL_SECONDS, task, isolated):
                 pass
         except asyncio.CancelledError:
             await asyncio.gather(session.close(), return_exceptions=True)
             raise
+        except Exception:
+            session.abandon()
+            raise
         return session
+
+    async def _keep(self) -> None:
+        silence = min(task.timeouts.silence for task in self._tasks.values())
+        while True:
+            await asyncio.sleep(2 * silence / BEATS)
+            if self._in_use:
+                with suppress(Fault, TimeoutError):
+                    await asyncio.wait_for(self._relay.call(("keep", set(self._in_use))), silence / 2)
 
     @cached_property
     def _relay(self) -> Relay:
-        return Relay(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
+        return Relay(
+            streaming(self._handle, alone=self._handle.handle_one),
+            lambda error: Fault(f"the EnvProxy failed: {brief(error)}"),
+        )
 
 
 class RemoteSession:
-    def __init__(self, relay: Relay, task: Task) -> None:
-        self._relay, self._limits = relay, task.timeouts
+    def __init__(self, relay: Relay, task: Task, in_use: set[str]) -> None:
+        self._relay, self._limits, self._in_use = relay, task.timeouts, in_use
         self._id = uuid.uuid4().hex
+        in_use.add(self._id)
 
     async def reset(self, seed: int) -> Opening:
-        return await self.call("reset", self._limits.reset, seed)
+        return await self.call("reset", self._limits.restore + self._limits.reset, seed)
 
     async def step(self, reply: str) -> Outcome:
         return await self.call("step", self._limits.step, reply)
@@ -165,7 +227,12 @@ class RemoteSession:
         return await self.call("finish", self._limits.finish)
 
     async def close(self) -> None:
+        self.abandon()
         await self.call("close", self._limits.close)
+
+    def abandon(self) -> None:
+        """The proxy soon takes back a machine that the session holds, even if no call reaches it."""
+        self._in_use.discard(self._id)
 
     async def call(self, operation: str, limit: float, *args: Any) -> Any:
         try:

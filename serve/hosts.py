@@ -1,7 +1,7 @@
 """The EnvProxy's Session processes: starting them, holding them to deadlines, and sharing them out."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +11,7 @@ from ray.exceptions import RayError
 
 from rollmesh.actors.common import Process, brief
 from rollmesh.config.schema import Machine
+from rollmesh.envs.hostlock import BEATS
 from rollmesh.errors import EnvTimeout, SessionLost
 from rollmesh.relay import Answers, Relay
 
@@ -46,6 +47,18 @@ class Host:
         except SessionLost as error:
             raise SessionLost(f"{label}: {error}") from None
 
+    async def wait(self, label: str, limit: float, silence: float, *call: Any) -> Any:
+        """A call that runs none of the user's code, so that a process which falls silent can only be frozen."""
+        waiting = asyncio.create_task(self.call(label, limit, *call))
+        try:
+            while not (await asyncio.wait([waiting], timeout=silence / BEATS))[0]:
+                await self.call(label, silence, "ping")
+        except EnvTimeout:
+            raise SessionLost(f"{label}: its process froze") from None
+        finally:
+            waiting.cancel()
+        return waiting.result()
+
     async def kill(self) -> None:
         self.alive = False
         if self._process:
@@ -62,6 +75,9 @@ class Host:
         await self.call(f"importing the environment of task {task}", START_SECONDS, "load", task)
 
     async def _send(self, calls: list[Any]) -> AsyncIterator[Answers]:
+        if len(calls) == 1:
+            yield await self._actor.handle_one.remote(calls[0])
+            return
         async for reference in self._actor.handle.remote(calls):
             yield await reference
 
@@ -72,11 +88,16 @@ class Host:
 
 @dataclass
 class Place:
-    """Where one episode is played. Its user sets `clean` once the episode has closed with every call answered."""
+    """Where one episode is played.
+
+    Its user sets `clean` once the episode has closed with every call answered. On a machine, `fenced` tells whether a
+    Session that has died had lost its lease first.
+    """
 
     host: Host
     machine: Machine | None = None
     clean: bool = False
+    fenced: Callable[[], Awaitable[bool]] | None = None
 
 
 class Hosts:

@@ -4,18 +4,21 @@ import asyncio
 import logging
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
-from rollmesh.actors.machine_lock import LockClient
+from rollmesh.actors.machine_lock import LockClient, Party, View, lock_client
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.errors import EnvFault, Fault, InputError
+from rollmesh.envs.hostlock import BEATS, HostLock
+from rollmesh.errors import EnvFault, Fault, InputError, SessionLost
 from rollmesh.serve.hosts import Host, Place
+from rollmesh.stopping import in_thread
 
 log = logging.getLogger(__name__)
 
-_LOCK_SECONDS = 30  # for the calls to a lock, on top of any wait that the config allows
+_MAX_LOSSES = 2
 
 
 @dataclass(eq=False)
@@ -24,6 +27,30 @@ class _Waiter:
     place: asyncio.Future[Place]
     done: asyncio.Event = field(default_factory=asyncio.Event)
     failed_on: set[str] = field(default_factory=set)
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    """The proxy's side of one lease."""
+
+    lock: LockClient
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    async def keep_renewing(self) -> None:
+        while True:
+            await asyncio.sleep(self.lock.silence / BEATS)
+            await self._call("renew", self.id, Party.PROXY)
+
+    async def give_up(self) -> None:
+        await self._call("release", self.id, False)
+
+    async def fenced(self) -> bool:
+        """A long silence counts, since another command on the host may have been quicker than this cluster's lock."""
+        view: View | None = await self._call("view")
+        return not (view and view.state.held_by(self.id) and view.silent < self.lock.silence / 2)
+
+    async def _call(self, *call: Any) -> Any:
+        return await in_thread(lambda: self.lock.call(*call))
 
 
 class Machines:
@@ -62,42 +89,59 @@ class Machines:
         return [one for one in self._waiters if not one.place.done() and name in self._machines[one.task]]
 
     async def _serve(self, name: str) -> None:
-        lock = LockClient(name)
+        losses = 0
         while waiting := self._waiting_for(name):
-            if name not in self._hosts or not self._hosts[name].alive:
-                self._hosts[name] = self._start()
-            host, ticket, released = self._hosts[name], uuid.uuid4().hex, False
             try:
-                await self._lease(host, name, waiting[0].task, ticket)
-                if await self._lend(host, name):
-                    await host.call(f"releasing machine {name}", _LOCK_SECONDS, "release")
-                    released = True
+                await self._take_turn(name, waiting[0].task)
+                losses = 0
             except (Fault, InputError) as error:
-                self._refuse(name, error)
-            finally:
-                if not released:
-                    await host.kill()
-                    await asyncio.to_thread(lock.call, "release", ticket, False)
+                log.warning("%s", error)
+                losses += 1
+                # A Session lost between episodes is not the waiters' loss, unless it is the environment that kills it.
+                if not isinstance(error, SessionLost) or losses > _MAX_LOSSES:
+                    self._refuse(name, error)
 
-    async def _lease(self, host: Host, name: str, task: str, ticket: str) -> None:
+    async def _take_turn(self, name: str, task: str) -> None:
+        if name not in self._hosts or not self._hosts[name].alive:
+            self._hosts[name] = self._start()
+        host, released = self._hosts[name], False
+        ticket = _Ticket(lock_client(name, self._tasks[task].timeouts.silence))
+        renewing = asyncio.create_task(ticket.keep_renewing())
+        try:
+            await self._lease(host, name, task, ticket)
+            if await self._lend(host, name, ticket):
+                await host.wait(f"releasing machine {name}", ticket.lock.limit, ticket.lock.silence, "release")
+                released = True
+        finally:
+            renewing.cancel()
+            if not released:
+                await host.kill()
+                with suppress(OSError):  # starts the machine's rest for other commands, even if this run now ends
+                    HostLock(self._machines[task][name]).view()
+                await ticket.give_up()
+
+    async def _lease(self, host: Host, name: str, task: str, ticket: _Ticket) -> None:
         machine, limits = self._machines[task][name], self._tasks[task].timeouts
         self._leasing.add(name)
         try:
             for user in self._machines:
                 if name in self._machines[user]:
                     await host.load(user)
-            patience = 2 * limits.lease + (machine.settle or 0) + _LOCK_SECONDS  # the cluster's lock, then the host's
-            if await host.call(f"leasing machine {name}", patience, "acquire", task, machine, ticket):
+            patience = 2 * limits.lease + (machine.settle or 0) + ticket.lock.limit  # the cluster's, then the host's
+            if await host.wait(
+                f"leasing machine {name}", patience, limits.silence, "acquire", task, machine, ticket.id
+            ):
                 await host.call(f"probing machine {name}", limits.step, "probe", task, machine)
         finally:
             self._leasing.discard(name)
 
-    async def _lend(self, host: Host, name: str) -> bool:
+    async def _lend(self, host: Host, name: str, ticket: _Ticket) -> bool:
         """Let the first waiter play, if another machine has not served them all. True if it ended clean."""
         for waiter in self._waiters:
             waiter.failed_on.discard(name)
         for waiter in self._waiting_for(name)[:1]:
-            place = Place(host, self._machines[waiter.task][name])
+            # Clean until it is used, so that a waiter which leaves at this moment costs no `settle`.
+            place = Place(host, self._machines[waiter.task][name], clean=True, fenced=ticket.fenced)
             waiter.place.set_result(place)
             await waiter.done.wait()
             return place.clean
@@ -105,7 +149,6 @@ class Machines:
 
     def _refuse(self, name: str, error: Exception) -> None:
         """A waiter gets the error once none of its machines is left to hope for."""
-        log.warning("%s", error)
         for waiter in self._waiting_for(name):
             waiter.failed_on.add(name)
             if waiter.failed_on == set(self._machines[waiter.task]):
