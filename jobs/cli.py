@@ -14,6 +14,8 @@ import typer
 
 from rollmesh.errors import Fault, InputError, RunError, describe
 from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve
+from rollmesh.jobs.desktop import desktop
+from rollmesh.jobs.doctor import doctor
 
 app = typer.Typer(
     help="Train agents by multi-turn reinforcement learning.",
@@ -92,6 +94,12 @@ def export(
     target = durable(out) if out else folder / "export" / found.path.name
     export_model(found, target, dtype)
     console.say(f"exported step {found.step} to {target}")
+
+
+app.command()(doctor)
+
+
+app.command()(desktop)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -1,0 +1,80 @@
+"""The checks of `rollmesh doctor` that need Ray. They start no cluster, and no lock in one that runs."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rollmesh.cluster.connect import connected
+from rollmesh.config import Config
+from rollmesh.doctor.child import Parent, Stage, in_child
+from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
+from rollmesh.errors import InputError
+
+if TYPE_CHECKING:
+    from rollmesh.cluster.plan import Node
+
+_CLUSTER_SECONDS = 60
+_LOCK_SECONDS = 3
+
+
+async def survey(
+    address: str | None, config: Config, gpus: int, machines: Sequence[str]
+) -> list[Finding | ClusterLock]:
+    """In a child process, since Ray ends a process whose cluster stops answering."""
+    return await in_child("Ray", _survey, address, config, gpus, machines)
+
+
+async def _survey(parent: Parent, address: str | None, config: Config, gpus: int, machines: Sequence[str]) -> None:
+    if address is None:
+        from rollmesh.cluster.plan import Node
+
+        parent.tell(Finding(Verdict.OK, "Ray", "no cluster to join, so a run starts a private one"))
+        return parent.tell(_plan(config, [Node(os.cpu_count() or 1, gpus)]))
+    remedy = "Look at `ray status`. With RAY_ADDRESS=local a run starts a private cluster instead."
+    parent.begin(Stage("Ray", _CLUSTER_SECONDS + _LOCK_SECONDS * len(machines), remedy))
+    logging.disable(logging.INFO)
+    with connected(address):
+        from rollmesh.cluster.plan import cluster_nodes
+
+        nodes = cluster_nodes()
+        room = f"{sum(node.cpus for node in nodes):g} CPU(s) and {sum(node.gpus for node in nodes)} GPU(s)"
+        parent.tell(Finding(Verdict.OK, "Ray", f"a run joins the cluster at {address}, which can have {room}"))
+        parent.tell(_plan(config, nodes))
+        for machine in machines:
+            parent.tell(_lock(machine))
+
+
+def _plan(config: Config, nodes: Sequence["Node"]) -> Finding:
+    from rollmesh.cluster.plan import make_plan
+
+    try:
+        return Finding(Verdict.OK, "plan", make_plan(config, nodes, training=True).describe())
+    except InputError as error:
+        remedy = "Change learner.workers, engine.replicas, engine.tensor_parallel or cluster.placement, or add nodes."
+        return Finding(Verdict.FAILED, "plan", str(error), remedy)
+
+
+def _lock(machine: str) -> ClusterLock:
+    import ray
+    from ray.exceptions import RayError
+
+    from rollmesh.actors.common import this_node
+    from rollmesh.actors.machine_lock import NAMESPACE, View, lock_name, stored_state
+
+    trouble = None
+    try:
+        view = ray.get(ray.get_actor(lock_name(machine), NAMESPACE).view.remote(), timeout=_LOCK_SECONDS)
+    except ValueError:  # an idle lock exits
+        view = View(stored_state(machine), (), 0)
+    except RayError:
+        view = View(stored_state(machine), (), 0)
+        trouble = "its lock in the cluster does not answer, and the next run to need it replaces it"
+    holder = view.state.holder
+    if holder and view.state.revoked:
+        trouble = view.state.describe()
+    elif holder and view.silent > holder.silence / 2:
+        trouble = f"its lease was last renewed {view.silent:.0f} s ago, and is revoked at {holder.silence:g} s"
+    queue = tuple(waiter.describe() for waiter in view.queue)
+    elsewhere = bool(holder and holder.process.node != this_node())
+    return ClusterLock(machine, holder and holder.describe(), queue, trouble, elsewhere)

@@ -1,0 +1,58 @@
+"""`rollmesh doctor`."""
+
+from collections import Counter
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from rollmesh.errors import InputError, RunError
+from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, resolve
+
+_MAX_WAIT = 86_400
+
+
+def doctor(
+    overrides: Overrides = None,
+    config: Files = None,
+    reply: Annotated[str, typer.Option(help="The whole reply for the one step that is tried.")] = "WAIT",
+    wait: Annotated[float, typer.Option(help="Seconds to wait for a busy machine before it is skipped.")] = 30,
+    print_config: PrintConfig = False,
+) -> None:
+    """Check that this config can train here, and show who holds its machines."""
+    if not 0 <= wait <= _MAX_WAIT:
+        raise InputError(f"--wait is {wait:g}; give seconds, from 0 to {_MAX_WAIT}")
+    resolved = resolve(config, overrides, print_config)
+    import asyncio
+
+    from rollmesh.cluster.connect import find_cluster
+    from rollmesh.cluster.survey import survey
+    from rollmesh.console import printable
+    from rollmesh.doctor.examine import Examination
+    from rollmesh.doctor.findings import Finding, Verdict
+
+    counts: Counter[Verdict] = Counter()
+
+    def show(finding: Finding) -> None:
+        counts[finding.verdict] += 1
+        print(printable(str(finding)), file=Terminal.out, flush=True)
+
+    try:
+        resolve(config, overrides, False, training=True)
+    except InputError as error:
+        show(
+            Finding(
+                Verdict.FAILED, "config", str(error), "Change the setting that this names, unless you only evaluate."
+            )
+        )
+    address = None
+    try:
+        address = find_cluster()
+    except InputError as error:
+        show(Finding(Verdict.FAILED, "RAY_ADDRESS", str(error), "Start that cluster, or unset the variable."))
+    asyncio.run(Examination(resolved, show, partial(survey, address), joining=address is not None).run(reply, wait))
+
+    skipped = f", {counts[Verdict.SKIPPED]} skipped" if counts[Verdict.SKIPPED] else ""
+    if counts[Verdict.FAILED]:
+        raise RunError(f"{counts[Verdict.FAILED]} check(s) failed{skipped}")
+    print(f"no check failed{skipped}", file=Terminal.out)

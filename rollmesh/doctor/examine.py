@@ -1,0 +1,119 @@
+"""Runs every check of a config, whatever the earlier ones found."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+
+from rollmesh.config import Config
+from rollmesh.doctor import host
+from rollmesh.doctor.child import in_child
+from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
+from rollmesh.doctor.tasks import Trial, check_endpoints, check_episodes, describe_machine
+from rollmesh.envs.hostlock import HostLock
+from rollmesh.envs.registry import machines_of, size_of
+from rollmesh.errors import InputError, describe
+from rollmesh.models import inspect_model
+from rollmesh.preflight import preflight
+from rollmesh.stopping import in_thread
+from rollmesh.store.paths import run_dir, with_absolute_paths
+
+Survey = Callable[[Config, int, Sequence[str]], Awaitable[Sequence[Finding | ClusterLock]]]
+"""Given a config, this host's GPU count and some machines: whether the plan fits, and the cluster's locks."""
+
+_AT_ONCE = 8
+
+
+class Examination:
+    """`joining` says that a run would join a cluster, whose GPUs need not be this host's."""
+
+    def __init__(self, config: Config, show: Callable[[Finding], None], survey: Survey, joining: bool) -> None:
+        self._config = with_absolute_paths(config, run_dir(config))
+        self._show, self._survey, self._joining = show, survey, joining
+        self._slots = asyncio.Semaphore(_AT_ONCE)
+
+    async def run(self, reply: str, wait: float) -> None:
+        config = self._config
+        gpus, finding = host.find_gpus()
+        self._show(finding)
+        size = await in_thread(self._check_model)
+        if gpus and not (config.dry_run or self._joining):
+            self._show_all(host.check_gpu_use(config, gpus, size or host.Size()))
+        self._show_all([host.check_run_folder(config), host.check_disk(config, size or host.Size())])
+        self._show(host.check_wandb(config.run.loggers))
+
+        trials = self._find_trials(reply, wait)
+        if size and {trial.name for trial in trials} == set(config.tasks):  # else it would repeat a failure
+            await in_thread(self._check_start)
+        by_machine = defaultdict(list)
+        for trial in trials:
+            by_machine[trial.machine and trial.machine.name].append(trial)
+        surveyed = await self._survey(config, len(gpus), [name for name in by_machine if name])
+        self._show_all(one for one in surveyed if isinstance(one, Finding))
+        locks = {one.machine: one for one in surveyed if isinstance(one, ClusterLock)}
+        for name, sharing in by_machine.items():
+            if name:
+                self._show(_machine(sharing[0], locks.get(name, ClusterLock(name))))
+        await asyncio.gather(*(self._try(sharing, locks.get(name or "")) for name, sharing in by_machine.items()))
+
+    def _check_model(self) -> host.Size | None:
+        if self._config.dry_run:
+            self._show(Finding(Verdict.NOTE, "model", "none is loaded, since engine.name=scripted"))
+            return host.Size()
+        try:
+            model = inspect_model(self._config.model)
+            size = host.Size.of(model.folder, model.freeze_vision)
+        except Exception as error:
+            remedy = "Set model.path to a model's folder or its name on the hub; a gated one needs HF_TOKEN."
+            self._show(Finding(Verdict.FAILED, "model", describe(error), remedy))
+            return None
+        sees = ", takes images" if model.image_token else ""
+        detail = f"{model.name}: {size.total:,} parameters, a context of {model.context:,}{sees}"
+        self._show(Finding(Verdict.OK, "model", detail))
+        return size
+
+    def _check_start(self) -> None:
+        try:
+            preflight(self._config, training=bool(self._config.data.train))
+            self._show(Finding(Verdict.OK, "start-up checks", "rows, engine and prompts are in order"))
+        except InputError as error:
+            self._show(Finding(Verdict.FAILED, "start-up checks", str(error), "Change the setting that this names."))
+
+    def _find_trials(self, reply: str, wait: float) -> list[Trial]:
+        trials = []
+        for name, task in self._config.tasks.items():
+            try:
+                size_of(name, task)
+                trials += [Trial(name, task, machine, reply, wait) for machine in machines_of(name, task) or [None]]
+            except InputError as error:
+                remedy = f"Correct tasks.{name}. Its `env` must be installed, or lie in the current folder."
+                self._show(Finding(Verdict.FAILED, f"task {name}", str(error).removeprefix(f"task {name}: "), remedy))
+        return trials
+
+    async def _try(self, sharing: Sequence[Trial], lock: ClusterLock | None) -> None:
+        """One after the other, since they share a machine."""
+        for trial in sharing:
+            async with self._slots:
+                found = await in_child(trial.label, check_endpoints, trial)
+                if lock and lock.elsewhere:
+                    why, remedy = "a job on another node has the machine", "Run this on that node, or after the job."
+                    found.append(Finding(Verdict.SKIPPED, f"{trial.label}: episodes", why, remedy))
+                else:
+                    found += await in_child(trial.label, check_episodes, trial)
+            if trial.machine:
+                with suppress(OSError):
+                    HostLock(trial.machine).view()  # after a fault, the machine's rest starts now
+            self._show_all(found)
+
+    def _show_all(self, findings: Iterable[Finding]) -> None:
+        for finding in findings:
+            self._show(finding)
+
+
+def _machine(trial: Trial, lock: ClusterLock) -> Finding:
+    assert trial.machine
+    try:
+        return describe_machine(lock.machine, HostLock(trial.machine).view(), lock)
+    except OSError as error:
+        remedy = "Make that folder writable, or give every command the same other ROLLMESH_LOCK_DIR."
+        return Finding(Verdict.FAILED, f"machine {lock.machine}", f"its lock file: {describe(error)}", remedy)
