@@ -24,7 +24,7 @@ test: install
 	$(BIN)/pytest $(ARGS)
 
 test-fast: install
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" -n 2 $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

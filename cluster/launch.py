@@ -46,12 +46,12 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
         if not resume and folder.rows and (lost := folder.rows[-1]["step"]):
             console.warn(f"the run ended at step {lost}, before its first checkpoint, so it starts again from step 0")
         training = Training(run, resume, start_from)
-        folder.write_config(config)
         console.say(f"run folder: {folder.path}")
         with run.summarised():
             if training.finished:
                 console.say(f"this run is already at step {training.step}; raise run.steps, or choose another run.dir")
                 return
+            folder.write_config(config)
             if origin := resume or start_from:
                 console.say(f"{'resuming' if resume else 'starting'} from {origin.path}")
             _on_mesh(run, found, address, lambda mesh: training.train(mesh, mesh.learner))

@@ -6,7 +6,7 @@ model:
   max_context: null          # tokens; null is the model's own limit
   stop_tokens: null          # tokens that end a reply; null is the model's own
   chat_template_kwargs: {}   # handed to the chat template
-  processor_kwargs: {}       # handed to a vision model's processor, such as {max_pixels: 1003520}
+  processor_kwargs: {}       # handed to a vision model's processor, such as {size: {longest_edge: 512}}
   freeze_vision: false       # train a vision model's language part alone
   lora_rank: 0               # only 0, full fine-tuning, is supported
 
@@ -75,7 +75,7 @@ eval:
 
 faults:
   retries: 2                 # further attempts at a faulty episode before it is dropped
-  patience: 300              # seconds to wait in an outage before the run stops
+  patience: 300              # seconds to go on trying in an outage; an episode under way may finish
   sample_timeout: 600        # seconds for one reply, queueing and a replica's restart included
   learner_timeout: 3600      # seconds for one update
 

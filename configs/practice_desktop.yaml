@@ -22,5 +22,5 @@ tasks:
     max_tokens: 1
 rollout: {n: 4, groups: 6}
 optim: {lr: 1.0e-5}
-eval: {every: 10}
-run: {steps: 20, save_every: 0, keep: 1}
+eval: {every: 2}
+run: {steps: 6, save_every: 0, keep: 1}

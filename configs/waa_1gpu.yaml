@@ -6,7 +6,8 @@
 # or give them in a VAGEN file whose data_source is waa: tasks=train_waa.yaml
 #
 # Float32 weights, gradients and AdamW's moments take 16 bytes a trained parameter, about 50 GB here, so this needs an
-# 80 GB card. On 24 GB, choose a smaller model: model.path=HuggingFaceTB/SmolVLM-500M-Instruct
+# 80 GB card. On 24 GB, choose a smaller model:
+#   model.path=HuggingFaceTB/SmolVLM-500M-Instruct model.max_context=8192
 model:
   path: Qwen/Qwen2.5-VL-3B-Instruct
   max_context: 16384

@@ -92,7 +92,7 @@ def export(
     console, folder = console_for(resolved), run_dir(resolved)
     found = find_checkpoint(folder, console.warn, checkpoint)
     target = durable(out) if out else folder / "export" / found.path.name
-    export_model(found, target, dtype)
+    export_model(found, target, dtype, resolved.model.processor_kwargs)
     console.say(f"exported step {found.step} to {target}")
 
 

@@ -2,7 +2,9 @@
 
 import shutil
 import uuid
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from rollmesh.errors import InputError
 from rollmesh.models import VISION_MODELS, load_pretrained, locate_model
@@ -10,7 +12,9 @@ from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.weights import from_chunk
 
 
-def export_model(checkpoint: Checkpoint, out: Path, dtype: str = "float32") -> None:
+def export_model(
+    checkpoint: Checkpoint, out: Path, dtype: str = "float32", processor_kwargs: Mapping[str, Any] | None = None
+) -> None:
     """Every weight comes from the checkpoint; the architecture and the tokenizer, from the run's `model.path`."""
     base_model = checkpoint.model
     if base_model is None:
@@ -38,8 +42,10 @@ def export_model(checkpoint: Checkpoint, out: Path, dtype: str = "float32") -> N
         if missing:
             raise InputError(f"{checkpoint.path} is of another model than {base_model}: it lacks {min(missing)}")
         model.save_pretrained(partial)
-        reader = AutoProcessor if model.config.model_type in VISION_MODELS else AutoTokenizer
-        reader.from_pretrained(folder).save_pretrained(partial)
+        if (defaults := VISION_MODELS.get(model.config.model_type)) is None:
+            AutoTokenizer.from_pretrained(folder).save_pretrained(partial)
+        else:  # so that the model goes on seeing pictures as it did in training
+            AutoProcessor.from_pretrained(folder, **{**defaults, **(processor_kwargs or {})}).save_pretrained(partial)
         partial.replace(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -40,7 +40,6 @@ class Training:
         self._learner: Learner | None = None
         self._savable = False  # whether the learner is known to hold exactly the state after `step`
         self.folder.rewind(self.step)
-        self._prune()
 
     @property
     def finished(self) -> bool:
@@ -49,6 +48,7 @@ class Training:
     async def train(self, batches: Batches, learner: Learner | None) -> None:
         """Without a learner this is a dry run."""
         self._learner = learner
+        self._prune()  # what a kill left undone
         await self.run.stopper.unless_asked(self._restore())
         try:
             await self._evaluate_and_save(batches)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config.explain import nearest
 from rollmesh.config.schema import ModelConfig
 from rollmesh.errors import InputError, describe
 
@@ -74,6 +75,10 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
             f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model or one of "
             f"the vision models {', '.join(VISION_MODELS)}"
         )
+    known = processor.image_processor.valid_kwargs.__annotations__ if processor else {}
+    if unknown := config.processor_kwargs.keys() - known:
+        hint = nearest(min(unknown), known) if processor else f"; {config.path} takes no images"
+        raise InputError(f"unknown key model.processor_kwargs.{min(unknown)}{hint}")
     if processor and processor.chat_template:
         tokenizer.chat_template = processor.chat_template
     if not tokenizer.chat_template:

@@ -2,9 +2,10 @@ import json
 
 import pytest
 
+from rollmesh.cluster import launch
 from rollmesh.config import load_config
 from rollmesh.errors import Disagreement, Interrupted, RunError
-from rollmesh.store.folder import find_checkpoint
+from rollmesh.store.folder import RunFolder, find_checkpoint
 from tests.support.learning import distance, tensors
 from tests.support.local import LocalMesh, tiny_run, withhold
 
@@ -163,3 +164,22 @@ async def test_a_new_run_starts_from_anothers_weights_with_a_fresh_optimizer(mes
     before, after = state(first), state(second)
     assert all(after[name].equal(value) for name, value in before.items() if "/" not in name)
     assert (before["model.norm.weight/step"], after["model.norm.weight/step"]) == (2, 1)
+
+
+async def test_a_command_with_nothing_to_do_removes_no_checkpoint(mesh_of, tiny, tmp_path):
+    await (mesh := mesh_of("run.keep=9", "run.save_every=1", "eval.every=0")).train()
+    stored = (mesh.run.folder.path / "config.yaml").read_text()
+    launch.train(load_config([], [*tiny_run(tiny, tmp_path), "run.steps=2", "eval.every=0"]), mesh.run.console)
+    assert "already at step 4" in mesh.output.getvalue()
+    assert (mesh.run.folder.checkpoints.steps(), (mesh.run.folder.path / "config.yaml").read_text()) == (
+        [1, 2, 3, 4],
+        stored,
+    )
+
+
+def test_the_lone_survivor_of_an_outage_is_not_the_best(tmp_path):
+    folder = RunFolder(tmp_path)
+    for step, rate, episodes in ((10, 0.9, 64), (20, 1.0, 1)):
+        figures = {"success_rate": rate, "reward_mean": rate, "episodes": episodes, "dropped": 64 - episodes}
+        folder.record(step, {f"eval/desk/{name}": value for name, value in figures.items()})
+    assert folder.best_step([10, 20]) == 10

@@ -6,6 +6,7 @@ import inspect
 import json
 import logging
 import math
+import socket
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -110,14 +111,23 @@ class GuardedEnv:
                 raise
             if time.monotonic() - started < limit:
                 log.exception("%s failed", self._label(phase))
-                # A refused or timed-out connection is the infrastructure's doing, whatever the agent said.
-                kind = EnvFault if isinstance(error, EnvFault | ConnectionError | TimeoutError) else EnvCrash
+                kind = EnvFault if _infrastructure(error) else EnvCrash
                 raise kind(f"{self._label(phase)}: {describe(error)}") from None
         else:
             if time.monotonic() - started < limit:  # a call that blocks cannot be cancelled, only found late
                 self.answered = answered
                 return result
         raise EnvTimeout(f"{self._label(phase)} gave no answer within {limit:g} s")
+
+
+def _infrastructure(error: BaseException | None, depth: int = 10) -> bool:
+    """A failed connection is no doing of the agent's. HTTP clients wrap it in errors of their own."""
+    if error is None or not depth:
+        return False
+    names = {kind.__name__ for kind in type(error).__mro__}  # httpx's and requests', without importing either
+    if isinstance(error, EnvFault | TimeoutError | socket.gaierror) or names & {"ConnectionError", "TransportError"}:
+        return True
+    return _infrastructure(error.__cause__ or error.__context__, depth - 1)
 
 
 async def _awaited(value: Any) -> Any:

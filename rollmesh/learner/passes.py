@@ -3,15 +3,19 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from rollmesh.learner.attention import tree_logits
 from rollmesh.learner.tree import Tree, deal, pack
 from rollmesh.learner.vision import Vision
 from rollmesh.types import Sample
+
+SLICE = 256
 
 
 @dataclass
@@ -19,7 +23,7 @@ class Pass:
     """A tree, and the loss terms that hang on it.
 
     A slot is a node at a temperature: one distribution, however many calls sampled from it. A term is one sampled
-    token of one call.
+    token of one call; terms are in the order of their slots.
     """
 
     tree: Tree
@@ -35,12 +39,25 @@ class Pass:
         self, model: Any, vision: Vision | None, dtype: torch.dtype, entropy_grad: bool
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each term's log-prob, and the entropy of the distribution that it was drawn from."""
-        logits = tree_logits(model, self.tree, self.slot_nodes, dtype, vision).float()
-        logprobs = (logits / self.slot_temperatures[:, None]).log_softmax(-1)
-        with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
-            finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf
-            entropy = -torch.linalg.vecdot(finite.exp(), finite)
-        return logprobs[self.term_slots, self.term_tokens], entropy[self.term_slots]
+        logits = tree_logits(model, self.tree, self.slot_nodes, dtype, vision)
+        # Scoring takes several float32 copies of the logits. A slice at a time, and again in the backward pass.
+        run = partial(checkpoint, _score, use_reentrant=False) if len(logits) > SLICE else _score
+        parts = []
+        for number, block in enumerate(logits.split(SLICE)):
+            own, temperatures = self.term_slots // SLICE == number, self.slot_temperatures.split(SLICE)[number]
+            parts.append(run(block, temperatures, self.term_slots[own] % SLICE, self.term_tokens[own], entropy_grad))
+        logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
+        return logprobs, entropy
+
+
+def _score(
+    logits: torch.Tensor, temperatures: torch.Tensor, slots: torch.Tensor, tokens: torch.Tensor, entropy_grad: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
+    with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
+        finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf
+        entropy = -torch.linalg.vecdot(finite.exp(), finite)
+    return logprobs[slots, tokens], entropy[slots]
 
 
 def split_minibatches(samples: Sequence[Sample], count: int, seed: int) -> list[list[Sample]]:
@@ -77,7 +94,7 @@ def _pass(tree: Tree, samples: Sequence[Sample], device: torch.device) -> Pass:
         nodes = path[len(sample.context) - 1 :].tolist()
         for node, token, logprob in zip(nodes, sample.sampled, sample.logprobs, strict=True):
             terms.append((slots.setdefault((node, sample.temperature), len(slots)), token, sample.advantage, logprob))
-    columns = [*zip(*slots, strict=True), *zip(*terms, strict=True)]
+    columns = [*zip(*slots, strict=True), *zip(*sorted(terms), strict=True)]
     types = torch.long, torch.float32, torch.long, torch.long, torch.float32, torch.float32
     return Pass(tree, *(torch.tensor(c, dtype=t, device=device) for c, t in zip(columns, types, strict=True)))
 

@@ -4,6 +4,7 @@ import fcntl
 import itertools
 import os
 import re
+import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -39,11 +40,17 @@ class RunFolder:
         self.rows = read_lines(self.path / "metrics.jsonl")
 
     def best_step(self, among: Sequence[int]) -> int | None:
-        """The step with the highest mean evaluation success, then reward. Of equals, the first."""
+        """The step with the highest mean evaluation success, then reward. Of equals, the first.
+
+        Here a dropped episode counts as no success, or one lucky survivor of an outage would displace the real best.
+        """
 
         def score(row: dict[str, Any]) -> list[float]:
-            columns = ([v for k, v in row.items() if re.fullmatch(f"eval/.+/{m}", k)] for m in _SCORES)
-            return [sum(values) / len(values) for values in columns if values]
+            tasks = [key.removesuffix("/success_rate") for key in row if re.fullmatch("eval/.+/success_rate", key)]
+            played = sum(value for key, value in row.items() if re.fullmatch("eval/.+/episodes", key))
+            lost = sum(value for key, value in row.items() if re.fullmatch("eval/.+/dropped", key))
+            means = [statistics.fmean(row.get(f"{task}/{name}", 0) for task in tasks) for name in _SCORES if tasks]
+            return [means[0] * played / (played + lost), means[1]] if means and lost else means
 
         rows = [row for row in self.rows if row["step"] in among and score(row)]
         return max(rows, key=score)["step"] if rows else None

@@ -3,7 +3,7 @@ from collections import Counter
 import pytest
 
 from rollmesh.desktop import tasks
-from rollmesh.desktop.apps import COLOURS, Colours
+from rollmesh.desktop.apps import COLOURS, Colours, Sign
 from rollmesh.desktop.widgets import paint, widget_at
 
 
@@ -84,3 +84,12 @@ def test_the_editor_takes_keys_as_pyautogui_sends_them(desktop):
     printable = "".join(map(chr, range(32, 127))) + "\n\t"
     desktop.act(f"pyautogui.hotkey('ctrl', 'a'); pyautogui.write({printable + 'xé'!r}); pyautogui.press('backspace')")
     assert printable in desktop.widgets()
+
+
+def test_signs_all_differ_and_only_the_picture_shows_the_room():
+    signs = [Sign(n) for n in range(504)]
+    assert len({tuple(sign.numbers.values()) for sign in signs}) == 504
+    assert paint(signs[0], (128, 128)) != paint(signs[1], (128, 128)) and not signs[0].widgets()
+    for key in (signs[7].numbers["Room"], "x"):
+        signs[7].write(key)
+    assert signs[7].result == tasks.find("read-sign-7")["evaluator"]["expected"]["rules"]["expected"]

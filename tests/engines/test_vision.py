@@ -9,6 +9,7 @@ import transformers
 
 from rollmesh.config import load_config
 from rollmesh.export import export_model
+from rollmesh.processor import decoded
 from rollmesh.store.folder import find_checkpoint
 from rollmesh.types import Completion, Request
 from rollmesh.weights import to_chunks
@@ -88,5 +89,7 @@ def test_gigpo_trains_from_pictures_that_are_stored_once(seeing, tmp_path):
     assert sorted(path.stem for path in (tmp_path / "run/images").iterdir()) == sorted(shown)
 
     export_model(find_checkpoint(tmp_path / "run", print), tmp_path / "out")
-    assert transformers.AutoProcessor.from_pretrained(tmp_path / "out").image_token_id == IMAGE
+    exported = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
+    ids = exported(text=[exported.image_token], images=[decoded(picture(0))])["input_ids"][0]
+    assert len(ids) == mesh.renderer.length((IMAGE,), [picture(0)])
     assert not load_model(tmp_path / "out").lm_head.weight.equal(load_model(seeing).lm_head.weight)

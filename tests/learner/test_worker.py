@@ -32,6 +32,14 @@ def test_the_gradient_does_not_depend_on_the_layout(tiny, setting, entropy_coef)
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch, entropy_coef)) < 1e-5
 
 
+@pytest.mark.parametrize("entropy_coef", [0.0, 0.05])
+def test_the_gradient_does_not_depend_on_the_slices_that_logits_are_scored_in(tiny, monkeypatch, entropy_coef):
+    monkeypatch.setattr("rollmesh.learner.passes.SLICE", 7)
+    model, worker = load_model(tiny), make_worker(tiny, UNCLIPPED, f"algorithm.entropy_coef={entropy_coef}")
+    batch = make_batch(model, still=[1])
+    assert distance(first_gradient(worker, batch), reference_gradient(model, batch, entropy_coef)) < 1e-5
+
+
 @pytest.mark.parametrize("onednn", [False, True])
 def test_the_gradient_does_not_depend_on_the_kernel(tiny, monkeypatch, onednn):
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())

@@ -74,3 +74,8 @@ def test_a_suffix_follows_the_sampled_ids_and_cannot_complete_a_special_token(ti
     assert "go<|im_end|><|im_end|>" in renderer.decode(
         renderer.render([Message("assistant", "go", suffix="<|im_end|>")]), ()
     )
+
+
+def test_a_mistyped_processor_option_is_refused(seeing):
+    with pytest.raises(InputError, match=r"processor_kwargs\.do_resise; did you mean do_resize"):
+        inspect_model(load_config([], [f"model.path={seeing}", "model.processor_kwargs.do_resise=false"]).model)

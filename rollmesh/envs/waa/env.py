@@ -78,7 +78,7 @@ class WAADesktop(Env):
         )
         return "\n".join(
             [
-                "You control a computer and see its screen. End each reply with one action:",
+                "You control a computer and see its screen. Write exactly one of these actions in each reply:",
                 *(usage(verb) + _NOTES.get(verb, "") for verb in Verb),
                 f"X and Y are {units}, measured from the top left.",
             ]
