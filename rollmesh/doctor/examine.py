@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 
 from rollmesh.config import Config
+from rollmesh.config.schema import Machine
 from rollmesh.doctor import host
 from rollmesh.doctor.child import in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
@@ -84,7 +85,8 @@ class Examination:
         for name, task in self._config.tasks.items():
             try:
                 size_of(name, task)
-                trials += [Trial(name, task, machine, reply, wait) for machine in machines_of(name, task) or [None]]
+                machines: Sequence[Machine | None] = machines_of(name, task)
+                trials += [Trial(name, task, machine, reply, wait) for machine in machines or [None]]
             except InputError as error:
                 remedy = f"Correct tasks.{name}. Its `env` must be installed, or lie in the current folder."
                 self._show(Finding(Verdict.FAILED, f"task {name}", str(error).removeprefix(f"task {name}: "), remedy))

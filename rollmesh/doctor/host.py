@@ -40,7 +40,7 @@ class Size:
 
     @classmethod
     def of(cls, folder: str, freeze_vision: bool) -> "Size":
-        counts = {}
+        counts: dict[str, int] = {}
         for path in Path(folder).glob("*.safetensors"):
             with safe_open(path, "numpy") as file:
                 counts |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118

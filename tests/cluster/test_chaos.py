@@ -1,9 +1,14 @@
 """A short, seeded form of benchmarks/chaos.py."""
 
+import asyncio
+import io
+
 import pytest
 
+from rollmesh.config import Task
+from rollmesh.play import Player, play
 from tests.support.chaos import Chaos
-from tests.support.machine import Work, interleavings
+from tests.support.machine import FakeMachine, Work, interleavings
 
 
 @pytest.mark.slow
@@ -22,6 +27,14 @@ def test_a_frozen_private_cluster_loses_the_machine_to_another(tmp_path):
     with Chaos.started(tmp_path, private=True, seed=1) as chaos:
         chaos.play(["freeze cluster"])
         assert chaos.violations() == []
+
+
+@pytest.mark.parametrize(("names", "count"), [(["vm", "vm"], 0), (["vm", "alias"], 1)])
+async def test_without_a_shared_lock_episodes_do_meet(names, count):
+    with FakeMachine.started(step_seconds=0.1) as machine:
+        tasks = [Task(env="tests.support.machine:Driven", config={"port": machine.port}, machines=[n]) for n in names]
+        await asyncio.gather(*(play("desk", one, 0, Player(io.StringIO("go"), io.StringIO(), False)) for one in tasks))
+    assert (len(machine.scored()), interleavings(machine.log)) == (2, count)
 
 
 @pytest.mark.parametrize(

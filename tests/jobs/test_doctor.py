@@ -8,6 +8,7 @@ import pytest
 from rollmesh.config.schema import Machine
 from rollmesh.envs.hostlock import HostLock
 from tests.support.commands import DRY, ROOT
+from tests.support.desktop import practice_desktop
 from tests.support.terminal import rollmesh
 
 
@@ -99,6 +100,15 @@ async def test_a_busy_or_resting_machine_is_shown_and_skipped_and_a_rested_one_i
         "skip  task desk on machine resting: episodes",
         "FAIL  task desk on machine unfit: probe: ",
     )
+
+
+@pytest.mark.slow
+def test_the_practice_desktop_passes(doctor):
+    with practice_desktop() as desktop:
+        task = {"env": "waa", "config": {**desktop.urls, "task_id": "read-sign-3"}}
+        status, out, _ = doctor(*DRY, f"tasks.desk={json.dumps(task)}", "--reply=CLICK(x=0.5, y=0.5)")
+    assert status == 0 and "invalid" not in out and "idle episode: scored 0" in out
+    assert has(out, "ok    task desk: desktop server", "ok    task desk: evaluate server")
 
 
 @pytest.mark.parametrize("argument", ["--wait=-1", "--wait=nan", "rolout.n=2"])

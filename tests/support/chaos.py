@@ -137,6 +137,8 @@ class Chaos:
         sprung()
         if harm == "run":
             assert command.status() == 0 and "skip" not in command.output, command.output
+            if visitor == "doctor" and self._cluster:
+                assert "in the cluster" in command.output, command.output  # its holder, its queue or both
 
     def _find(self, part, job):
         driver = self._commands[job].process.pid
