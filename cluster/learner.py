@@ -93,6 +93,7 @@ class TrainLearner:
             if not asking.done():
                 error = self._fitting.exception()
                 cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+                cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
                 raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
             replies = asking.result()
         finally:

@@ -1,6 +1,7 @@
 """What the mesh needs to know about a model, found once so that most processes never load it."""
 
 import json
+import logging
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -61,6 +62,9 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     folder = locate_model(config.path)
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+    library = logging.getLogger("transformers")
+    level = library.level
+    library.setLevel(logging.ERROR)  # no log file is open yet, and the workers give the same warnings again
     try:
         architecture = AutoConfig.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -70,6 +74,8 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         generation = GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()
     except Exception as error:
         raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
+    finally:
+        library.setLevel(level)
     if not processor and type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         raise InputError(
             f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model or one of "

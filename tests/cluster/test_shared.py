@@ -129,7 +129,7 @@ def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp
         (worker,) = titled(cluster.processes(), "RayTrainWorker")
         worker.send_signal(signal.SIGKILL)
         assert command.status() == 1
-        assert "a Learner worker died" in command.output and "Traceback" not in command.output
+        assert "a Learner worker died: ActorDiedError" in command.output and "Traceback" not in command.output
     assert not running([worker])
     assert summary_of(tmp_path / "run").items() >= {"status": "failed", "dropped": 0}.items()
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")) < 1e-4
