@@ -107,9 +107,9 @@ class Chaos:
         return Counter(visit.owner for visit in self.machine.scored(since)[:CALM_EPISODES])
 
     def violations(self):
+        shares = self.calm()
         found = [f"{count} interleaved episode(s)"] if (count := interleavings(self.machine.log)) else []
         found += [f"{one.outage:.1f} s idle after {one.faults}" for one in self.rounds if one.outage > one.bound]
-        shares = self.calm()
         return found + [f"job {job} starves: {shares}" for job in JOBS if shares[job] < CALM_EPISODES / 3]
 
     def _strike(self, fault, job, aimed):
