@@ -128,5 +128,5 @@ async def test_play_waits_for_the_machine_probes_it_if_dirty_and_frees_it(projec
 
 @pytest.mark.slow
 async def test_a_fault_leaves_the_machine_marked(project):
-    assert rollmesh(project, *ECHO, "tasks.echo.machines=[vm-a]", stdin=b"nan\n")[0] == 1
+    assert rollmesh(project, *ECHO, "tasks.echo.machines=[{name: vm-a, settle: 0}]", stdin=b"nan\n")[0] == 1
     assert await HostLock(Machine(name="vm-a", settle=0)).acquire("next", 1) is True
