@@ -27,3 +27,6 @@ class Collector:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         return await self._collection.collect(specs, version)
+
+    async def ping(self) -> None:
+        """Answers unless this process is frozen."""

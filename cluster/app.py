@@ -17,7 +17,7 @@ from rollmesh.cluster.plan import CPU_RESERVATION
 from rollmesh.config import Config
 from rollmesh.config.schema import Machine
 from rollmesh.models import ModelInfo
-from rollmesh.serve.common import DEPLOYMENT_OPTIONS
+from rollmesh.serve.common import ACTOR_OPTIONS, DEPLOYMENT_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxy
 from rollmesh.serve.policy import Policy, Site
 
@@ -41,12 +41,13 @@ class App:
         """Blocks until every replica has its resources. Returns handles to the EnvProxy and to each replica."""
         # Serve stores a deployment's arguments, and only the scripted engine needs the tokenizer's megabytes.
         model = self.model if self.config.dry_run else replace(self.model, tokenizer="")
-        policies = []
+        policies, timeout = [], self.config.faults.sample_timeout
         for site in sites:
             options = {**(on_node(site.node) if site.node else {}), "num_cpus": CPU_RESERVATION, "num_gpus": site.gpus}
+            options |= ACTOR_OPTIONS
             policy = serve.deployment(Policy, name=site.name, ray_actor_options=options, **DEPLOYMENT_OPTIONS)
-            policies.append(policy.bind(self.config.engine, model, site, self.weights, self.logs))
-        proxy = serve.deployment(EnvProxy, ray_actor_options=on_node(self.node), **DEPLOYMENT_OPTIONS)
+            policies.append(policy.bind(self.config.engine, model, site, self.weights, self.logs, timeout))
+        proxy = serve.deployment(EnvProxy, ray_actor_options=on_node(self.node) | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
         ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, policies)
         _start_serve()
         handle = serve.run(ingress, name=self.name, route_prefix=None)

@@ -20,6 +20,7 @@ from rollmesh.errors import RunError
 from rollmesh.loop import Learner
 from rollmesh.preflight import Findings
 from rollmesh.run import Run
+from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, Site
 from rollmesh.stopping import in_thread
@@ -44,7 +45,9 @@ class Mesh:
 
         here = on_node(this_node())
         self.weights = StoredWeights(_start(WeightStore, here))
-        self._collector = _start(Collector, here, config.tasks, found.model, config.faults.retries, self._logs)
+        self._collector = _start(
+            Collector, here | ACTOR_OPTIONS, config.tasks, found.model, config.faults.retries, self._logs
+        )
         self._app = App(
             self.name, config, found.model, found.machines, self.weights, share_home(), this_node(), self._logs
         )
@@ -87,11 +90,15 @@ class Mesh:
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         await self._hand_gpus(to_learner=False)
         collecting = self._collector.collect.remote(specs, version)
+        groups = asyncio.create_task(reply_of("Collector", collecting))
         try:
-            return await reply_of("Collector", collecting)  # bounded by the deadlines of the calls that it makes
-        except asyncio.CancelledError:
-            ray.cancel(collecting, recursive=False)
-            raise
+            # A batch is bounded by the deadlines of its calls, for as long as the Collector is there to keep them.
+            while not (await asyncio.wait([groups], timeout=5))[0]:
+                await reply_of("Collector", self._collector.ping.remote(), max(15, self._config.faults.patience))
+            return groups.result()
+        finally:
+            if groups.cancel():
+                ray.cancel(collecting, recursive=False)
 
     async def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
         return await (await self._learner_on_gpus()).update(samples, lr, seed)

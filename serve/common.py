@@ -17,6 +17,23 @@ DEPLOYMENT_OPTIONS: dict[str, Any] = {
     "logging_config": {"enable_access_log": False},
 }
 
+# All code on these paths is asynchronous, so Serve's hops between threads would only add to every call.
+_ONE_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+ACTOR_OPTIONS: dict[str, Any] = {"runtime_env": {"env_vars": _ONE_LOOP}}
+"""For the replicas, and for the actor that calls them."""
+
+
+class Batched:
+    """A deployment that answers a relay."""
+
+    def handle(self, calls: list[Any]) -> AsyncIterator[Answers]:
+        raise NotImplementedError
+
+    async def handle_one(self, call: Any) -> Answers:
+        """For a call that travels alone: a plain reply costs far less than a stream."""
+        (answers,) = [answers async for answers in self.handle([call])]
+        return answers
+
 
 def keep_replica_on_loopback() -> None:
     """Serve opens a gRPC port on all interfaces in each replica, just after its constructor, with no option for it.
@@ -28,11 +45,12 @@ def keep_replica_on_loopback() -> None:
         replica.add_port_to_grpc_server = lambda server, _address: add_port(server, "127.0.0.1:0")
 
 
-def streaming(handle: Any, alone: Any = None) -> Callable[[list[Any]], AsyncIterator[Answers]]:
-    """A relay's way to a deployment's `handle` method; and to the method `alone`, if any, for a single call."""
+def streaming(handle: Any) -> Callable[[list[Any]], AsyncIterator[Answers]]:
+    """A relay's way to a `Batched` deployment."""
+    alone = handle.options(method_name="handle_one")
     stream = handle.options(method_name="handle", stream=True).remote
 
     async def reply(call: Any) -> AsyncIterator[Answers]:
         yield await alone.remote(call)
 
-    return lambda calls: reply(calls[0]) if alone is not None and len(calls) == 1 else stream(calls)
+    return lambda calls: reply(calls[0]) if len(calls) == 1 else stream(calls)

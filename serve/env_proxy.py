@@ -19,7 +19,7 @@ from rollmesh.envs.guard import time_limit
 from rollmesh.envs.hostlock import BEATS
 from rollmesh.errors import EnvFault, Fault, SessionLost
 from rollmesh.relay import Answers, Relay, answer
-from rollmesh.serve.common import keep_replica_on_loopback, streaming
+from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
 from rollmesh.serve.machines import Machines
 from rollmesh.types import Opening, Outcome
@@ -42,7 +42,7 @@ class _Open:
     missed: int = 0
 
 
-class EnvProxy:
+class EnvProxy(Batched):
     """The app's ingress. It is handed the Policy deployments only so that Serve makes them part of the same app."""
 
     def __init__(
@@ -71,11 +71,6 @@ class EnvProxy:
         """
         async for answers in answer(calls, lambda call: self._dispatch(*call)):
             yield answers
-
-    async def handle_one(self, call: tuple[Any, ...]) -> Answers:
-        """For a call that travels alone: a plain reply costs far less than a stream."""
-        (answers,) = [answers async for answers in self.handle([call])]
-        return answers
 
     async def shut_down(self) -> None:
         """Close every environment and return every lease."""
@@ -205,10 +200,7 @@ class EnvProxyClient:
 
     @cached_property
     def _relay(self) -> Relay:
-        return Relay(
-            streaming(self._handle, alone=self._handle.handle_one),
-            lambda error: Fault(f"the EnvProxy failed: {brief(error)}"),
-        )
+        return Relay(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
 
 
 class RemoteSession:

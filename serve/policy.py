@@ -15,7 +15,7 @@ from rollmesh.engines.runner import EngineRunner
 from rollmesh.errors import Fault
 from rollmesh.models import ModelInfo
 from rollmesh.relay import Answers, Relay, answer
-from rollmesh.serve.common import keep_replica_on_loopback, streaming
+from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.types import Completion, Request
 
 
@@ -30,10 +30,13 @@ class Site:
     devices: tuple[str, ...] = ()
 
 
-class Policy:
+class Policy(Batched):
     """The engine loads in the background, so that a failure to load reaches the driver as a plain error."""
 
-    def __init__(self, config: EngineConfig, model: ModelInfo, site: Site, weights: StoredWeights, logs: str) -> None:
+    def __init__(
+        self, config: EngineConfig, model: ModelInfo, site: Site, weights: StoredWeights, logs: str, timeout: float
+    ) -> None:
+        self._timeout = timeout
         keep_replica_on_loopback()
         log_to(logs, site.name.lower())
         os.environ["OMP_NUM_THREADS"] = str(site.threads)  # both are read when torch is imported, which is later
@@ -53,7 +56,9 @@ class Policy:
         await self._runner.sleep()
 
     async def check_health(self) -> None:
-        """Serve replaces a replica whose engine has failed. The new one pulls the weights at its first request."""
+        """Serve replaces a replica whose engine has failed or hangs. The new one pulls the weights when it is asked."""
+        if self._runner.busy_for() > self._timeout:
+            raise Fault(f"the engine has made no progress for {self._timeout:g} s")
         if isinstance(self._runner.failure, Fault):
             raise self._runner.failure
 

@@ -5,6 +5,7 @@ import itertools
 import logging
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -51,6 +52,7 @@ class EngineRunner:
         self._flying: dict[str, _Job] = {}
         self._keys = map(str, itertools.count())
         self._asleep = False
+        self._busy_since: float | None = None
         self._created = threading.Event()
         threading.Thread(target=self._run, args=(create,), name="engine", daemon=True).start()
 
@@ -67,6 +69,11 @@ class EngineRunner:
     async def sleep(self) -> None:
         """Finish what is in flight, then free the GPU. The next request wakes the engine."""
         await self._submit(None)
+
+    def busy_for(self) -> float:
+        """Seconds that the engine has spent on its present step or load."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def stop(self) -> None:
         self._inbox.put(None)
@@ -96,12 +103,14 @@ class EngineRunner:
                 if (jobs := self._inbox.get()) is None:
                     return
                 waiting += jobs
+            self._busy_since = time.monotonic()
             try:
                 if not self.failure:
                     self._advance(waiting)
             except Exception as error:
                 log.exception("the engine failed")
                 self.failure = Fault(f"the Policy's engine failed: {describe(error)}")
+            self._busy_since = None
             if self.failure:
                 for job in (*waiting, *self._flying.values()):
                     job.resolve(self.failure)

@@ -11,7 +11,7 @@ from tests.support import plugins
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
 from tests.support.engines import needs_vllm
 from tests.support.local import tiny_run
-from tests.support.processes import running, titled, wait_for
+from tests.support.processes import end_family, running, titled, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -133,6 +133,18 @@ def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp
     assert not running([worker])
     assert summary_of(tmp_path / "run").items() >= {"status": "failed", "dropped": 0}.items()
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")) < 1e-4
+
+
+def test_a_frozen_collector_does_not_hang_the_run(cluster, tmp_path):
+    with cluster.train(*DRY, "run.steps=100000", "faults.patience=0", f"run.dir={tmp_path}/run") as command:
+        command.wait_to_say("step      1/")
+        (collector,) = titled(cluster.processes(), "Collector")
+        collector.suspend()
+        try:
+            assert command.status() == 1
+        finally:
+            end_family(collector.pid)
+        assert "the Collector gave no answer within 15 s" in command.output
 
 
 def test_a_plan_that_can_never_be_scheduled_fails_at_once(cluster, tmp_path):
