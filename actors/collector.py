@@ -10,7 +10,7 @@ from rollmesh.models import ModelInfo
 from rollmesh.rollout.chat import Sampler
 from rollmesh.rollout.collect import Collection, Sessions
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Group, GroupSpec
+from rollmesh.types import Completion, Group, GroupSpec, Request
 
 
 @ray.remote
@@ -27,6 +27,9 @@ class Collector:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         return await self._collection.collect(specs, version)
+
+    async def probe(self, request: Request, replicas: int) -> list[Completion]:
+        return await self._collection.probe(request, replicas)
 
     async def ping(self) -> None:
         """Answers unless this process is frozen."""

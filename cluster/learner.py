@@ -20,7 +20,7 @@ from rollmesh.config import Config
 from rollmesh.errors import RunError
 from rollmesh.models import ModelInfo
 from rollmesh.stopping import in_thread
-from rollmesh.types import Metrics, Sample
+from rollmesh.types import Metrics, Reading, Sample
 from rollmesh.weights import Chunk
 
 
@@ -63,8 +63,11 @@ class TrainLearner:
     async def started(self) -> list[Started]:
         return await self._ask()
 
-    async def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
-        return (await self._ask("update", ray.put(samples), lr, seed))[0]
+    async def read(self, samples: Sequence[Sample]) -> list[Reading]:
+        return (await self._ask("read", ray.put(samples)))[0]
+
+    async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
+        return (await self._ask("update", ray.put(samples), lr, seed, critic_only))[0]
 
     async def publish(self, version: int) -> None:
         await self._ask("publish", self._weights, version)

@@ -24,7 +24,7 @@ from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, Site
 from rollmesh.stopping import in_thread
-from rollmesh.types import Group, GroupSpec, Metrics, Sample
+from rollmesh.types import Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
 from rollmesh.weights import Chunk
 
 if TYPE_CHECKING:
@@ -100,8 +100,16 @@ class Mesh:
             if groups.cancel():
                 ray.cancel(collecting, recursive=False)
 
-    async def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
-        return await (await self._learner_on_gpus()).update(samples, lr, seed)
+    async def probe(self, request: Request) -> list[Completion]:
+        faults = self._config.faults
+        asking = self._collector.probe.remote(request, len(self._policies))
+        return await reply_of("Collector", asking, (faults.sample_timeout + 10) * (1 + faults.retries))
+
+    async def read(self, samples: Sequence[Sample]) -> list[Reading]:
+        return await (await self._learner_on_gpus()).read(samples)
+
+    async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
+        return await (await self._learner_on_gpus()).update(samples, lr, seed, critic_only)
 
     async def publish(self, version: int) -> None:
         await (await self._learner_on_gpus()).publish(version)

@@ -93,6 +93,11 @@ def make_plan(config: Config, nodes: Sequence[Node], training: bool) -> Plan:
     fits_apart = replicas * width + workers <= gpus
     if not workers or (fits_apart and asked != "colocated"):
         return Plan("apart", workers, replicas, width, cores)
+    if config.rollout.max_staleness:
+        raise InputError(
+            f"rollout.max_staleness above 0 samples during the update, so the Policy's {sampling} and the Learner's "
+            f"{workers} must lie apart, but {have}"
+        )
     if asked != "apart" and replicas * width <= workers <= gpus:
         return Plan("colocated", workers, replicas, width, cores)
     raise InputError(

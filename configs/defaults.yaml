@@ -8,7 +8,10 @@ model:
   chat_template_kwargs: {}   # handed to the chat template
   processor_kwargs: {}       # handed to a vision model's processor, such as {size: {longest_edge: 512}}
   freeze_vision: false       # train a vision model's language part alone
-  lora_rank: 0               # only 0, full fine-tuning, is supported
+  lora_rank: 0               # 0 trains every weight; above that, LoRA adapters alone, which want about 10x the lr
+  lora_alpha: null           # null is twice the rank
+  lora_targets: null         # names of linear layers, such as [q_proj, v_proj]; null is all in the decoder's blocks
+  quantization: none         # none | nf4: 4-bit base weights beneath LoRA, through bitsandbytes
 
 tasks:                       # name -> task (docs/environments.md), or the path of a file that holds such a mapping
   maze:
@@ -20,14 +23,16 @@ tasks:                       # name -> task (docs/environments.md), or the path 
 
 data:
   train: null                # task names, or {task, groups, n, max_tokens, temperature}; null is each task you define
-  eval: null                 # task names, or {task, max_tokens, temperature}; null is the training tasks
+  eval: null                 # likewise; null is the training tasks
 
 rollout:
   n: 8                       # episodes on each item, compared with each other
   groups: 4                  # items a step, for each task
   max_tokens: 32             # for each reply, unless the task sets its own
   temperature: 1.0           # from 0.01 to 2
-  max_staleness: 0           # only 0, synchronous training, is supported
+  max_staleness: 0           # updates by which a batch's weights may lag; above 0, sampling runs ahead of training
+  turn_limits: []            # turn limits that take over from each other, such as [8, 12, 15], in place of max_turns
+  turn_limit_every: 80       # steps that each of them lasts
 
 engine:
   name: auto                 # auto | vllm | transformers | scripted; auto is vLLM where a build for the device is installed
@@ -37,17 +42,49 @@ engine:
   cache_gib: 2               # key-value cache of the Transformers engine, and of vLLM on CPUs
   vllm: {}                   # further arguments for vLLM's EngineArgs
   replies: []                # scripted: the reply at turn 1, turn 2, ...; the last repeats
+  attach: null               # the name of a Policy that `rollmesh serve` keeps up, to use in place of a run's own
+  url: null                  # evaluation only: an OpenAI-compatible server, whose model is named by model.path
 
 algorithm:
-  name: grpo                 # grpo | gigpo
+  name: grpo                 # grpo | gigpo | ppo
   scale_by_std: true         # divide a group's centred rewards by their standard deviation
-  gamma: 0.95                # gigpo: the discount in a turn's return
+  gamma: 0.95                # gigpo and ppo: the discount from one turn to the next
+  lam: 0.95                  # ppo: GAE's lambda, from one turn to the next
+  whiten: true               # ppo: give the batch's advantages mean 0 and variance 1
   step_weight: 1.0           # gigpo: the weight of a turn's own term, beside the episode's
   clip_low: 0.2              # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
   clip_high: 0.2
   entropy_coef: 0.0
   epochs: 1                  # passes over each batch
   minibatches: 1             # optimizer steps in each pass
+  minibatch_episodes: null   # or else: the most episodes in an optimizer step
+  loss_mean: token           # token | sequence: whether each sampled token weighs the same, or each episode
+  importance_cap: 5.0        # the largest importance weight of a token that older weights sampled
+  over_cap: mask             # mask | clamp: a token above the cap is left out, or weighs as much as the cap
+
+reward:
+  normalize: auto            # identity | mean | mean_std | asym_clip; auto follows scale_by_std, and is identity for ppo
+  grouping: group            # group | task | batch: the episodes that are normalised together
+  turn_discount: 1.0         # grpo and gigpo: a turn's share of its episode's advantage, for each turn that follows it
+
+filter:                      # groups that are scored but not trained on
+  drop_equal: false          # those whose episodes all scored alike
+  keep: 1.0                  # the share of each task's groups to train on
+  by: std                    # std | std_rev: keep those whose rewards vary most, or least
+
+kl:                          # from model.path as it was loaded
+  coef: 0.0                  # with 0, no reference policy is loaded
+  where: loss                # loss | reward
+  estimator: low_var_kl      # kl | low_var_kl
+
+critic:                      # ppo
+  kind: head                 # head: a value head on the policy | separate: a model and an optimizer of its own
+  path: null                 # separate: its model, with the policy's tokenizer; null is model.path
+  lr: null                   # separate: null is optim.lr
+  head_lr: 1.0e-4            # for the value head itself, which starts from zero
+  coef: 0.5                  # head: the weight of the value loss, beside the policy's
+  clip: null                 # how far a value may move within a step and still lower the loss
+  warmup_steps: 0            # steps in which the critic alone is trained
 
 optim:                       # AdamW
   lr: 2.0e-5
@@ -60,7 +97,10 @@ optim:                       # AdamW
   min_lr_ratio: 0.0          # where the decay ends, as a share of lr
 
 learner:
-  backend: fsdp
+  backend: fsdp              # fsdp | deepspeed
+  zero_stage: 2              # deepspeed: 2 | 3
+  offload_optimizer: false   # keep Adam's moments in host memory
+  offload_parameters: false  # keep the weights there too
   workers: 1
   packing: auto              # tree | flat | auto; auto is tree where the start-up check finds it exact
   token_budget: null         # tokens in a forward pass; null is 8192 on GPUs and 768 on CPUs. Lower it to save memory
@@ -71,7 +111,11 @@ learner:
 
 eval:
   every: 10                  # steps; also before the first and after the last. 0 turns evaluation off
-  episodes: 64               # for each task, greedy; at most one for each held-out row
+  at_start: true             # false leaves out the evaluation before the first step
+  episodes: 64               # items for each task; at most its held-out rows
+  n: 1                       # episodes on each item, for pass@k
+  temperature: 0.0           # 0 is greedy
+  rows: held_out             # held_out | train | all; `rollmesh eval` alone may take the last two
 
 faults:
   retries: 2                 # further attempts at a faulty episode before it is dropped
@@ -86,6 +130,7 @@ cluster:
 run:
   dir: null                  # null is runs/<tasks>-seed<seed>
   steps: 12
+  epochs: null               # passes over the training rows, in place of steps; given both, the run ends at the first
   seed: 0
   save_every: 10             # steps; the last step and a new best are saved too. 0 saves only those
   keep: 2                    # recent checkpoints to keep

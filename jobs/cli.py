@@ -7,7 +7,6 @@ import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
-from enum import StrEnum
 from typing import Annotated, NoReturn
 
 import typer
@@ -16,6 +15,8 @@ from rollmesh.errors import Fault, InputError, RunError, describe
 from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve
 from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
+from rollmesh.jobs.evaluate import evaluate
+from rollmesh.jobs.export import export
 
 app = typer.Typer(
     help="Train agents by multi-turn reinforcement learning.",
@@ -25,13 +26,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Which = Annotated[str, typer.Option("--checkpoint", help="Which of the run's checkpoints: last, best or a step.")]
-
-
-class Dtype(StrEnum):
-    FLOAT32 = "float32"
-    BFLOAT16 = "bfloat16"
-
 
 @app.command()
 def train(overrides: Overrides = None, config: Files = None, print_config: PrintConfig = False) -> None:
@@ -40,17 +34,6 @@ def train(overrides: Overrides = None, config: Files = None, print_config: Print
     from rollmesh.cluster import launch
 
     launch.train(resolved, console_for(resolved), Terminal.divert)
-
-
-@app.command("eval")
-def evaluate(
-    overrides: Overrides = None, config: Files = None, checkpoint: Which = "last", print_config: PrintConfig = False
-) -> None:
-    """Evaluate the run in run.dir on held-out items; where there is none, the model as it is."""
-    resolved = resolve(config, overrides, print_config, stored=True)
-    from rollmesh.cluster import launch
-
-    launch.evaluate(resolved, console_for(resolved), Terminal.divert, checkpoint)
 
 
 @app.command()
@@ -74,31 +57,9 @@ def play(
     asyncio.run(play(*choose_task(resolved, task), seed, Player(replies, Terminal.out, json)))
 
 
-@app.command()
-def export(
-    overrides: Overrides = None,
-    config: Files = None,
-    checkpoint: Which = "last",
-    out: Annotated[str | None, typer.Option(help="A new folder; by default export/step-N in run.dir.")] = None,
-    dtype: Dtype = Dtype.FLOAT32,
-    print_config: PrintConfig = False,
-) -> None:
-    """Write a checkpoint of the run in run.dir as a folder that from_pretrained loads."""
-    resolved = resolve(config, overrides, print_config, stored=True)
-    from rollmesh.export import export_model
-    from rollmesh.store.folder import find_checkpoint
-    from rollmesh.store.paths import durable, run_dir
-
-    console, folder = console_for(resolved), run_dir(resolved)
-    found = find_checkpoint(folder, console.warn, checkpoint)
-    target = durable(out) if out else folder / "export" / found.path.name
-    export_model(found, target, dtype, resolved.model.processor_kwargs)
-    console.say(f"exported step {found.step} to {target}")
-
-
+app.command("eval")(evaluate)
+app.command()(export)
 app.command()(doctor)
-
-
 app.command()(desktop)
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Merged last, in order.")]
 Files = Annotated[list[str] | None, typer.Option("--config", metavar="RECIPE|FILE", help="May be repeated.")]
 PrintConfig = Annotated[bool, typer.Option("--print-config", help="Print the resolved config and exit.")]
+Which = Annotated[str, typer.Option("--checkpoint", help="Which of the run's checkpoints: last, best or a step.")]
 
 
 class Terminal:

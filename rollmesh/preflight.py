@@ -54,3 +54,8 @@ def check_fits(checkpoint: Checkpoint, config: Config) -> None:
         raise InputError(f"{checkpoint.path} is of a dry run, and holds no weights")
     if checkpoint.model != config.model.path and not config.dry_run:
         raise InputError(f"{checkpoint.path} holds weights of {checkpoint.model}; set model.path to that")
+    if checkpoint.adapter != config.model.adapter and not config.dry_run:
+        settings = checkpoint.adapter.describe() if checkpoint.adapter else "model.lora_rank=0"
+        raise InputError(
+            f"{checkpoint.path} was trained with {settings}; set that, or export it and give the folder as model.path"
+        )

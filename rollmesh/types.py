@@ -158,7 +158,10 @@ class Episode:
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """`n` episodes to play on one item. The environment is reset with `item`; sampling seeds derive from `seed`."""
+    """`n` episodes to play on one item. The environment is reset with `item`; sampling seeds derive from `seed`.
+
+    `max_turns` takes the place of the task's own.
+    """
 
     task: str
     item: int
@@ -166,6 +169,7 @@ class GroupSpec:
     n: int
     max_tokens: int
     temperature: float
+    max_turns: int | None = None
 
 
 @dataclass(frozen=True)
@@ -182,17 +186,36 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """For each sampled token of a call: the critic's value before it, and the reference policy's log-prob of it.
+
+    Each is empty where the run has no such model.
+    """
+
+    values: tuple[float, ...] = ()
+    reference: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
 class Sample:
-    """One call as the learner sees it. `group` and `episode` number those within the batch."""
+    """One call as the learner sees it. `group` and `episode` number those within the batch.
+
+    `advantage` is one for all of its tokens, or one for each; `returns` are the critic's targets. Older weights than
+    the learner's sampled a `stale` call. A `probe` is compared with the sampler, and not trained on.
+    """
 
     context: tuple[int, ...]
     sampled: tuple[int, ...]
     logprobs: tuple[float, ...]
     temperature: float
-    advantage: float
+    advantage: float | tuple[float, ...]
     group: int = 0
     episode: int = 0
     images: tuple[Image, ...] = ()
+    reading: Reading = Reading()
+    returns: tuple[float, ...] = ()
+    stale: bool = False
+    probe: bool = False
 
 
 Metrics = dict[str, float]

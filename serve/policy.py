@@ -85,6 +85,8 @@ class PolicyClient:
 
     def _place(self, affinity: int) -> int:
         """New groups go round the replicas in turn."""
+        if affinity < 0:
+            return (-1 - affinity) % len(self._replicas)
         if affinity not in self._placed:
             self._placed[affinity], self._turn = self._turn, (self._turn + 1) % len(self._replicas)
             if len(self._placed) > 100_000:

@@ -50,9 +50,9 @@ def _suggest(location: list[str]) -> str:
     prefix = "".join(f"{part}." for part in parents)
     if matches := difflib.get_close_matches(word.lower(), section.model_fields, n=1):
         return f"; did you mean {prefix}{matches[0]}?"
-    for name, field in Config.model_fields.items():
-        if name != "tasks" and word in _section(field.annotation).model_fields:
-            return f"; did you mean {name}.{word}?"
+    sections = {name: _section(field.annotation) for name, field in Config.model_fields.items() if name != "tasks"}
+    if homes := [f"{name}.{word}" for name, other in sections.items() if word in other.model_fields]:
+        return f"; did you mean {' or '.join(homes)}?"
     return nearest(word, section.model_fields)
 
 

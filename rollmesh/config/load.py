@@ -11,8 +11,9 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rollmesh import configs
+from rollmesh.config.combinations import check_combinations
 from rollmesh.config.explain import explain, nearest
-from rollmesh.config.schema import MIN_TEMPERATURE, Config
+from rollmesh.config.schema import Config
 from rollmesh.config.sources import parse_override, read_mapping
 from rollmesh.config.vagen import tasks_from
 from rollmesh.errors import InputError
@@ -46,13 +47,14 @@ def load_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, tra
             data["train"] = own_tasks or list(defaults["tasks"])
         if data["eval"] is None and isinstance(data["train"], list):
             data["eval"] = _evaluating(data["train"])
+    run = raw["run"]
+    if isinstance(run, dict) and run["epochs"] and not any("steps" in (layer.get("run") or {}) for layer in layers):
+        run["steps"] = None
     try:
         config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-    _check_data(config)
-    if training:
-        _check_trainable(config)
+    check_combinations(config, training)
 
     used = {*own_tasks, *(entry.task for entry in (*config.data.train, *config.data.eval))}
     return config.model_copy(update={"tasks": {name: task for name, task in config.tasks.items() if name in used}})
@@ -145,25 +147,3 @@ def _evaluating(train: list[Any]) -> list[Any]:
         fields = entry if isinstance(entry, dict) else {"task": entry}
         entries[str(fields.get("task"))] = {"task": fields.get("task"), "max_tokens": fields.get("max_tokens")}
     return list(entries.values())
-
-
-def _check_data(config: Config) -> None:
-    for side, entries in (("train", config.data.train), ("eval", config.data.eval)):
-        names = [entry.task for entry in entries]
-        for name in names:
-            if name not in config.tasks:
-                raise InputError(f"data.{side}: no task is named {name!r}{nearest(name, config.tasks)}")
-            if names.count(name) > 1:
-                raise InputError(f"data.{side}: lists {name!r} twice")
-
-
-def _check_trainable(config: Config) -> None:
-    if not config.data.train:
-        raise InputError("data.train: lists no task")
-    for entry in config.data.train:
-        if (entry.n or config.rollout.n) < 2:
-            key = f"data.train: n of {entry.task}" if entry.n else "rollout.n"
-            raise InputError(f"{key} is 1, but GRPO compares the episodes of a group, so it needs at least 2")
-        if config.temperature(entry) < MIN_TEMPERATURE and not config.dry_run:
-            key = "rollout.temperature" if entry.temperature is None else f"data.train: temperature of {entry.task}"
-            raise InputError(f"{key} must be at least {MIN_TEMPERATURE}: greedy episodes give nothing to compare")

@@ -1,23 +1,14 @@
-"""Types and limits of the config's keys, and the combinations that cannot work."""
+"""Types and limits of the config's keys."""
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
-
-
-def _only_zero(feature: str) -> AfterValidator:
-    def check(value: int) -> int:
-        if value:
-            raise ValueError(f"must be 0: this version has no {feature}")
-        return value
-
-    return AfterValidator(check)
 
 
 Integer = Annotated[int, BeforeValidator(_not_bool)]
@@ -69,6 +60,14 @@ class Images(Section):
     blank: bool = False
 
 
+class Select(Section):
+    """Train only on the rows whose pass rate, in an evaluation's results, lies strictly between the bounds."""
+
+    pass_rates: Name
+    above: Number = 0.0
+    below: Number = 1.0
+
+
 class Task(Section):
     env: Name
     config: dict[Any, Any] = {}
@@ -84,10 +83,13 @@ class Task(Section):
     on_crash: Literal["drop", "fail"] = "drop"
     isolated: bool = False
     holdout: Share = 0.1
+    select: Select | None = None
 
 
 class EvalEntry(Section):
     task: Name
+    groups: Count | None = None
+    n: Count | None = None
     max_tokens: Count | None = None
     temperature: Temperature | None = None
 
@@ -98,13 +100,26 @@ class EvalEntry(Section):
 
 
 class TrainEntry(EvalEntry):
-    groups: Count | None = None
-    n: Count | None = None
+    """What it leaves out comes from `rollout`, and not from `eval`."""
 
 
 class DataConfig(Section):
     train: list[TrainEntry]
     eval: list[EvalEntry]
+
+
+class Adapter(Section):
+    """All that gives LoRA's weights their meaning, beside the base model."""
+
+    rank: int
+    alpha: float
+    targets: tuple[str, ...] | None
+    quantization: str
+
+    def describe(self) -> str:
+        targets = f" model.lora_targets=[{','.join(self.targets)}]" if self.targets else ""
+        quantization = "" if self.quantization == "none" else f" model.quantization={self.quantization}"
+        return f"model.lora_rank={self.rank} model.lora_alpha={self.alpha:g}{targets}{quantization}"
 
 
 class ModelConfig(Section):
@@ -115,7 +130,18 @@ class ModelConfig(Section):
     chat_template_kwargs: dict[str, Any]
     processor_kwargs: dict[str, Any]
     freeze_vision: bool
-    lora_rank: Annotated[Integer, _only_zero("LoRA")]
+    lora_rank: Annotated[Whole, Field(le=512)]
+    lora_alpha: Positive | None
+    lora_targets: Annotated[list[Name], Field(min_length=1)] | None
+    quantization: Literal["none", "nf4"]
+
+    @property
+    def adapter(self) -> "Adapter | None":
+        if not self.lora_rank:
+            return None
+        targets = self.lora_targets and tuple(sorted(self.lora_targets))
+        alpha = self.lora_alpha or 2 * self.lora_rank
+        return Adapter(rank=self.lora_rank, alpha=alpha, targets=targets, quantization=self.quantization)
 
 
 class RolloutConfig(Section):
@@ -123,7 +149,21 @@ class RolloutConfig(Section):
     groups: Count
     max_tokens: Count
     temperature: Temperature
-    max_staleness: Annotated[Integer, _only_zero("asynchronous training")]
+    max_staleness: Whole
+    turn_limits: list[Count]
+    turn_limit_every: Count
+
+
+class RewardConfig(Section):
+    normalize: Literal["auto", "identity", "mean", "mean_std", "asym_clip"]
+    grouping: Literal["group", "task", "batch"]
+    turn_discount: Share
+
+
+class FilterConfig(Section):
+    drop_equal: bool
+    keep: Annotated[Share, Field(gt=0)]
+    by: Literal["std", "std_rev"]
 
 
 class EngineConfig(Section):
@@ -134,6 +174,8 @@ class EngineConfig(Section):
     cache_gib: Positive
     vllm: dict[str, Any]
     replies: list[str]
+    attach: Name | None
+    url: Name | None
 
     @model_validator(mode="after")
     def _fits_engine(self) -> Self:
@@ -145,15 +187,37 @@ class EngineConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "gigpo"]
+    name: Literal["grpo", "gigpo", "ppo"]
     scale_by_std: bool
     gamma: Share
+    lam: Share
+    whiten: bool
     step_weight: NonNegative
     clip_low: Share
     clip_high: NonNegative
     entropy_coef: Number
     epochs: Count
     minibatches: Count
+    minibatch_episodes: Count | None
+    loss_mean: Literal["token", "sequence"]
+    importance_cap: Annotated[Number, Field(ge=1)]
+    over_cap: Literal["mask", "clamp"]
+
+
+class KlConfig(Section):
+    coef: NonNegative
+    where: Literal["loss", "reward"]
+    estimator: Literal["kl", "low_var_kl"]
+
+
+class CriticConfig(Section):
+    kind: Literal["head", "separate"]
+    path: Name | None
+    lr: NonNegative | None
+    head_lr: NonNegative
+    coef: NonNegative
+    clip: Positive | None
+    warmup_steps: Whole
 
 
 class OptimConfig(Section):
@@ -173,7 +237,10 @@ class GapLimits(Section):
 
 
 class LearnerConfig(Section):
-    backend: Literal["fsdp"]
+    backend: Literal["fsdp", "deepspeed"]
+    zero_stage: Literal[2, 3]
+    offload_optimizer: bool
+    offload_parameters: bool
     workers: Count
     packing: Literal["auto", "tree", "flat"]
     token_budget: Count | None
@@ -183,7 +250,11 @@ class LearnerConfig(Section):
 
 class EvalConfig(Section):
     every: Whole
+    at_start: bool
     episodes: Count
+    n: Count
+    temperature: Temperature
+    rows: Literal["held_out", "train", "all"]
 
 
 class FaultsConfig(Section):
@@ -200,7 +271,8 @@ class ClusterConfig(Section):
 
 class RunConfig(Section):
     dir: Name | None
-    steps: Count
+    steps: Count | None
+    epochs: Count | None
     seed: Whole
     save_every: Whole
     keep: Count
@@ -216,6 +288,10 @@ class Config(Section):
     rollout: RolloutConfig
     engine: EngineConfig
     algorithm: AlgorithmConfig
+    reward: RewardConfig
+    filter: FilterConfig
+    kl: KlConfig
+    critic: CriticConfig
     optim: OptimConfig
     learner: LearnerConfig
     eval: EvalConfig

@@ -10,7 +10,10 @@ from rollmesh.types import Call, Completion, GroupSpec, Request
 
 class Sampler(Protocol):
     async def sample(self, request: Request, affinity: int = 0) -> Completion:
-        """Raises `Fault`. Requests with equal `affinity` share a prefix, and do best on the same replica."""
+        """Raises `Fault`. Requests with equal `affinity` share a prefix, and do best on the same replica.
+
+        -1 names the first replica, -2 the second, and so on.
+        """
 
 
 class ContextFull(Exception):

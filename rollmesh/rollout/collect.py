@@ -3,14 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from rollmesh.config import Task
-from rollmesh.errors import EnvCrash, EnvTimeout, Fault, SessionLost
+from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
 from rollmesh.rollout.chat import Chat, Sampler
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Episode, Group, GroupSpec
+from rollmesh.types import Completion, Episode, Group, GroupSpec, Request
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,20 @@ class Collection:
             for spec, tasks, seen in zip(specs, members, faults, strict=True)
         ]
 
+    async def probe(self, request: Request, replicas: int) -> list[Completion]:
+        """Each replica's completion of a request that belongs to no episode."""
+
+        async def ask(replica: int) -> Completion:
+            for _ in range(self._retries):
+                with suppress(Fault):
+                    return await self._sampler.sample(request, affinity=-1 - replica)
+            return await self._sampler.sample(request, affinity=-1 - replica)
+
+        try:
+            return list(await asyncio.gather(*map(ask, range(replicas))))
+        except Fault as fault:
+            raise RunError(f"the sampler could not be compared with the learner: {fault}") from None
+
     async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[str]) -> Episode | None:
         """One episode, retried with the same seeds. None if it had to be dropped."""
         task = self._tasks[spec.task]
@@ -72,7 +87,7 @@ class Collection:
         async with self._slots[spec.task]:
             session = await self._sessions.open(spec.task, isolated)
             try:
-                return await attempt.play(session, spec.item)
+                return await attempt.play(session, spec.item, spec.max_turns)
             finally:
                 try:
                     await session.close()

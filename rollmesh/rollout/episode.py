@@ -30,13 +30,13 @@ class Attempt:
         self.turns: list[Turn] = []
         self.acting: str | None = None
 
-    async def play(self, session: Session, item: int) -> Episode:
+    async def play(self, session: Session, item: int, max_turns: int | None = None) -> Episode:
         opening = self.opening = await session.reset(item)
         # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored.
         deadline = time.monotonic() + self.task.timeouts.episode
         messages = opening_messages(opening)
         stop = Stop.TURN_LIMIT
-        for _ in range(self.task.max_turns):
+        for _ in range(max_turns or self.task.max_turns):
             if self.turns and time.monotonic() > deadline:
                 stop = Stop.TIME_LIMIT
                 break

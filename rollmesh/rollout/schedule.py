@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -36,6 +37,8 @@ class Schedule:
         for entry in self._config.data.train if training else ():
             if entry.task in self._rows and not len(self._rows[entry.task][0]):
                 raise InputError(f"tasks.{entry.task}.holdout leaves no row to train on")
+        if training and self._config.run.epochs and not any(one.task in self._rows for one in self._config.data.train):
+            raise InputError("run.epochs: no training task is a data set with rows to count; give run.steps")
         for other in self._config.data.eval if self._config.eval.every or not training else ():
             if other.task in self._rows and not len(self._rows[other.task][1]):
                 raise InputError(
@@ -43,13 +46,28 @@ class Schedule:
                     "above 0. To train without evaluation, set eval.every=0"
                 )
 
+    @property
+    def steps(self) -> int:
+        """The run's length. An epoch lasts until every data set has been gone through."""
+        config = self._config
+        by_task = [
+            math.ceil(config.run.epochs * len(self._rows[entry.task][0]) / (entry.groups or config.rollout.groups))
+            for entry in config.data.train
+            if config.run.epochs and entry.task in self._rows
+        ]
+        return min(filter(None, [config.run.steps, max(by_task, default=None)]))
+
+    def turn_limit(self, step: int) -> int | None:
+        limits, every = self._config.rollout.turn_limits, self._config.rollout.turn_limit_every
+        return limits[min((step - 1) // every, len(limits) - 1)] if limits else None
+
     def training(self, step: int) -> list[GroupSpec]:
         """The groups of a step, counted from 1."""
         specs = []
         for entry in self._config.data.train:
             groups = entry.groups or self._config.rollout.groups
             specs += [self._group(entry, (step - 1) * groups + index) for index in range(groups)]
-        return specs
+        return [replace(spec, max_turns=self.turn_limit(step)) for spec in specs]
 
     def evaluation(self) -> list[GroupSpec]:
         """One episode on each held-out item: the same items at every step, whatever the run's seed."""
@@ -60,7 +78,8 @@ class Schedule:
             items = rows[1][:count].tolist() if rows else range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count)
             sampling = self._config.max_tokens(entry), entry.temperature or 0.0
             specs += [GroupSpec(entry.task, item, derive_seed("eval", item), 1, *sampling) for item in items]
-        return specs
+        # The last limit from the start, or evaluations at different steps could not be compared.
+        return [replace(spec, max_turns=(self._config.rollout.turn_limits or [None])[-1]) for spec in specs]
 
     def canary(self, task: str, attempt: int) -> GroupSpec:
         """An episode that is only played to see whether the task works at all, on another item each time."""

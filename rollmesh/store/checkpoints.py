@@ -10,22 +10,27 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
+from rollmesh.config.schema import Adapter
 from rollmesh.errors import InputError, RunError
 from rollmesh.store.files import FORMAT, read_versioned, sync, to_json, write_atomically
 from rollmesh.weights import Chunk
 
-PARTS = ("model", "optimizer")
+PARTS = ("model", "optimizer", "critic")
 MANIFEST = "checkpoint.json"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`model` is the run's `model.path`; None in a dry run, whose checkpoints hold no tensors."""
+    """`model` is the run's `model.path`; None in a dry run, whose checkpoints hold no tensors.
+
+    With an `adapter`, the model's tensors are LoRA's alone.
+    """
 
     path: Path
     step: int
     model: str | None
     files: tuple[str, ...]
+    adapter: Adapter | None = None
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
@@ -36,7 +41,8 @@ class Checkpoint:
                 if (path / name).stat().st_size != size:
                     raise ValueError(f"{name} has changed size")
                 safe_open(path / name, "numpy")
-            return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]))
+            adapter = manifest.get("adapter") and Adapter.model_validate(manifest["adapter"])
+            return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]), adapter)
         except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
             raise Damaged(f"checkpoint {path} is damaged: {error}") from None
 
@@ -91,7 +97,9 @@ class Checkpoints:
                 count = len(list(self.folder.glob("damaged-*")))
                 self.path(later).rename(self.folder / f"damaged-{count + 1}-step-{later:06d}")
 
-    async def save(self, step: int, model: str | None, state: Callable[[str], AsyncIterator[Chunk]]) -> None:
+    async def save(
+        self, step: int, model: str | None, state: Callable[[str], AsyncIterator[Chunk]], adapter: Adapter | None = None
+    ) -> None:
         partial = self.folder / f".saving-{step}"
         files: dict[str, int] = {}
         try:
@@ -101,6 +109,7 @@ class Checkpoints:
                     name = f"{part}-{len(files):05d}.safetensors"
                     files[name] = await asyncio.to_thread(_write, chunk, partial / name)
             manifest = {"format": FORMAT, "step": step, "model": model, "files": files}
+            manifest["adapter"] = adapter and adapter.model_dump()
             write_atomically(partial / MANIFEST, to_json(manifest, indent=2))
             partial.rename(self.path(step))
             sync(self.folder)

@@ -181,9 +181,12 @@ _SCORES = ("success_rate", "reward_mean")
 
 def _identity(config: Config) -> dict[str, Any]:
     """What must stay the same for a run to be the same run."""
+    critic = "a head" if config.critic.kind == "head" else config.critic.path or "a separate model"
     return {
         "model": "none (a dry run)" if config.dry_run else config.model.path,
+        "adapter": config.model.adapter.describe() if config.model.adapter else "none",
         "algorithm": config.algorithm.name,
+        "critic": critic if config.algorithm.name == "ppo" else "none",
         "seed": config.run.seed,
         "list of tasks": sorted(f"{entry.task} ({config.tasks[entry.task].env})" for entry in config.data.train),
         "run.init_from": config.run.init_from,

@@ -18,7 +18,7 @@ def refusal(files=(), overrides=()):
     [
         ("rollout.temprature=1", "unknown key rollout.temprature; did you mean rollout.temperature?"),
         ("rolout.n=4", "unknown key rolout; did you mean rollout?"),
-        ("lr=1", "unknown key lr; did you mean optim.lr?"),
+        ("lr=1", "unknown key lr; did you mean critic.lr or optim.lr?"),
         ("tasks.a.evn=x", "unknown key tasks.a.evn; did you mean tasks.a.env?"),
         ("tasks.maze.timeouts.stpe=1", "did you mean tasks.maze.timeouts.step?"),
         ("data.train=[{task: maze, group: 2}]", "did you mean data.train.0.groups?"),

@@ -1,0 +1,101 @@
+"""Settings that are each valid, and cannot work together."""
+
+from collections.abc import Iterator
+
+from rollmesh.config.explain import nearest
+from rollmesh.config.schema import MIN_TEMPERATURE, Config
+from rollmesh.errors import InputError
+
+
+def check_combinations(config: Config, training: bool) -> None:
+    """With `training` false, what only rules out training is let through."""
+    checks = [_data, _model, _engine, *([_sampling, _objective, _learner, _length] if training else [])]
+    for check in checks:
+        for problem in check(config):
+            raise InputError(problem)
+
+
+def _data(config: Config) -> Iterator[str]:
+    for side, entries in (("train", config.data.train), ("eval", config.data.eval)):
+        names = [entry.task for entry in entries]
+        for name in names:
+            if name not in config.tasks:
+                yield f"data.{side}: no task is named {name!r}{nearest(name, config.tasks)}"
+            if names.count(name) > 1:
+                yield f"data.{side}: lists {name!r} twice"
+    for other in config.data.eval:
+        temperature = config.eval.temperature if other.temperature is None else other.temperature
+        if (other.n or config.eval.n) > 1 and not temperature and not config.dry_run:
+            yield f"several greedy evaluations of an item of {other.task} would be alike; set eval.temperature too"
+
+
+def _model(config: Config) -> Iterator[str]:
+    model = config.model
+    for key, given in (("lora_alpha", model.lora_alpha), ("lora_targets", model.lora_targets)):
+        if given and not model.lora_rank:
+            yield f"model.{key} needs model.lora_rank above 0"
+    if model.quantization != "none" and not model.lora_rank:
+        yield "model.quantization needs model.lora_rank above 0: 4-bit weights cannot be trained"
+
+
+def _engine(config: Config) -> Iterator[str]:
+    engine = config.engine
+    if engine.url and engine.attach:
+        yield "engine.url and engine.attach each name the sampler; give one"
+    if engine.attach and config.cluster.placement == "colocated":
+        yield "cluster.placement=colocated cannot work with engine.attach: a served Policy has GPUs of its own"
+
+
+def _sampling(config: Config) -> Iterator[str]:
+    if not config.data.train:
+        yield "data.train: lists no task"
+    if config.engine.url:
+        yield "engine.url is for evaluation: such a server takes no weights. To train on a served Policy, attach to it"
+    if config.eval.rows != "held_out":
+        yield f"eval.rows={config.eval.rows} is for `rollmesh eval`: during training, evaluation is on held-out rows"
+    if config.rollout.max_staleness and config.cluster.placement == "colocated":
+        yield "rollout.max_staleness above 0 samples during the update, which cluster.placement=colocated rules out"
+    for entry in config.data.train:
+        if config.temperature(entry) < MIN_TEMPERATURE and not config.dry_run:
+            key = "rollout.temperature" if entry.temperature is None else f"data.train: temperature of {entry.task}"
+            yield f"{key} must be at least {MIN_TEMPERATURE}: greedy episodes give nothing to compare"
+
+
+def _objective(config: Config) -> Iterator[str]:
+    algorithm, reward, critic = config.algorithm, config.reward, config.critic
+    ppo = algorithm.name == "ppo"
+    centred = reward.normalize != "identity" and not (ppo and reward.normalize == "auto")
+    sizes = []
+    for entry in config.data.train:
+        n = entry.n or config.rollout.n
+        sizes.append(n * (entry.groups or config.rollout.groups))
+        key = f"data.train: n of {entry.task}" if entry.n else "rollout.n"
+        if n == 1 and centred and reward.grouping == "group":
+            who = f"reward.normalize={reward.normalize}" if ppo else "GRPO"
+            yield f"{key} is 1, but {who} compares the episodes of a group, so it needs at least 2"
+        if n == 1 and (config.filter.drop_equal or config.filter.keep < 1):
+            yield f"{key} is 1, but the filter goes by how a group's rewards vary, so it needs at least 2"
+    if centred and (min(sizes) if reward.grouping == "task" else sum(sizes)) == 1:
+        yield f"reward.grouping={reward.grouping} would compare an episode with itself; raise rollout.groups"
+    if algorithm.minibatch_episodes and algorithm.minibatches > 1:
+        yield "algorithm.minibatches and algorithm.minibatch_episodes each cut up the batch; give one"
+    if ppo and reward.turn_discount != 1:
+        yield "reward.turn_discount is for grpo and gigpo; ppo discounts by algorithm.gamma"
+    if ppo and critic.kind == "head" and (critic.path or critic.lr is not None):
+        yield f"critic.{'path' if critic.path else 'lr'} needs critic.kind=separate; a head has critic.head_lr"
+
+
+def _learner(config: Config) -> Iterator[str]:
+    learner = config.learner
+    if learner.backend == "deepspeed":
+        if learner.offload_parameters and learner.zero_stage != 3:
+            yield "learner.offload_parameters needs learner.zero_stage=3 under DeepSpeed"
+        if config.model.quantization != "none":
+            yield "model.quantization needs learner.backend=fsdp: DeepSpeed cannot partition 4-bit weights"
+    if learner.offload_parameters and config.model.quantization != "none":
+        yield "learner.offload_parameters cannot move 4-bit weights; leave out one of the two"
+
+
+def _length(config: Config) -> Iterator[str]:
+    if not (config.run.steps or config.run.epochs):
+        yield "run.steps is null, so the run needs run.epochs"
