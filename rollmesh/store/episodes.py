@@ -3,9 +3,11 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from rollmesh.algorithms import Advantages
 from rollmesh.store.files import FORMAT
 from rollmesh.types import Group, Image, Outcome
+
+GroupAdvantages = Sequence[Sequence[Sequence[Any]] | None]
+"""By group, episode and call. None stands for a group that is not trained on."""
 
 
 def outcome_record(outcome: Outcome) -> dict[str, Any]:
@@ -20,10 +22,11 @@ def outcome_record(outcome: Outcome) -> dict[str, Any]:
     }
 
 
-def episode_records(step: int, groups: Sequence[Group], advantages: Advantages | None) -> Iterator[dict[str, Any]]:
+def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvantages | None) -> Iterator[dict[str, Any]]:
     for number, group in enumerate(groups):
+        by_episode = advantages[number] if advantages else None
         for index, episode in enumerate(group.episodes):
-            by_call = advantages[number][index] if advantages else [None] * len(episode.calls)
+            by_call = by_episode[index] if by_episode else [None] * len(episode.calls)
             yield {
                 "format": FORMAT,
                 "step": step,

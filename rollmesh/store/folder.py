@@ -11,11 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollmesh.algorithms import Advantages
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
 from rollmesh.store.checkpoints import MANIFEST, Checkpoint, Checkpoints
-from rollmesh.store.episodes import episode_records, images_in
+from rollmesh.store.episodes import GroupAdvantages, episode_records, images_in
 from rollmesh.store.files import FORMAT, append_line, read_lines, read_versioned, to_json, to_lines, write_atomically
 from rollmesh.types import Group, Metrics
 
@@ -112,7 +111,7 @@ class RunFolder:
             append_line(self.path / "metrics.jsonl", row)
             self.rows.append(row)
 
-    def write_episodes(self, side: str, step: int, groups: Sequence[Group], advantages: Advantages | None) -> None:
+    def write_episodes(self, side: str, step: int, groups: Sequence[Group], advantages: GroupAdvantages | None) -> None:
         for image in images_in(groups):
             if not (path := self.path / "images" / f"{image.digest}.png").exists():
                 path.parent.mkdir(exist_ok=True)
