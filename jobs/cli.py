@@ -17,6 +17,7 @@ from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
 from rollmesh.jobs.evaluate import evaluate
 from rollmesh.jobs.export import export
+from rollmesh.jobs.tuning import sweep
 
 app = typer.Typer(
     help="Train agents by multi-turn reinforcement learning.",
@@ -58,6 +59,7 @@ def play(
 
 
 app.command("eval")(evaluate)
+app.command()(sweep)
 app.command()(export)
 app.command()(doctor)
 app.command()(desktop)
