@@ -1,0 +1,137 @@
+"""Whole sweeps, on a head with two CPUs and on a private cluster."""
+
+import csv
+import json
+import os
+import shutil
+import signal
+from contextlib import contextmanager
+
+import pytest
+
+from rollmesh.config import load_config
+from tests.support import wages
+from tests.support.commands import DRY, LOOPBACK, ROOT, Cluster, Command, rows_of, run, summary_of
+from tests.support.processes import listening, running, titled, wait_for
+
+pytestmark = pytest.mark.slow
+
+HOLD = """
+import ray, time
+ray.init()
+ray.get(ray.util.placement_group([{"CPU": 1.9}]).ready())
+print("holding")
+time.sleep(400)
+"""
+ALL_FREE = """
+import ray, time
+ray.init()
+def held():
+    free, total = ray.available_resources(), ray.cluster_resources()
+    groups = [one for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"]
+    return groups + [name for name in ("CPU", "memory") if free.get(name) != total[name]]
+deadline = time.time() + 30
+while held():
+    assert time.time() < deadline, held()
+    time.sleep(0.2)
+"""
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster().started(jobs=True) as started:
+        yield started
+
+
+def assert_all_free(cluster):
+    cluster.wait_until_clean()
+    wait_for(lambda: not titled(cluster.processes(), "ImplicitFunc"), 30)  # Tune's actors
+    run("python", "-c", ALL_FREE, RAY_ADDRESS=cluster.address, **LOOPBACK)
+
+
+@contextmanager
+def room_for_one(cluster):
+    with Command("python", "-c", HOLD, RAY_ADDRESS=cluster.address, **LOOPBACK) as holder:
+        holder.wait_to_say("holding")
+        yield
+
+
+def wage(module, gate, pays, held, after, **task):
+    """Arguments for trials of four steps, in which the one that pays `held` hangs after step `after`."""
+    gate.touch()
+    task |= {"env": f"{module}:Wage", "config": {"held": held, "gate": str(gate), "after": 2 * after}}
+    settings = [*DRY, f"tasks.wage={json.dumps(task)}", "rollout={n: 2, groups: 1}", "run.steps=4"]
+    return [*settings, "--grid", f"tasks.wage.config.pay={pays}"]
+
+
+def table_of(folder, *columns):
+    rows = csv.DictReader((folder / "results.csv").read_text().splitlines())
+    return [tuple(row[column] for column in columns) for row in rows]
+
+
+def test_three_trials_with_room_for_one_and_one_stopped_early_give_everything_back(cluster, tmp_path):
+    work, folder = tmp_path / "work", tmp_path / "sweep"
+    shutil.copytree(ROOT / "jobs", work / "jobs")
+    shutil.copy(wages.__file__, work / "my_envs.py")
+    arguments = [*wage("my_envs", tmp_path / "gate", "0.5,0.1,0.9", 0.1, 2), f"run.dir={folder}"]
+    script = ["python", "jobs/sweep.py", *arguments, "--asha", "--grace=2", "--concurrency=3"]
+    with room_for_one(cluster), cluster.job("submit", "--working-dir=.", "--", *script, cwd=work) as job:
+        assert job.status() == 0
+        said = job.output
+    assert_all_free(cluster)
+
+    assert table_of(folder, "trial", "train/reward_mean", "steps", "status") == [
+        ("trial-002", "0.9", "4", "finished"),
+        ("trial-000", "0.5", "4", "finished"),
+        ("trial-001", "0.1", "2", "stopped early"),
+    ]
+    assert said.index("trial-000 step 4") < said.index("trial-001 started") < said.index("trial-001 stopped early")
+    assert said.index("trial-001 stopped early") < said.index("trial-002 started")
+    assert "Trial" not in said and "Traceback" not in said
+    assert (folder / "trial-001/checkpoints/step-000002").is_dir()
+    assert load_config([str(folder / "best.yaml")]).tasks["wage"].config["pay"] == 0.9
+
+
+def test_a_sweep_is_killed_and_interrupted_and_then_finishes_around_a_failed_trial(cluster, tmp_path):
+    gate, folder = tmp_path / "gate", tmp_path / "sweep"
+    reached = gate.with_suffix(".reached")
+    arguments = wage("tests.support.wages", gate, "0.5,0.7", 0.7, 0, machines=[{"name": "vm", "settle": 0}])
+    arguments += [f"run.dir={folder}", "faults={patience: 0, retries: 0}"]
+
+    with Command("rollmesh", "sweep", *arguments, RAY_ADDRESS=cluster.address) as command:
+        command.wait_until(reached.exists)
+        family = command.family()
+        command.process.kill()
+        wait_for(lambda: not running(family), 10)
+    assert_all_free(cluster)
+    assert table_of(folder, "trial", "status") == [("trial-000", "finished"), ("trial-001", "unfinished")]
+    finished = (folder / "logs/trial-000.log").read_text()
+
+    # From here on, in a private cluster.
+    reached.unlink()
+    arguments += ["tasks.wage.machines=[]", "tasks.wage.config.after=2"]
+    with Command("rollmesh", "sweep", *arguments) as command:
+        command.wait_until(reached.exists)
+        family = command.family()
+        assert listening(family) == {"127.0.0.1"}
+        os.killpg(command.process.pid, signal.SIGINT)
+        assert command.status() == 1
+        assert "the same command goes on" in command.output
+        wait_for(lambda: not running(family), 10)
+    assert summary_of(folder / "trial-001")["status"] == "stopped"
+
+    gate.unlink()
+    wider = [text.replace("0.5,0.7", "0.5,-1,0.7") for text in arguments]
+    run("rollmesh", "sweep", *wider, RAY_ADDRESS=cluster.address)
+    assert table_of(folder, "trial", "status") == [
+        ("trial-001", "finished"),
+        ("trial-000", "finished"),
+        ("trial-002", "failed"),
+    ]
+    assert "no funds" in table_of(folder, "note")[2][0]
+    assert "resuming from" in (folder / "logs/trial-001.log").read_text()
+    assert [row["step"] for row in rows_of(folder / "trial-001")] == [1, 2, 3, 4]
+    assert (folder / "logs/trial-000.log").read_text() == finished
+
+    again = run("rollmesh", "sweep", *arguments, "--mode=min")
+    assert "best: trial-000" in again and "Ray" not in again
