@@ -64,7 +64,7 @@ class _Commands:
             log.exception("out of memory")
             return RunError(
                 "the Learner ran out of GPU memory; lower learner.token_budget, set "
-                "learner.gradient_checkpointing=true, or add learner.workers"
+                "learner.gradient_checkpointing=true, add learner.workers, or train with LoRA (model.lora_rank)"
             )
         except Exception as error:
             log.exception("%s failed", name)
@@ -76,11 +76,15 @@ class _Commands:
         gpus = ray.get_gpu_ids()
         device = pick_device(get_device().index if gpus else None)
         _join_process_group(device, config.faults.learner_timeout)
-        self._worker = LearnerWorker(model, config.learner, config.algorithm, config.optim, device)
+        self._worker = LearnerWorker(model, config, device)
         return Started(self._worker.describe(), this_node(), str(gpus[0]) if gpus else "")
 
-    def update(self, samples: Any, lr: float, seed: int) -> Any:
-        return self._worker.update(ray.get(samples), lr, seed)
+    def read(self, samples: Any) -> Any:
+        readings = self._worker.read(ray.get(samples))
+        return readings if self._rank == 0 else None
+
+    def update(self, samples: Any, lr: float, seed: int, critic_only: bool) -> Any:
+        return self._worker.update(ray.get(samples), lr, seed, critic_only)
 
     def publish(self, weights: StoredWeights, version: int) -> None:
         chunks = self._worker.weights()

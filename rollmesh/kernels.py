@@ -48,7 +48,9 @@ class _Product(torch.autograd.Function):
         return _times_transposed(x, weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, weight = ctx.saved_tensors
-        by_weight = _times_transposed(grad.flatten(0, -2).t(), x.flatten(0, -2).contiguous().t())
+        by_weight = None
+        if ctx.needs_input_grad[1]:
+            by_weight = _times_transposed(grad.flatten(0, -2).t(), x.flatten(0, -2).contiguous().t())
         return _times_transposed(grad, weight.t()), by_weight

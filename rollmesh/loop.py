@@ -3,28 +3,35 @@
     Batches --groups--> advantages --samples--> Learner --weights, version k--> the sampler behind Batches
 
 It runs in the driver and owns the run folder, so no learner ever waits for a batch inside a collective operation.
+Batches start as early as `rollout.max_staleness` allows; with 0, that is when they are needed.
 """
 
+import asyncio
+import statistics
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Protocol
 
 from rollmesh import algorithms
+from rollmesh.algorithms.rewards import chosen
 from rollmesh.errors import Disagreement, RunError
 from rollmesh.learner.optim import learning_rate
 from rollmesh.metrics import batch_metrics
 from rollmesh.rollout.schedule import derive_seed
-from rollmesh.run import Batches, Run
+from rollmesh.run import Batches, Run, Started
 from rollmesh.store.checkpoints import PARTS, Checkpoint
-from rollmesh.types import BASE_VERSION, Metrics, Sample
+from rollmesh.types import BASE_VERSION, Group, Metrics, Reading, Request, Sample
 from rollmesh.weights import Chunk
 
 MAX_STEPS_WITHOUT_GRADIENT = 3
+PROBE_TOKENS = 16
 
 
 class Learner(Protocol):
-    async def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics: ...
+    async def read(self, samples: Sequence[Sample]) -> list[Reading]: ...
+    async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool) -> Metrics: ...
     async def publish(self, version: int) -> None: ...
     async def restore(self, chunk: Chunk) -> None: ...
     def state(self, part: str) -> AsyncIterator[Chunk]: ...
@@ -35,7 +42,8 @@ class Training:
 
     def __init__(self, run: Run, resume: Checkpoint | None, start_from: Checkpoint | None = None) -> None:
         self.run, self.config, self.folder = run, run.config, run.folder
-        self.step = resume.step if resume else 0
+        self.step, self.steps = resume.step if resume else 0, run.schedule.steps
+        self._started: dict[int, Started] = {}
         self._restoring = (resume, PARTS) if resume else (start_from, ("model",))
         self._learner: Learner | None = None
         self._savable = False  # whether the learner is known to hold exactly the state after `step`
@@ -43,7 +51,7 @@ class Training:
 
     @property
     def finished(self) -> bool:
-        return self.step >= self.config.run.steps and not self._evaluation_due()
+        return self.step >= self.steps and not self._evaluation_due()
 
     async def train(self, batches: Batches, learner: Learner | None) -> None:
         """Without a learner this is a dry run."""
@@ -52,11 +60,12 @@ class Training:
         await self.run.stopper.unless_asked(self._restore())
         try:
             await self._evaluate_and_save(batches)
-            with self.run.console.progress(self.step, self.config.run.steps):
-                while self.step < self.config.run.steps:
+            with self.run.console.progress(self.step, self.steps):
+                while self.step < self.steps:
                     await self._take_step(batches)
                     await self._evaluate_and_save(batches)
         except Exception:
+            await self._abandon_batches()
             with suppress(RunError, OSError):  # the first error is the one to report
                 await self._save()
             raise
@@ -64,30 +73,82 @@ class Training:
     async def _take_step(self, batches: Batches) -> None:
         config, step, started = self.config, self.step + 1, time.monotonic()
         with self.folder.span("collect", step):
-            groups = await self.run.collect(batches, self.run.schedule.training(step), self._version, self._save)
-        advantages = algorithms.estimate(groups, config.algorithm)
-        metrics = batch_metrics(groups)
+            groups = await self._collect(batches, step)
+        kept = chosen(groups, config.filter)
+        samples = await self._read(algorithms.to_samples(groups, kept, self._version), step)
+        samples, advantages = algorithms.estimate(groups, samples, config)
+        metrics = batch_metrics(groups) | self._supply_metrics(groups, kept)
         self.folder.write_episodes("train", step, groups, advantages)
+        samples += await self._probes(batches, samples)
 
         self._savable = False
         if self._learner:
             with self.folder.span("update", step):
-                metrics |= await self._update(self._learner, algorithms.to_samples(groups, advantages), step)
+                metrics |= await self._update(self._learner, samples, step)
             with self.folder.span("publish", step):
                 await self._learner.publish(step)
         metrics["time/step"] = time.monotonic() - started
         self.folder.record(step, metrics)
         self.step, self._savable = step, True
 
-        self.run.console.step(step, config.run.steps, metrics)
+        self.run.console.step(step, self.steps, metrics)
         self._check_gradients()
+
+    async def _collect(self, batches: Batches, step: int) -> list[Group]:
+        specs = self.run.schedule.training
+        for later in range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1):
+            if later not in self._started:
+                playing = asyncio.create_task(batches.collect(specs(later), self._version))
+                self._started[later] = Started(playing, self._version)
+        return await self.run.collect(batches, specs(step), self._version, self._save, self._started.pop(step))
+
+    async def _abandon_batches(self) -> None:
+        playing = [started.groups for started in self._started.values()]
+        for task in playing:
+            task.cancel()
+        await asyncio.gather(*playing, return_exceptions=True)
+
+    async def _read(self, samples: list[Sample], step: int) -> list[Sample]:
+        """Add the critic's values and the reference's log-probs, where the run has those."""
+        if not (self._learner and samples and (self.config.algorithm.name == "ppo" or self.config.kl.coef)):
+            return samples
+        with self.folder.span("read", step):
+            readings = await self._learner.read(samples)
+        return [replace(sample, reading=reading) for sample, reading in zip(samples, readings, strict=True)]
+
+    async def _probes(self, batches: Batches, samples: Sequence[Sample]) -> list[Sample]:
+        """Where hardly a token of the batch is from the present weights, something else to compare the sampler by.
+
+        The prompt is always the same, so a prefix that stayed cached across an update shows too.
+        """
+        fresh = sum(len(sample.sampled) for sample in samples if not sample.stale)
+        if fresh >= PROBE_TOKENS or not any(sample.stale for sample in samples):
+            return []
+        room = (self.config.model.max_context or 128) // 2
+        request = Request(tuple(range(100, 100 + min(48, room))), min(PROBE_TOKENS, room), 1.0, 0, self._version)
+        replies = await self.run.stopper.unless_asked(batches.probe(request))
+        return [Sample(request.prompt, reply.ids, reply.logprobs, 1.0, 0.0, probe=True) for reply in replies]
+
+    def _supply_metrics(self, groups: Sequence[Group], kept: Sequence[bool]) -> Metrics:
+        config = self.config
+        metrics: Metrics = {}
+        if config.filter.drop_equal or config.filter.keep < 1:
+            metrics["rollout/filtered"] = sum(len(one.episodes) for one, on in zip(groups, kept, strict=True) if not on)
+        lags = [self._version - call.version for one in groups for episode in one.episodes for call in episode.calls]
+        if config.rollout.max_staleness and lags:
+            metrics["rollout/staleness"] = statistics.fmean(lags)
+        if groups[0].spec.max_turns:
+            metrics["rollout/turn_limit"] = groups[0].spec.max_turns
+        return metrics
 
     async def _update(self, learner: Learner, samples: Sequence[Sample], step: int) -> Metrics:
         if not samples:
             return {}
-        lr = learning_rate(self.config.optim, step, self.config.run.steps)
+        config = self.config
+        lr, seed = learning_rate(config.optim, step, self.steps), derive_seed(config.run.seed, "minibatches", step)
+        critic_only = config.algorithm.name == "ppo" and step <= config.critic.warmup_steps
         try:
-            return await learner.update(samples, lr, derive_seed(self.config.run.seed, "minibatches", step))
+            return await learner.update(samples, lr, seed, critic_only)
         except Disagreement:
             self._savable = True  # it is raised before the first optimizer step
             raise
@@ -97,15 +158,15 @@ class Training:
         if self._evaluation_due():
             await self.run.evaluate(batches, self.step, self._version, self._save)
         best = run.keep_best and self.folder.best_step([*self.folder.checkpoints.steps(), self.step]) == self.step
-        if best or self.step >= run.steps or (run.save_every and self.step % run.save_every == 0):
+        if best or self.step >= self.steps or (run.save_every and self.step % run.save_every == 0):
             await self._save()
         self.run.summarise()
 
     def _evaluation_due(self) -> bool:
         every, rows = self.config.eval.every, self.folder.rows
         done = rows and rows[-1]["step"] == self.step and any(key.startswith("eval/") for key in rows[-1])
-        due = every and (self.step % every == 0 or self.step >= self.config.run.steps)
-        return bool(due and self.config.data.eval and not done)
+        due = every and (self.step % every == 0 or self.step >= self.steps)
+        return bool(due and (self.step or self.config.eval.at_start) and self.config.data.eval and not done)
 
     @property
     def _version(self) -> int:
@@ -123,7 +184,8 @@ class Training:
         checkpoints = self.folder.checkpoints
         if self._savable and self.step and self.step not in checkpoints.steps():
             with self.folder.span("save", self.step):
-                await checkpoints.save(self.step, self.config.model.path if self._learner else None, self._state)
+                model = self.config.model
+                await checkpoints.save(self.step, model.path if self._learner else None, self._state, model.adapter)
             self._prune()
             self.run.console.say(f"saved {checkpoints.path(self.step)}")
 

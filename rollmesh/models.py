@@ -3,16 +3,19 @@
 import json
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from rollmesh.config.explain import nearest
-from rollmesh.config.schema import ModelConfig
+from rollmesh.config.schema import Adapter, Config, ModelConfig
 from rollmesh.errors import InputError, describe
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 8192
+_LINEAR = ("Linear", "Conv1D")  # GPT-2 and its kin use the second
 # These put image features in place of tokens and do nothing else with them, so prefix trees stay exact. The values
 # are defaults for the processor: splitting would enlarge even a small picture to 17 tiles.
 VISION_MODELS: dict[str, dict[str, Any]] = {
@@ -39,6 +42,7 @@ class ModelInfo:
     image_token: str | None = None
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     freeze_vision: bool = False
+    adapter: Adapter | None = None
 
     def local_folder(self) -> str:
         """The model's files on this node. Another node downloads the same revision."""
@@ -49,12 +53,72 @@ class ModelInfo:
         return self.name if os.path.isdir(self.name) else _download(self.name, Path(self.folder).name)
 
 
-def load_pretrained(folder: str, dtype: Any) -> Any:
+def load_pretrained(folder: str, dtype: Any, **options: Any) -> Any:
     """In evaluation mode, for the learner too: with dropout, its log-probs would not be the sampler's."""
+    return _architecture(folder)[0].from_pretrained(folder, dtype=dtype, **options).eval()
+
+
+def empty_model(folder: str) -> Any:
+    """The model's layers, without weights."""
+    import torch
+
+    kind, config = _architecture(folder)
+    with torch.device("meta"):
+        return kind.from_config(config)
+
+
+def _architecture(folder: str) -> tuple[Any, Any]:
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-    sees = AutoConfig.from_pretrained(folder).model_type in VISION_MODELS
-    return (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(folder, dtype=dtype).eval()
+    config = AutoConfig.from_pretrained(folder)
+    return AutoModelForImageTextToText if config.model_type in VISION_MODELS else AutoModelForCausalLM, config
+
+
+def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
+    """The whole names of the linear layers in the language model's blocks; of those `wanted`, if any are."""
+    decoder, blocks = model.get_decoder(), set(model._no_split_modules or ())
+    inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
+    names = [name for name, one in model.named_modules() if one in inside and type(one).__name__ in _LINEAR]
+    known = {name.rpartition(".")[2] for name in names}
+    if unknown := set(wanted or ()) - known:
+        raise InputError(f"model.lora_targets: the model has no layer {min(unknown)}{nearest(min(unknown), known)}")
+    if not names:
+        raise InputError("model.lora_rank: found no linear layer in this model's blocks")
+    return [name for name in names if name.rpartition(".")[2] in (wanted or known)]
+
+
+def critic_model(config: Config, policy: ModelInfo) -> ModelInfo:
+    """A separate critic is loaded as the policy is: with its adapter settings, its dtype and its processor's."""
+    path = config.critic.path
+    if path is None:
+        return policy
+    try:
+        critic = inspect_model(config.model.model_copy(update={"path": os.path.expanduser(path)}))
+    except InputError as error:
+        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
+    if json.loads(critic.tokenizer)["model"] != json.loads(policy.tokenizer)["model"]:
+        raise InputError(f"critic.path: {path} has another tokenizer than {policy.name}, whose tokens it must read")
+    if critic.image_token != policy.image_token:
+        raise InputError(f"critic.path: {path} does not read images as {policy.name} does")
+    if critic.context < policy.context:
+        raise InputError(f"critic.path: {path} takes {critic.context} tokens at most; lower model.max_context to that")
+    return critic
+
+
+def check_models(config: Config, model: ModelInfo) -> None:
+    """Refuse what the learner would only find out once it has started."""
+    learner = config.learner
+    if learner.backend == "deepspeed":
+        if not find_spec("deepspeed"):
+            raise InputError("learner.backend=deepspeed needs DeepSpeed; install rollmesh's deepspeed extra")
+        # A worker without an image skips the tower, and ZeRO's collectives follow the order of the layers that ran.
+        if model.image_token and (learner.zero_stage == 3 or not model.freeze_vision):
+            raise InputError(
+                "DeepSpeed trains a vision model only with learner.zero_stage=2, and model.freeze_vision=true or LoRA; "
+                "learner.backend=fsdp has no such limit"
+            )
+    if config.algorithm.name == "ppo" and config.critic.kind == "separate":
+        critic_model(config, model)
 
 
 def inspect_model(config: ModelConfig) -> ModelInfo:
@@ -99,6 +163,10 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
     if limit and config.max_context and config.max_context > limit:
         raise InputError(f"model.max_context is {config.max_context}, but {config.path} takes {limit} tokens at most")
+    if config.adapter:
+        lora_targets(empty_model(folder), config.adapter.targets)
+    if config.quantization != "none" and not find_spec("bitsandbytes"):
+        raise InputError("model.quantization needs bitsandbytes; install rollmesh's 4bit extra")
     return ModelInfo(
         name=config.path,
         folder=folder,
@@ -110,7 +178,8 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         dtype=config.dtype,
         image_token=processor and processor.image_token,
         processor_kwargs={**VISION_MODELS.get(architecture.model_type, {}), **config.processor_kwargs},
-        freeze_vision=config.freeze_vision,
+        freeze_vision=config.freeze_vision or bool(config.adapter),
+        adapter=config.adapter,
     )
 
 

@@ -15,7 +15,7 @@ from rollmesh.metrics import eval_metrics, totals
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.stopping import Stopper
 from rollmesh.store.folder import RunFolder
-from rollmesh.types import Group, GroupSpec
+from rollmesh.types import Completion, Group, GroupSpec, Request
 
 Hook = Callable[[], Awaitable[None]]
 
@@ -23,6 +23,17 @@ Hook = Callable[[], Awaitable[None]]
 class Batches(Protocol):
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         """A group for each spec, played with weights no older than `version`."""
+
+    async def probe(self, request: Request) -> list[Completion]:
+        """What each of the sampler's replicas makes of a request."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """A batch that is being played, with weights no older than `version`."""
+
+    groups: asyncio.Task[list[Group]]
+    version: int
 
 
 @dataclass
@@ -36,10 +47,20 @@ class Run:
     _unrecorded: list[Group] = field(default_factory=list, init=False)
 
     async def collect(
-        self, batches: Batches, specs: Sequence[GroupSpec], version: int, on_outage: Hook | None = None
+        self,
+        batches: Batches,
+        specs: Sequence[GroupSpec],
+        version: int,
+        on_outage: Hook | None = None,
+        started: Started | None = None,
     ) -> list[Group]:
-        """Play the specs. A task that loses every episode is in an outage, which is waited out or ends the run."""
-        groups = self._unrecorded = await self.stopper.unless_asked(batches.collect(specs, version))
+        """Play the specs, unless they were `started` ahead. `version` is the newest that has been published.
+
+        A task that loses every episode is in an outage, which is waited out or ends the run.
+        """
+        playing = started.groups if started else batches.collect(specs, version)
+        groups = self._unrecorded = await self.stopper.unless_asked(playing)
+        allowed = range(started.version if started else version, version + 1)
         for task in dict.fromkeys(spec.task for spec in specs):
             places = [index for index, spec in enumerate(specs) if spec.task == task]
             if not any(groups[index].episodes for index in places):
@@ -55,13 +76,13 @@ class Run:
                 again = await self.stopper.unless_asked(batches.collect([specs[index] for index in places], version))
                 for index, group in zip(places, again, strict=True):
                     groups[index] = replace(group, faults=groups[index].faults + group.faults)
-            self._check([groups[index] for index in places], version)
+            self._check([groups[index] for index in places], allowed)
         if faults := [fault for group in groups for fault in group.faults]:
             self.console.warn(f"{len(faults)} faulty attempt(s), none of them scored. The last: {faults[-1]}")
         self._unrecorded = []
         return groups
 
-    async def evaluate(self, batches: Batches, step: int, version: int, on_outage: Hook | None = None) -> None:
+    async def evaluate(self, batches: Batches, step: int, version: int, on_outage: Hook | None = None) -> list[Group]:
         with self.folder.span("evaluate", step):
             groups = await self.collect(batches, self.schedule.evaluation(), version, on_outage)
         metrics = eval_metrics(groups)
@@ -69,6 +90,7 @@ class Run:
         self.folder.record(step, metrics)
         for entry in self.config.data.eval:
             self.console.evaluation(step, entry.task, metrics)
+        return groups
 
     def summarise(self, status: str | None = None, error: BaseException | None = None) -> None:
         summary = totals(self.folder.rows, self.training)
@@ -109,11 +131,12 @@ class Run:
                 return
             cause = canary.faults[-1]
 
-    def _check(self, groups: Sequence[Group], version: int) -> None:
+    def _check(self, groups: Sequence[Group], allowed: range) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
         versions = {call.version for episode in episodes for call in episode.calls}
-        if versions - {version}:
-            raise Disagreement(f"the sampler used weights of version {min(versions - {version})} in place of {version}")
+        if wrong := versions - set(allowed):
+            wanted = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else allowed[0]
+            raise Disagreement(f"the sampler used weights of version {min(wrong)} in place of {wanted}")
         if episodes and not versions:
             task = groups[0].spec.task
             too_long = f"the first prompt of task {task} fills the model's whole context"

@@ -5,6 +5,7 @@ import pytest
 from rollmesh.cluster import launch
 from rollmesh.config import load_config
 from rollmesh.errors import Disagreement, Interrupted, RunError
+from rollmesh.store.checkpoints import PARTS
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from tests.support.learning import distance, tensors
 from tests.support.local import LocalMesh, tiny_run, withhold
@@ -42,7 +43,7 @@ def summary(mesh):
 
 def state(mesh):
     checkpoint = find_checkpoint(mesh.run.folder.path, print)
-    return tensors([*checkpoint.chunks("model"), *checkpoint.chunks("optimizer")])
+    return tensors(chunk for part in PARTS for chunk in checkpoint.chunks(part))
 
 
 def results(mesh):
@@ -85,10 +86,19 @@ async def test_the_learner_trains_on_exactly_what_was_sampled(mesh_of, temperatu
     assert max(row["train/logprob_gap"] for row in rows) < 1e-5
 
 
-async def test_resuming_at_each_step_equals_an_unbroken_run(mesh_of, tmp_path):
-    unbroken = mesh_of(*SCHEDULED)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["rollout={turn_limits: [1, 3], turn_limit_every: 2}"],
+        ["algorithm.name=ppo", "kl={coef: 0.1, where: reward}", "critic={kind: separate, warmup_steps: 1}"],
+        ["algorithm.name=ppo", "kl.coef=0.1", "model.lora_rank=2"],
+    ],
+    ids=["grpo", "ppo with a critic", "ppo with lora"],
+)
+async def test_resuming_at_each_step_equals_an_unbroken_run(mesh_of, tmp_path, settings):
+    unbroken = mesh_of(*SCHEDULED, *settings)
     await unbroken.train()
-    broken = [*SCHEDULED, f"run.dir={tmp_path}/broken", "run.save_every=1", "run.keep_best=false"]
+    broken = [*SCHEDULED, *settings, f"run.dir={tmp_path}/broken", "run.save_every=1", "run.keep_best=false"]
     for step in (1, 2, 3, 4):
         before_update(mesh := mesh_of(*broken), step, kill)
         with pytest.raises(Killed):
@@ -128,8 +138,9 @@ async def test_a_failure_inside_an_update_saves_nothing(mesh_of):
     assert (summary(mesh)["status"], mesh.run.folder.checkpoints.steps()) == ("failed", [])
 
 
-async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of):
-    withhold(mesh := mesh_of("eval.every=0"), 2)
+@pytest.mark.parametrize("setting", ["run.seed=0", "model.lora_rank=4", "rollout.max_staleness=2"])
+async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of, setting):
+    withhold(mesh := mesh_of("eval.every=0", setting), 2)
     with pytest.raises(Disagreement, match="The engine holds other weights"):
         await mesh.train()
     assert (summary(mesh)["status"], summary(mesh)["diagnoses"][0]["name"]) == ("failed", "disagreement")
@@ -138,7 +149,9 @@ async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of):
 
 async def test_gradients_that_stay_not_finite_stop_the_run(mesh_of):
     mesh = mesh_of()
-    mesh.learner.worker.model.model.norm.weight.register_hook(lambda gradient: gradient * float("nan"))
+    mesh.learner.worker.team.policy.network.model.model.norm.weight.register_hook(
+        lambda gradient: gradient * float("nan")
+    )
     with pytest.raises(RunError, match="not finite in 3 steps"):
         await mesh.train()
 

@@ -1,34 +1,41 @@
 """GiGPO: GRPO's advantage, plus how each action's return compares with the others taken from the same state."""
 
 from collections import defaultdict
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 from rollmesh.algorithms import grpo
+from rollmesh.algorithms.credit import Credit, Credits, Scored
+from rollmesh.algorithms.rewards import normalise, turn_rewards
+from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig
-from rollmesh.types import Episode, Group, Observation
+from rollmesh.types import Group, Observation
 
 
-def advantages(group: Group, config: AlgorithmConfig) -> list[list[float]]:
+def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> Credits:
     """The episode term counts each episode once, as in the paper, however many turns it has."""
-    values = grpo.advantages(group, config)
-    returns = [_returns(episode, config.gamma) for episode in group.episodes]
+    values = grpo.advantages(groups, scored, config)
+    for own, members in zip(values, scored, strict=True):
+        _add_turn_terms(own, members, config.algorithm)
+    return [[list(map(Credit, by_call)) for by_call in own] for own in values]
+
+
+def _add_turn_terms(values: list[list[float]], members: Sequence[Scored], config: AlgorithmConfig) -> None:
+    returns = [_returns(one, config.gamma) for one in members]
     visits: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
-    for member, episode in enumerate(group.episodes):
-        seen = [episode.opening.observation, *(turn.outcome.observation for turn in episode.turns)]
+    for member, one in enumerate(members):
+        seen = [one.episode.opening.observation, *(turn.outcome.observation for turn in one.episode.turns)]
         for turn, observation in enumerate(seen[:-1]):
             visits[_anchor(observation)].append((member, turn))
     for places in visits.values():
-        terms = grpo.normalise([returns[member][turn] for member, turn in places], config.scale_by_std)
+        terms = normalise([returns[member][turn] for member, turn in places], config.scale_by_std)
         for (member, turn), term in zip(places, terms, strict=True):
             values[member][turn] += config.step_weight * term
-    return values
 
 
-def _returns(episode: Episode, gamma: float) -> list[float]:
-    """The final scoring counts as part of the last turn's reward."""
-    returns, ahead = [], episode.final.reward if episode.final else 0.0
-    for turn in reversed(episode.turns):
-        returns.append(turn.outcome.reward + ahead)
+def _returns(one: Scored, gamma: float) -> list[float]:
+    returns, ahead = [], 0.0
+    for reward, costs in reversed(list(zip(turn_rewards(one.episode), one.costs, strict=True))):
+        returns.append(reward - sum(costs) + ahead)
         ahead = gamma * returns[-1]
     return returns[::-1]
 

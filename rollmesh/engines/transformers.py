@@ -6,13 +6,14 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
+from rollmesh.adapters import load_policy
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.prefix_cache import PrefixCache
 from rollmesh.hardware import dtype_name, pick_dtype
 from rollmesh.kernels import speed_up_linears
 from rollmesh.learner.attention import takes_trees
 from rollmesh.learner.vision import Vision
-from rollmesh.models import ModelInfo, load_pretrained
+from rollmesh.models import ModelInfo
 from rollmesh.types import Completion, Request
 from rollmesh.weights import Chunk, from_chunk
 
@@ -36,7 +37,8 @@ class TransformersEngine:
         self._stop_ids = model.stop_ids
         self._frozen, self._tower_stands = model.freeze_vision, False  # the first load may bring a checkpoint's tower
         dtype = pick_dtype(model.dtype, device)
-        self._model = load_pretrained(model.local_folder(), dtype).to(device)
+        self._model = load_policy(model.local_folder(), dtype, model.adapter, device).to(device)
+        self._adapted = model.adapter is not None
         self._vision = Vision(model, self._model, frozen=True) if model.image_token else None
         if device.type == "cpu":
             speed_up_linears(self._model)
@@ -77,7 +79,7 @@ class TransformersEngine:
         self._cache.forget()
         self._forget_images(features=not self._tower_stands)
         self._tower_stands = self._frozen
-        missing = dict(self._model.named_parameters())
+        missing = {name: one for name, one in self._model.named_parameters() if one.requires_grad or not self._adapted}
         for chunk in chunks:
             for name, value in from_chunk(chunk):
                 missing.pop(name).copy_(value)

@@ -1,18 +1,24 @@
 """vLLM, run inside the calling process: a separate engine process would add a minute of imports to every start."""
 
+import itertools
 import os
+import tempfile
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from rollmesh.adapters import load_base, plain_weights, save_adapter
 from rollmesh.config.schema import EngineConfig
 from rollmesh.errors import InputError
 from rollmesh.hardware import dtype_name, pick_dtype
 from rollmesh.models import ModelInfo
 from rollmesh.processor import decoded
 from rollmesh.types import Completion, Request
-from rollmesh.weights import Chunk
+from rollmesh.weights import Chunk, to_chunks
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM makes room for
 
 
 class VllmEngine:
@@ -45,6 +51,17 @@ class VllmEngine:
         }
         if model.image_token:
             fixed["mm_processor_kwargs"] = model.processor_kwargs
+        self._model, self._lora_ids = model, itertools.count(1)
+        self._lora: Any = None
+        rounded = []
+        if adapter := model.adapter:
+            fixed |= {"enable_lora": True, "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= adapter.rank)}
+            if adapter.quantization != "none":
+                # vLLM would round the weights in its own way, and only on CUDA. It gets the learner's, written out.
+                base = load_base(model.local_folder(), getattr(torch, dtype), adapter, device)
+                rounded = list(to_chunks(plain_weights(base)))
+                del base
+                torch.cuda.empty_cache()
         if clashes := fixed.keys() & config.vllm.keys():
             raise InputError(
                 f"engine.vllm.{min(clashes)} cannot be set: rollmesh derives it from the rest of the config"
@@ -64,6 +81,8 @@ class VllmEngine:
         except TypeError as error:
             raise InputError(f"engine.vllm: {error}") from None
         self._engine = LLMEngine.from_engine_args(arguments)
+        if rounded:
+            self._load_weights(rounded)
 
     def describe(self) -> str:
         return self._description
@@ -90,7 +109,7 @@ class VllmEngine:
                 "multi_modal_uuids": {"image": [image.digest for image in request.images]},
             }
             (prompt,) = self._engine.renderer.render_cmpl([raw])
-        self._engine.add_request(key, prompt, parameters)
+        self._engine.add_request(key, prompt, parameters, lora_request=self._lora)
 
     def step(self) -> dict[str, Completion]:
         finished = {}
@@ -103,10 +122,7 @@ class VllmEngine:
         return finished
 
     def load(self, chunks: Iterable[Chunk]) -> None:
-        self._engine.collective_rpc("begin_load")
-        for chunk in chunks:
-            self._engine.collective_rpc("load_chunk", args=(chunk,))
-        self._engine.collective_rpc("end_load")
+        (self._load_adapter if self._model.adapter else self._load_weights)(chunks)
         if not self._tower_stands:
             self._engine.reset_encoder_cache()
         self._tower_stands = self._frozen
@@ -120,3 +136,22 @@ class VllmEngine:
     def wake(self) -> None:
         if self._sleeps:
             self._engine.wake_up()
+
+    def _load_weights(self, chunks: Iterable[Chunk]) -> None:
+        self._engine.collective_rpc("begin_load")
+        for chunk in chunks:
+            self._engine.collective_rpc("load_chunk", args=(chunk,))
+        self._engine.collective_rpc("end_load")
+
+    def _load_adapter(self, chunks: Iterable[Chunk]) -> None:
+        """Each version is a new adapter to vLLM, which reads the folder once, when it is added."""
+        from vllm.lora.request import LoRARequest
+
+        assert self._model.adapter
+        if self._lora:
+            self._engine.remove_lora(self._lora.lora_int_id)
+        with tempfile.TemporaryDirectory(prefix="rollmesh-adapter-") as folder:
+            save_adapter(Path(folder), self._model.local_folder(), self._model.adapter, chunks)
+            number = next(self._lora_ids)
+            self._lora = LoRARequest(f"adapter-{number}", number, folder)
+            self._engine.add_lora(self._lora)

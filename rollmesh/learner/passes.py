@@ -1,18 +1,15 @@
 """Lays a batch out as forward passes, and scores the sampled tokens of one pass."""
 
+import itertools
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from rollmesh.learner.attention import tree_logits
 from rollmesh.learner.tree import Tree, deal, pack
-from rollmesh.learner.vision import Vision
 from rollmesh.types import Sample
 
 SLICE = 256
@@ -23,7 +20,8 @@ class Pass:
     """A tree, and the loss terms that hang on it.
 
     A slot is a node at a temperature: one distribution, however many calls sampled from it. A term is one sampled
-    token of one call; terms are in the order of their slots.
+    token of one call; terms are in the order of their slots. A term's place counts the tokens of all the samples that
+    were planned together. `anchors` are the terms' log-probs before the batch's first optimizer step.
     """
 
     tree: Tree
@@ -31,15 +29,11 @@ class Pass:
     slot_temperatures: torch.Tensor
     term_slots: torch.Tensor
     term_tokens: torch.Tensor
-    term_advantages: torch.Tensor
-    term_sampler_logprobs: torch.Tensor
-    term_old_logprobs: torch.Tensor | None = None
+    term_places: torch.Tensor
+    anchors: torch.Tensor | None = field(default=None, init=False)
 
-    def score(
-        self, model: Any, vision: Vision | None, dtype: torch.dtype, entropy_grad: bool
-    ) -> tuple[torch.Tensor, torch.Tensor]:
+    def score(self, logits: torch.Tensor, entropy_grad: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
         """Each term's log-prob, and the entropy of the distribution that it was drawn from."""
-        logits = tree_logits(model, self.tree, self.slot_nodes, dtype, vision)
         # Scoring takes several float32 copies of the logits. A slice at a time, and again in the backward pass.
         run = partial(checkpoint, _score, use_reentrant=False) if len(logits) > SLICE else _score
         parts = []
@@ -82,25 +76,25 @@ def plan_passes(
     if len(trees) < workers:
         trees = pack(sequences, -(-sum(map(len, trees)) // workers), branching)
     hands = deal(trees, workers)
-    passes = [_pass(tree, samples, device) for tree in hands[rank]]
+    starts = [0, *itertools.accumulate(len(sample.sampled) for sample in samples)]
+    passes = [_pass(tree, samples, starts, device) for tree in hands[rank]]
     return passes + [_idle(device) for _ in range(len(passes), max(1, len(hands[0])))]
 
 
-def _pass(tree: Tree, samples: Sequence[Sample], device: torch.device) -> Pass:
+def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: torch.device) -> Pass:
     slots: dict[tuple[int, float], int] = {}
     terms = []
     for index, path in tree.paths.items():
         sample = samples[index]
         nodes = path[len(sample.context) - 1 :].tolist()
-        for node, token, logprob in zip(nodes, sample.sampled, sample.logprobs, strict=True):
-            terms.append((slots.setdefault((node, sample.temperature), len(slots)), token, sample.advantage, logprob))
+        for place, (node, token) in enumerate(zip(nodes, sample.sampled, strict=True), starts[index]):
+            terms.append((slots.setdefault((node, sample.temperature), len(slots)), token, place))
     columns = [*zip(*slots, strict=True), *zip(*sorted(terms), strict=True)]
-    types = torch.long, torch.float32, torch.long, torch.long, torch.float32, torch.float32
+    types = torch.long, torch.float32, torch.long, torch.long, torch.long
     return Pass(tree, *(torch.tensor(c, dtype=t, device=device) for c, t in zip(columns, types, strict=True)))
 
 
 def _idle(device: torch.device) -> Pass:
     """One token and no terms: it takes part in the collectives and adds nothing to the gradient."""
-    zero = np.zeros(1, dtype=np.int64)
-    indices, values = torch.zeros(1, dtype=torch.long, device=device), torch.ones(1, device=device)
-    return Pass(Tree(zero, zero, zero + 1, {}), indices, values, indices[:0], indices[:0], values[:0], values[:0])
+    indices = torch.zeros(1, dtype=torch.long, device=device)
+    return Pass(Tree.of_one(), indices, torch.ones(1, device=device), indices[:0], indices[:0], indices[:0])

@@ -18,6 +18,12 @@ class Tree:
     ends: np.ndarray
     paths: dict[int, np.ndarray]
 
+    @classmethod
+    def of_one(cls) -> "Tree":
+        """One token, on no sequence's path."""
+        zero = np.zeros(1, dtype=np.int64)
+        return cls(zero, zero, zero + 1, {})
+
     def __len__(self) -> int:
         return len(self.tokens)
 

@@ -1,188 +1,197 @@
 """One worker's part of the learner. Every worker is given the same calls, with the same arguments."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 import torch
 
-from rollmesh.algorithms.loss import clipped_loss
-from rollmesh.config.schema import AlgorithmConfig, LearnerConfig, OptimConfig
-from rollmesh.errors import Disagreement, InputError
-from rollmesh.hardware import dtype_name, pick_dtype
-from rollmesh.kernels import speed_up_linears
-from rollmesh.learner import sharding
-from rollmesh.learner.attention import takes_trees
+from rollmesh.algorithms.loss import Terms, divergence, importance, policy_loss, value_loss
+from rollmesh.config import Config
+from rollmesh.errors import Disagreement
+from rollmesh.hardware import dtype_name
+from rollmesh.learner.backend import rank_and_size, summed
 from rollmesh.learner.passes import Pass, plan_passes, split_minibatches
-from rollmesh.learner.vision import Vision
-from rollmesh.models import ModelInfo, load_pretrained
-from rollmesh.types import Metrics, Sample
-from rollmesh.weights import Chunk, from_chunk, to_chunks
+from rollmesh.learner.team import Team
+from rollmesh.models import ModelInfo
+from rollmesh.types import Metrics, Reading, Sample
+from rollmesh.weights import Chunk
 
 _DEFAULT_BUDGET = {"cpu": 768, "cuda": 8192}
 
 
-@dataclass
+@dataclass(frozen=True)
+class _Part:
+    passes: list[Pass]
+    terms: Terms
+
+
 class _Tally:
-    """Sums over this worker's tokens, in one tensor so that one collective totals them."""
+    """Sums by name over this worker's tokens. All workers add the same names, so one collective totals them."""
 
-    values: torch.Tensor
+    def __init__(self) -> None:
+        self._sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.tensor(0.0))
 
-    def add(self, *terms: torch.Tensor) -> None:
-        self.values += torch.stack([term.detach().sum().float() for term in terms])
+    def add(self, **terms: torch.Tensor) -> None:
+        for name, term in terms.items():
+            self._sums[name] = self._sums[name] + term.detach().sum().float()
 
-    def means(self, tokens: int) -> list[float]:
-        return (sharding.summed(self.values.clone()) / tokens).tolist()
+    def totals(self) -> dict[str, float]:
+        return dict(zip(self._sums, summed(torch.stack(list(self._sums.values()))).tolist(), strict=True))
 
 
 class LearnerWorker:
-    def __init__(
-        self,
-        model: ModelInfo,
-        config: LearnerConfig,
-        algorithm: AlgorithmConfig,
-        optim: OptimConfig,
-        device: torch.device,
-    ) -> None:
-        self.config, self.algorithm, self.optim, self.device = config, algorithm, optim, device
-        self.dtype = pick_dtype(model.dtype, device)
-        self.model = load_pretrained(model.local_folder(), torch.float32)
-        self.vision = Vision(model, self.model, model.freeze_vision) if model.image_token else None
-        if device.type == "cpu":
-            speed_up_linears(self.model)
-        self.branching = config.packing != "flat" and takes_trees(self.model)
-        if config.packing == "tree" and not self.branching:
-            raise InputError(f"learner.packing: {model.name} computes a tree differently from its rows; use flat")
-        if config.gradient_checkpointing:
-            sharding.recompute_blocks(self.model)
-        sharding.shard(self.model, device, self.dtype)
-        self.optimizer = torch.optim.AdamW(
-            self.model.parameters(), optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True
-        )
+    def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
+        self.config, self.device = config, device
+        self.team = Team(model, config, device)
 
     def describe(self) -> str:
-        return f"{self.device.type}, {dtype_name(self.dtype)}, {'prefix trees' if self.branching else 'flat rows'}"
+        learner, layout = self.config.learner, "prefix trees" if self.team.branching else "flat rows"
+        backend = f"ZeRO-{learner.zero_stage}, " if learner.backend == "deepspeed" else ""
+        return f"{self.device.type}, {dtype_name(self.team.dtype)}, {backend}{layout}"
 
-    def update(self, samples: Sequence[Sample], lr: float, seed: int) -> Metrics:
-        """Train on a batch that was sampled with the present weights."""
-        self.optimizer.param_groups[0]["lr"] = lr
-        if self.vision:
-            self.vision.forget_keys()
-            samples = [replace(one, context=self.vision.keys(one.context, one.images)) for one in samples]
-        parts = split_minibatches(samples, self.algorithm.minibatches, seed)
-        # Where a group's episodes all scored alike, its gradient is zero, and it needs no backward pass.
-        moving = {sample.group for sample in samples if sample.advantage or self.algorithm.entropy_coef}
-        still = [sample for sample in samples if sample.group not in moving]
-        minibatches = [
-            (self.plan([one for one in part if one.group in moving]), sum(len(one.sampled) for one in part))
-            for part in parts
-        ]
-        tokens = sum(count for _, count in minibatches)
+    @torch.no_grad()
+    def read(self, samples: Sequence[Sample]) -> list[Reading]:
+        team, passes = self.team, self.plan(self.team.keyed(samples))
+        lengths = [len(sample.sampled) for sample in samples]
+
+        def by_sample(measure: Callable[[Pass], torch.Tensor]) -> list[tuple[float, ...]]:
+            found = torch.zeros(sum(lengths), device=self.device)
+            for one in passes:
+                found[one.term_places] = measure(one)
+            return [tuple(part.tolist()) for part in summed(found).cpu().split(lengths)]
+
+        values: list[tuple[float, ...]] = [()] * len(samples)
+        reference = values
+        if critic := team.critic:
+            values = by_sample(lambda one: critic.forward(one.tree, one.slot_nodes)[1][one.term_slots])
+        if self.config.kl.coef:
+            with team.as_reference() as frozen:
+                reference = by_sample(lambda one: one.score(frozen.forward(one.tree, one.slot_nodes)[0])[0])
+        return list(map(Reading, values, reference))
+
+    def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
+        """Train on a batch. Some of it must come from the present weights, to show that the sampler has them."""
+        config, team = self.config, self.team
+        minibatches, unmoved = self._split(team.keyed(samples), seed)
+        pace = lr / config.optim.lr if config.optim.lr else 1.0  # the critic follows the policy's schedule
+        critic_lr = pace * (config.optim.lr if config.critic.lr is None else config.critic.lr)
+        lr, head_lr = 0.0 if critic_only else lr, pace * config.critic.head_lr
 
         # Each token's log-prob before any optimizer step anchors its ratio and is compared with the sampler's.
         # The first mini-batch gets that from its own training pass; the others need a pass beforehand.
-        before, during = self._tally(2), self._tally(2)
+        before, during = _Tally(), _Tally()
         with torch.no_grad():
-            for passes, _ in minibatches[1:] + ([(self.plan(still), 0)] if still else []):
-                for one in passes:
-                    self._score(one, before)
+            for part in minibatches[1:] + unmoved:
+                for one in part.passes:
+                    self._score(one, part.terms[one.term_places], before)
         norms: list[float] = []
-        for passes, count in minibatches * self.algorithm.epochs:
-            self.backward(passes, count, before, during)
+        critic_norms: list[float] = []
+        for part in minibatches * config.algorithm.epochs:
+            self._train_policy(part, before, during)
             if not norms:
-                gap, entropy = before.means(tokens)
+                first = before.totals()
+                gap = first["gap"] / first["fresh"] if first["fresh"] else math.nan
                 self._check_gap(gap)
-            norms.append(self._step())
+            norms.append(team.policy.step([lr, head_lr]))
+            if team.critic and team.critic is not team.policy:
+                self._train_critic(part, during)
+                critic_norms.append(team.critic.step([critic_lr, head_lr]))
 
-        loss, clipped = during.means(tokens * self.algorithm.epochs)
-        finite = [norm for norm in norms if math.isfinite(norm)]
+        sums, tokens = during.totals(), first["tokens"]
+        means = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
+        means |= {name: first[name] / tokens for name in ("entropy", "kl", "over_cap") if name in first}
+        means |= {"critic_grad_norm": _finite_mean(critic_norms)} if critic_norms else {}
         return {
-            "train/loss": loss,
-            "train/entropy": entropy,
-            "train/grad_norm": sum(finite) / len(finite) if finite else math.nan,
+            **{f"train/{name}": value for name, value in means.items()},
+            "train/grad_norm": _finite_mean(norms),
             "train/logprob_gap": gap,
-            "train/clip_fraction": clipped,
+            "train/clip_fraction": sums["clipped"] / (tokens * config.algorithm.epochs),
             "train/lr": lr,
-            "train/tokens": tokens,
-            "train/skipped_updates": len(norms) - len(finite),
+            "train/tokens": int(tokens),
+            "train/skipped_updates": sum(not math.isfinite(norm) for norm in norms + critic_norms),
         }
 
     def plan(self, samples: Sequence[Sample]) -> list[Pass]:
-        budget = self.config.token_budget or _DEFAULT_BUDGET[self.device.type]
-        return plan_passes(samples, budget, self.branching, *sharding.rank_and_size(), self.device)
-
-    def backward(
-        self, passes: Sequence[Pass], tokens: int, before: _Tally | None = None, during: _Tally | None = None
-    ) -> None:
-        """Accumulate the gradient of the mean loss over `tokens`, the mini-batch's count on all workers together."""
-        _, workers = sharding.rank_and_size()
-        for one in passes:
-            logprobs, old_logprobs, entropy = self._score(one, before)
-            loss, clipped = clipped_loss(logprobs, old_logprobs, one.term_advantages, entropy, self.algorithm)
-            (loss.sum() * (workers / tokens)).backward()  # FSDP averages over workers, and we want their sum
-            if during:
-                during.add(loss, clipped)
+        budget = self.config.learner.token_budget or _DEFAULT_BUDGET[self.device.type]
+        return plan_passes(samples, budget, self.team.branching, *rank_and_size(), self.device)
 
     def weights(self) -> Iterator[Chunk]:
-        """The weights as the sampler takes them."""
-        return self._chunks((name, value.detach().to(self.dtype)) for name, value in self.model.named_parameters())
+        return self.team.weights()
 
     def state(self, part: str) -> Iterator[Chunk]:
-        """Whole float32 tensors of the "model" or the "optimizer", the same for any number of workers."""
-        parameters = self.model.named_parameters()
-        if part == "model":
-            return self._chunks((name, value.detach()) for name, value in parameters)
-        state = self.optimizer.state
-        return self._chunks((f"{name}/{key}", item) for name, p in parameters for key, item in state[p].items())
+        return self.team.state(part)
 
-    @torch.no_grad()
     def restore(self, chunk: Chunk) -> None:
-        """Take back one chunk of `state`."""
-        parameters = dict(self.model.named_parameters())
-        self._forget_features()
-        for name, value in from_chunk(chunk):
-            name, _, key = name.partition("/")
-            parameter = parameters.get(name)
-            if parameter is None or (key != "step" and parameter.shape != value.shape):
-                raise InputError(f"the checkpoint is of another model than model.path: its {name} does not fit")
-            if not key:
-                parameter.copy_(sharding.laid_out_like(value, parameter))
-            elif key == "step":
-                self.optimizer.state[parameter][key] = value.to(parameter.device, copy=True)
-            else:
-                self.optimizer.state[parameter][key] = sharding.laid_out_like(value, parameter)
+        self.team.restore(chunk)
 
     def offload(self, away: bool) -> None:
-        """Move weights and optimizer state to the host while the sampler has the GPU, or bring them back."""
-        target = torch.device("cpu") if away else self.device
-        self._forget_features()
-        states = [self.optimizer.state.pop(parameter, {}) for parameter in self.model.parameters()]
-        self.model.to(target)
-        parameters = self.optimizer.param_groups[0]["params"] = list(self.model.parameters())  # they may be new objects
-        for parameter, state in zip(parameters, states, strict=True):
-            self.optimizer.state[parameter] = {key: value.to(target) for key, value in state.items()}
-        del states
-        torch.cuda.empty_cache()
+        self.team.offload(away)
 
-    def _forget_features(self) -> None:
-        if self.vision:
-            self.vision.forget_features()
+    def _split(self, samples: Sequence[Sample], seed: int) -> tuple[list[_Part], list[_Part]]:
+        """The mini-batches; and what needs no backward pass, such as a group whose episodes all scored alike."""
+        algorithm, kl = self.config.algorithm, self.config.kl
+        trained = [one for one in samples if not one.probe]
+        always = algorithm.entropy_coef or self.team.critic or (kl.coef and kl.where == "loss")
+        moving = {one.group for one in trained if always or one.advantage}
+        episodes = len({(one.group, one.episode) for one in trained})
+        count = -(-episodes // algorithm.minibatch_episodes) if algorithm.minibatch_episodes else algorithm.minibatches
 
-    def _score(self, one: Pass, before: _Tally | None) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        logprobs, entropy = one.score(
-            self.model, self.vision, self.dtype, entropy_grad=self.algorithm.entropy_coef != 0
-        )
-        if one.term_old_logprobs is None:
-            one.term_old_logprobs = logprobs.detach()
-            if before:
-                before.add((logprobs - one.term_sampler_logprobs).abs(), entropy)
-        return logprobs, one.term_old_logprobs, entropy
+        def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
+            return _Part(self.plan(own), Terms.of(own, among, algorithm.loss_mean, self.device))
+
+        wholes = split_minibatches(trained, count, seed)
+        minibatches = [part([one for one in whole if one.group in moving], whole) for whole in wholes]
+        rest = [one for one in samples if one.probe or one.group not in moving]
+        return minibatches, [part(rest, rest)] if rest else []
+
+    def _train_policy(self, part: _Part, before: _Tally, during: _Tally) -> None:
+        config = self.config
+        for one in part.passes:
+            terms = part.terms[one.term_places]
+            logprobs, anchors, entropy, values = self._score(one, terms, before)
+            losses, clipped = policy_loss(logprobs, anchors, entropy, terms, config.algorithm, config.kl)
+            loss = losses @ terms.share
+            during.add(loss=loss, clipped=clipped)
+            if values:
+                loss = loss + config.critic.coef * self._value_loss(values[0], one, terms, during)
+            self.team.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
+
+    def _train_critic(self, part: _Part, during: _Tally) -> None:
+        critic = self.team.critic
+        assert critic
+        for one in part.passes:
+            _, values = critic.forward(one.tree, one.slot_nodes)
+            critic.backward(self._value_loss(values, one, part.terms[one.term_places], during) * rank_and_size()[1])
+
+    def _value_loss(self, values: torch.Tensor, one: Pass, terms: Terms, during: _Tally) -> torch.Tensor:
+        loss = value_loss(values[one.term_slots], terms, self.config.critic.clip) @ terms.share
+        during.add(value_loss=loss)
+        return loss
+
+    def _score(
+        self, one: Pass, terms: Terms, before: _Tally
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
+        """Log-probs, anchors and entropy by term; and, from a value head, the values by slot."""
+        config = self.config
+        logits, *values = self.team.policy.forward(one.tree, one.slot_nodes)
+        logprobs, entropy = one.score(logits, entropy_grad=config.algorithm.entropy_coef != 0)
+        if one.anchors is None:
+            anchors, fresh, trained = logprobs.detach(), ~terms.stale, terms.trained
+            one.anchors = anchors
+            before.add(gap=(anchors - terms.behaviour)[fresh].abs(), fresh=fresh)
+            before.add(entropy=entropy[trained], tokens=trained)
+            if config.kl.coef:
+                before.add(kl=divergence(anchors, terms.reference, config.kl)[trained])
+            if config.rollout.max_staleness:
+                before.add(over_cap=importance(anchors, terms, config.algorithm)[1])
+        return logprobs, one.anchors, entropy, values
 
     def _check_gap(self, gap: float) -> None:
-        precision = dtype_name(self.dtype)
-        limit = getattr(self.config.max_logprob_gap, precision)
+        precision = dtype_name(self.team.dtype)
+        limit = getattr(self.config.learner.max_logprob_gap, precision)
         if not gap <= limit:
-            self.optimizer.zero_grad()
             raise Disagreement(
                 f"the sampler's log-probs differ from the learner's by {gap:.2g} a token, and "
                 f"learner.max_logprob_gap.{precision} allows {limit:g}. The engine holds other weights than the "
@@ -190,20 +199,7 @@ class LearnerWorker:
                 "Nothing was trained on this batch; engine.name=transformers shows whether the engine is at fault"
             )
 
-    def _step(self) -> float:
-        """One optimizer step, unless the gradient is not finite. Returns the norm before clipping."""
-        parameters = [parameter for parameter in self.model.parameters() if parameter.grad is not None]
-        total = torch.nn.utils.get_total_norm([parameter.grad for parameter in parameters])
-        norm = sharding.gathered(total).item()
-        if math.isfinite(norm):
-            if 0 < self.optim.grad_clip < norm:
-                torch.nn.utils.clip_grads_with_norm_(parameters, self.optim.grad_clip, total)
-            self.optimizer.step()
-        self.optimizer.zero_grad()
-        return norm
 
-    def _tally(self, size: int) -> _Tally:
-        return _Tally(torch.zeros(size, device=self.device))
-
-    def _chunks(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[Chunk]:
-        return to_chunks((name, sharding.gathered(tensor)) for name, tensor in tensors)
+def _finite_mean(norms: Sequence[float]) -> float:
+    finite = [norm for norm in norms if math.isfinite(norm)]
+    return sum(finite) / len(finite) if finite else math.nan

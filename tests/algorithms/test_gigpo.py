@@ -1,8 +1,7 @@
 import pytest
 
-from rollmesh.algorithms import estimate
-from rollmesh.config import load_config
-from rollmesh.types import Call, Episode, Group, GroupSpec, Image, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Call, Episode, Image, Observation, Opening, Outcome, Stop, Turn
+from tests.support import scored
 
 
 def advantages(walks, *settings):
@@ -13,9 +12,7 @@ def advantages(walks, *settings):
         turns = tuple(Turn("", Outcome(after, reward)) for after, (_, reward) in zip(seen[1:], steps, strict=True))
         calls = (Call(None, 0, (), (1,), (0.0,), 0, 1.0),) * len(turns)
         episodes.append(Episode(Opening(seen[0]), calls, turns, Stop.DONE, Outcome(seen[-1], final)))
-    config = load_config([], ["algorithm.name=gigpo", *(f"algorithm.{setting}" for setting in settings)]).algorithm
-    (values,) = estimate([Group(GroupSpec("task", 0, 0, len(walks), 1, 1.0), tuple(episodes))], config)
-    return [value for episode in values for value in episode]
+    return scored.advantages([scored.group(*episodes)], *(f"algorithm.{one}" for one in ("name=gigpo", *settings)))
 
 
 # With gamma 1/2:       returns       total

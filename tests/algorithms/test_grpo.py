@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh.algorithms.grpo import normalise
+from rollmesh.algorithms.rewards import normalise
 
 rewards = st.integers(-10_000, 10_000).map(lambda hundredths: hundredths / 100)
 

@@ -1,8 +1,11 @@
-"""Two FSDP workers over gloo, against plain torch in one process."""
+"""Two workers over gloo, on each backend, against plain torch in one process."""
+
+from dataclasses import replace
 
 import pytest
 import torch
 
+from rollmesh.store.checkpoints import PARTS
 from tests.support.learning import (
     distance,
     first_gradient,
@@ -13,9 +16,13 @@ from tests.support.learning import (
     tensors,
 )
 from tests.support.models import load_model, make_model
+from tests.support.objective import EVERYTHING, Plain, flat, read_and_differentiate
 from tests.support.remote import Child, join_group
 
 pytestmark = pytest.mark.slow
+
+FSDP, ZERO2, ZERO3 = "learner.backend=fsdp", *(f"learner={{backend: deepspeed, zero_stage: {n}}}" for n in (2, 3))
+on_each_backend = pytest.mark.parametrize("backend", [FSDP, ZERO2, ZERO3], ids=["fsdp", "zero2", "zero3"])
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +47,9 @@ def gradient(folder, batch, settings):
     return first_gradient(make_worker(folder, "optim.grad_clip=0", *settings), batch)
 
 
-def train(folder, batch, steps, restore=(), offload=False):
-    worker = make_worker(folder, "learner.max_logprob_gap.float32=9", "optim.grad_clip=0.1", "optim.eps=1e-5")
+def train(folder, batch, settings, steps, restore=(), offload=False):
+    limits = "learner.max_logprob_gap.float32=9", "optim={grad_clip: 0.1, eps: 1e-5, weight_decay: 0.1}"
+    worker = make_worker(folder, *settings, *limits)
     for chunk in restore:
         worker.restore(chunk)
     for _ in range(steps):
@@ -49,7 +57,13 @@ def train(folder, batch, steps, restore=(), offload=False):
             worker.offload(away=True)
             worker.offload(away=False)
         metrics = worker.update(batch, lr=1e-3, seed=0)
-    return tensors(worker.weights()), [*worker.state("model"), *worker.state("optimizer")], metrics
+    return tensors(worker.weights()), [chunk for part in PARTS for chunk in worker.state(part)], metrics
+
+
+def skip_then_learn(folder, batch, settings):
+    worker = make_worker(folder, "optim.grad_clip=0", *settings)
+    metrics = worker.update([replace(batch[0], advantage=float("inf")), *batch[1:]], lr=1.0, seed=0)
+    return metrics["train/skipped_updates"], first_gradient(worker, batch)
 
 
 @pytest.mark.parametrize(
@@ -62,36 +76,89 @@ def train(folder, batch, steps, restore=(), offload=False):
     ],
     ids=["even", "flat rows", "skewed", "one worker has nothing"],
 )
-def test_two_workers_get_the_gradient_of_one(on_both, folder, shape, entropy_coef, setting):
+@on_each_backend
+def test_two_workers_get_the_gradient_of_one(on_both, folder, backend, shape, entropy_coef, setting):
     model = load_model(folder)
     batch = make_batch(model, **shape)
-    for found in on_both(gradient, folder, batch, [f"algorithm.entropy_coef={entropy_coef}", f"learner.{setting}"]):
+    settings = [backend, f"algorithm.entropy_coef={entropy_coef}", f"learner.{setting}"]
+    for found in on_both(gradient, folder, batch, settings):
         assert distance(found, reference_gradient(model, batch, entropy_coef)) < 1e-5
 
 
-@pytest.mark.parametrize("frozen", [False, True])
-def test_images_on_only_one_worker(on_both, seeing, frozen):
+@on_each_backend
+@pytest.mark.parametrize(
+    "extra",
+    [
+        [],
+        ["critic.kind=separate", "learner.offload_optimizer=true"],
+        ["model.lora_rank=4", "learner.gradient_checkpointing=true"],
+        ["model.lora_rank=4", "critic.kind=separate"],
+    ],
+    ids=["head", "critic, offloaded", "lora, recomputed", "lora, critic"],
+)
+def test_every_loss_on_uneven_batches_matches_float64(on_both, tiny, backend, extra):
+    plain = Plain(tiny, [*EVERYTHING, backend, *extra, "learner.token_budget=100"])
+    batch = plain.batch(prompt_lengths=(200, 2, 30, 2))
+    for readings, found in on_both(read_and_differentiate, tiny, plain.settings, plain.chunks(), batch):
+        assert flat(readings) == pytest.approx(flat(one.reading for one in batch), abs=1e-4)
+        assert distance(found, plain.gradient(batch)) < 1e-5
+
+
+@on_each_backend
+def test_a_gradient_that_is_not_finite_on_one_worker_reaches_no_weights(on_both, tiny, backend):
+    model = load_model(tiny)
+    batch = make_batch(model)
+    for skipped, found in on_both(skip_then_learn, tiny, batch, [backend]):
+        assert skipped == 1
+        assert distance(found, reference_gradient(model, batch)) < 1e-5
+
+
+def test_two_workers_get_the_gradient_of_one_over_a_4_bit_base(on_both, tiny):
+    batch, settings = make_batch(load_model(tiny)), ["model={lora_rank: 4, quantization: nf4}"]
+    settings += ["learner.max_logprob_gap.float32=9"]
+    found, _ = on_both(gradient, tiny, batch, settings)
+    assert distance(found, gradient(tiny, batch, settings)) < 1e-5
+
+
+@pytest.mark.parametrize(("backend", "frozen"), [(FSDP, False), (FSDP, True), (ZERO2, True)])
+def test_images_on_only_one_worker(on_both, seeing, backend, frozen):
     model = load_model(seeing)
     batch = make_vision_batch(model)[::5]  # one call with an image, and one without
     expected = reference_gradient(model, batch)
-    for found in on_both(gradient, seeing, batch, [f"model.freeze_vision={frozen}"]):
+    for found in on_both(gradient, seeing, batch, [backend, f"model.freeze_vision={frozen}"]):
         assert (len(found) < len(expected)) == frozen
         assert distance(found, {name: expected[name] for name in found}) < 1e-4
 
 
-def test_bfloat16_computes_nearly_the_same_gradient_for_float32_weights(on_both, tiny):
-    model = load_model(tiny)
-    batch = make_batch(model)
-    found, _ = on_both(gradient, tiny, batch, ["model.dtype=bfloat16"])
+@on_each_backend
+@pytest.mark.parametrize("rank", [0, 4])
+def test_bfloat16_computes_nearly_the_same_gradient_for_float32_weights(on_both, tiny, backend, rank):
+    batch, lora = make_batch(load_model(tiny)), f"model.lora_rank={rank}"
+    found, _ = on_both(gradient, tiny, batch, [backend, lora, "model.dtype=bfloat16"])
     assert {value.dtype for value in found.values()} == {torch.float32}
-    assert 1e-4 < distance(found, reference_gradient(model, batch)) < 0.1
+    assert 1e-4 < distance(found, gradient(tiny, batch, [lora])) < 0.1
 
 
-def test_a_checkpoint_moves_between_worker_counts(on_both, folder):
-    batch = make_batch(load_model(folder))
-    unbroken, _, metrics = train(folder, batch, 3)
-    (_, from_two, _), _ = on_both(train, folder, batch, 1)
-    _, from_one, _ = train(folder, batch, 1, from_two)
-    (weights, _, sharded_metrics), _ = on_both(train, folder, batch, 1, from_one, True)
-    assert distance(weights, unbroken) < 1e-5 < distance(dict(load_model(folder).named_parameters()), unbroken) / 100
+@pytest.mark.parametrize(
+    "backend",
+    [
+        [FSDP],
+        [FSDP, "learner.offload_parameters=true"],
+        [ZERO2],
+        [ZERO2, "learner.offload_optimizer=true"],
+        [ZERO3],
+        [ZERO3, "learner={offload_optimizer: true, offload_parameters: true}"],
+    ],
+    ids=["fsdp", "fsdp offloaded", "zero2", "zero2 offloaded", "zero3", "zero3 offloaded"],
+)
+@pytest.mark.parametrize("models", [[], ["algorithm.name=ppo", "model.lora_rank=4"]], ids=["whole", "lora with a head"])
+def test_a_checkpoint_moves_between_worker_counts_and_backends(on_both, tiny, backend, models):
+    batch = [replace(one, returns=(1.0,) * len(one.sampled)) for one in make_batch(load_model(tiny))]
+    start, _, _ = train(tiny, batch, models, 0)
+    unbroken, state, metrics = train(tiny, batch, models, 3)
+    (_, from_two, _), _ = on_both(train, tiny, batch, models + backend, 1)
+    _, from_one, _ = train(tiny, batch, models, 1, from_two)
+    (weights, found, sharded_metrics), _ = on_both(train, tiny, batch, models + backend, 1, from_one, True)
+    assert distance(weights, unbroken) < 1e-5 < distance(start, unbroken) / 100
+    assert distance(tensors(found), tensors(state)) < 1e-5
     assert sharded_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-6)

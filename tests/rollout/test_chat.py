@@ -33,7 +33,7 @@ async def three_turns(replies, template=CHATML, *overrides):
     rig = Rig(configure("tasks.walk.config.sights=[A, B, C, D]", *overrides), model)
     rig.replies = replies
     group = await rig.group()
-    samples = to_samples([group], [[[1.0] * 3]])
+    samples = to_samples([group], [True], version=0)
     contexts = [request.prompt for request in rig.seen("generate")]
     assert list(group.episodes[0].contexts()) == contexts
     assert [(sample.context, sample.sampled) for sample in samples] == list(zip(contexts, replies, strict=True))

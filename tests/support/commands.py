@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -21,6 +22,8 @@ LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 DRY = ["engine.name=scripted", "engine.replies=[north]", "eval.every=0"]
+# `ray start` refuses to run without a token, and a new machine has none. Every command inherits this one.
+os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
 
 class Command:

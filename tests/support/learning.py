@@ -15,9 +15,7 @@ from tests.support.vision import IMAGE, picture
 
 def make_worker(folder, *overrides):
     config = load_config([], [f"model.path={folder}", *overrides])
-    return LearnerWorker(
-        inspect_model(config.model), config.learner, config.algorithm, config.optim, torch.device("cpu")
-    )
+    return LearnerWorker(inspect_model(config.model), config, torch.device("cpu"))
 
 
 @torch.no_grad()

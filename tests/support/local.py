@@ -40,15 +40,23 @@ class LocalWeights:
         return self.version, self.chunks
 
 
+class LocalBatches(Collection):
+    async def probe(self, request):
+        return await super().probe(request, replicas=1)
+
+
 class LocalLearner:
     def __init__(self, config, model, weights):
-        self.worker = LearnerWorker(model, config.learner, config.algorithm, config.optim, CPU)
+        self.worker = LearnerWorker(model, config, CPU)
         self.weights = weights
         self.batches = []
 
-    async def update(self, samples, lr, seed):
+    async def read(self, samples):
+        return self.worker.read(samples)
+
+    async def update(self, samples, *settings):
         self.batches.append(samples)
-        return self.worker.update(samples, lr, seed)
+        return self.worker.update(samples, *settings)
 
     async def publish(self, version):
         self.weights.publish(version, self.worker.weights())
@@ -76,7 +84,7 @@ class LocalMesh:
 
     async def train(self, start_from=None):
         config, run = self.config, self.run
-        batches = Collection(
+        batches = LocalBatches(
             config.tasks, LocalSessions(config.tasks), self.sampler, self.renderer, config.faults.retries
         )
         try:

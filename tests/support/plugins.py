@@ -26,6 +26,16 @@ class Parity(Env):
         return Outcome(Observation("Go on."), reward=zlib.crc32(reply.encode()) % 8 / 8)
 
 
+class Letters(Env):
+    """Pays for a reply of letters and charges for any other, which a tiny model can learn."""
+
+    async def reset(self, seed):
+        return Observation("Write.")
+
+    async def step(self, reply):
+        return Outcome(Observation("Again."), reward=1.0 if reply.strip().isalpha() else -1.0)
+
+
 class Slides(Parity):
     """Shows the same four pictures in every episode, each wider than the last."""
 

@@ -66,7 +66,7 @@ class Counter:
     def __init__(self, width=1):
         self.weight = np.zeros(width, np.float32)
 
-    async def update(self, samples, lr, seed):
+    async def update(self, samples, lr, seed, critic_only):
         self.weight += 1
         return {}
 

@@ -1,0 +1,67 @@
+"""What happens to rewards before any algorithm sees them: normalising, and choosing the groups to train on."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from rollmesh.config import Config
+from rollmesh.config.schema import FilterConfig
+from rollmesh.types import Episode, Group
+
+EPSILON = 1e-6
+_ASYMMETRIC_BOUNDS = -1.0, 3.0
+
+
+def all_equal(rewards: Sequence[float]) -> bool:
+    # The same rewards summed in another order differ in the last bits. Adam would scale that noise up to a full step.
+    return len(rewards) < 2 or max(rewards) - min(rewards) <= 1e-12 * max(1.0, *map(abs, rewards))
+
+
+def normalise(rewards: Sequence[float], scale_by_std: bool = True) -> list[float]:
+    """Rewards less their mean, over their sample standard deviation plus `EPSILON`."""
+    if all_equal(rewards):
+        return [0.0] * len(rewards)
+    mean = statistics.fmean(rewards)
+    scale = statistics.stdev(rewards) + EPSILON if scale_by_std else 1.0
+    return [(reward - mean) / scale for reward in rewards]
+
+
+def turn_rewards(episode: Episode) -> list[float]:
+    """The final scoring counts as part of the last turn's reward."""
+    rewards = [turn.outcome.reward for turn in episode.turns]
+    if rewards and episode.final:
+        rewards[-1] += episode.final.reward
+    return rewards
+
+
+def scores(groups: Sequence[Group], totals: Sequence[Sequence[float]], config: Config) -> list[list[float]]:
+    """Each episode's total, normalised as `config.reward` says."""
+    method = config.reward.normalize
+    if method == "identity":
+        return [list(own) for own in totals]
+    pools: dict[Hashable, list[int]] = defaultdict(list)
+    for number, group in enumerate(groups):
+        pools[{"group": number, "task": group.spec.task, "batch": None}[config.reward.grouping]].append(number)
+    scaled = config.algorithm.scale_by_std if method == "auto" else method != "mean"
+    low, high = _ASYMMETRIC_BOUNDS if method == "asym_clip" else (-math.inf, math.inf)
+    result: list[list[float]] = [[] for _ in groups]
+    for numbers in pools.values():
+        owners = [number for number in numbers for _ in totals[number]]
+        values = normalise([total for number in numbers for total in totals[number]], scaled)
+        for number, value in zip(owners, values, strict=True):
+            result[number].append(min(max(value, low), high))
+    return result
+
+
+def chosen(groups: Sequence[Group], config: FilterConfig) -> list[bool]:
+    """Whether each group is trained on. A task keeps its share rounded down, and at least one; ties go to the first."""
+    rewards = [[episode.reward for episode in group.episodes] for group in groups]
+    spreads = [0.0 if all_equal(own) else statistics.stdev(own) for own in rewards]
+    kept: set[int] = set()
+    for task in {group.spec.task for group in groups}:
+        numbers = [number for number, group in enumerate(groups) if group.spec.task == task]
+        count = max(1, math.floor(round(config.keep * len(numbers), 9)))
+        eligible = [number for number in numbers if rewards[number] and (spreads[number] or not config.drop_equal)]
+        kept.update(sorted(eligible, key=spreads.__getitem__, reverse=config.by == "std")[:count])
+    return [number in kept for number in range(len(groups))]

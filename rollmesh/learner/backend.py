@@ -1,0 +1,68 @@
+"""What spreads a network over the workers and trains it. Every worker makes the same calls in the same order."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+from rollmesh.learner.network import Network
+from rollmesh.learner.tree import Tree
+
+
+class Backend(ABC):
+    network: Network
+
+    @abstractmethod
+    def forward(self, tree: Tree, nodes: torch.Tensor) -> tuple[torch.Tensor, ...]: ...
+
+    @abstractmethod
+    def backward(self, loss: torch.Tensor) -> None:
+        """Add to the gradient that of the workers' mean loss."""
+
+    @abstractmethod
+    def step(self, rates: Sequence[float]) -> float:
+        """One optimizer step, with a rate for each group, unless the gradient is not finite. Returns its norm."""
+
+    @abstractmethod
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The master copy of a parameter."""
+
+    @abstractmethod
+    def moments(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Adam's state for a parameter, whole and by torch's names, so that any backend can take it back."""
+
+    @abstractmethod
+    def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
+        """Set one of `moments`; or, with an empty key, the parameter itself."""
+
+    @abstractmethod
+    def offload(self, away: bool) -> None:
+        """Leave the GPU to the sampler, or come back."""
+
+    def shape(self, parameter: torch.Tensor) -> torch.Size:
+        return parameter.shape
+
+
+def rank_and_size() -> tuple[int, int]:
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def summed(values: torch.Tensor) -> torch.Tensor:
+    if rank_and_size()[1] > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def blocks(model: Any, part: Any) -> list[Any]:
+    names = set(model._no_split_modules or ())
+    return [module for module in part.modules() if type(module).__name__ in names]
+
+
+def recompute_blocks(model: Any) -> None:
+    """Gradient checkpointing. Transformers' own needs training mode, which would turn dropout on."""
+    for block in blocks(model, model):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)

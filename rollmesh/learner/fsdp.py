@@ -1,0 +1,105 @@
+"""The FSDP2 backend. In float32 it also works in one process without a process group."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from rollmesh.adapters import is_quantized
+from rollmesh.config.schema import LearnerConfig, OptimConfig
+from rollmesh.learner.backend import Backend, blocks, rank_and_size, summed
+from rollmesh.learner.network import Network
+from rollmesh.learner.tree import Tree
+
+_HOST = torch.device("cpu")
+
+
+class Fsdp(Backend):
+    """Offloading the parameters takes gradients and optimizer along: the step then runs on the host."""
+
+    def __init__(self, network: Network, config: LearnerConfig, optim: OptimConfig, device: torch.device) -> None:
+        self.network, self._config, self._clip, self._device = network, config, optim.grad_clip, device
+        _shard(network, device, config.offload_parameters)
+        groups = network.groups() or [{"params": []}]
+        self._optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True)
+        self._home = _HOST if config.offload_parameters else device
+
+    def forward(self, tree: Tree, nodes: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self.network(tree, nodes)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        loss.backward()
+
+    def step(self, rates: Sequence[float]) -> float:
+        gradients = [_local(one.grad) for one in self.network.parameters() if one.grad is not None]
+        norm = summed(torch.nn.utils.get_total_norm(gradients).to(self._device).double() ** 2).sqrt().item()
+        if math.isfinite(norm):
+            if 0 < self._clip < norm:
+                torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
+            for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
+                group["lr"] = rate
+            self._move_moments(self._home)
+            self._optimizer.step()
+            self._move_moments(self._moments_home)
+        self._optimizer.zero_grad()
+        return norm
+
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        tensor = parameter.detach()
+        return tensor.to(self._device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
+
+    def moments(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {key: self.whole(value) for key, value in self._optimizer.state.get(parameter, {}).items()}
+
+    def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
+        if key != "step" and isinstance(parameter, DTensor):
+            value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
+        if key:
+            self._optimizer.state[parameter][key] = value.to(self._moments_home, copy=True)
+        else:
+            _local(parameter).copy_(_local(value))
+
+    def offload(self, away: bool) -> None:
+        if self._config.offload_parameters:
+            return
+        groups = self._optimizer.param_groups
+        states = [self._optimizer.state.pop(one, {}) for group in groups for one in group["params"]]
+        self.network.to(_HOST if away else self._device)
+        for group, moved in zip(groups, self.network.groups(), strict=False):
+            group["params"] = moved["params"]  # they may be new objects
+        self._optimizer.state.update(zip((one for group in groups for one in group["params"]), states, strict=True))
+        self._move_moments(_HOST if away else self._moments_home)
+
+    @property
+    def _moments_home(self) -> torch.device:
+        return _HOST if self._config.offload_optimizer else self._home
+
+    def _move_moments(self, device: torch.device) -> None:
+        for state in self._optimizer.state.values():
+            state.update({key: value.to(device) for key, value in state.items()})
+
+
+def _shard(network: Network, device: torch.device, offload: bool) -> None:
+    _, workers = rank_and_size()
+    if workers == 1 and network.dtype == torch.float32 and not (offload and device.type == "cuda"):
+        network.to(device)  # nothing to share out, to cast or to fetch: FSDP would only add copies
+        return
+    options: dict[str, Any] = {
+        "mesh": init_device_mesh(device.type, (workers,)),
+        "mp_policy": MixedPrecisionPolicy(param_dtype=network.dtype, reduce_dtype=torch.float32),
+        "reshard_after_forward": True,  # the root too, or it would keep a copy that loading weights leaves stale
+        "ignored_params": set(filter(is_quantized, network.parameters())),  # each worker keeps those whole
+        **({"offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda")} if offload else {}),
+    }
+    # A vision tower stays in the root unit, which every pass gathers, with an image or without.
+    for block in reversed(blocks(network.model, network.model.get_decoder())):
+        fully_shard(block, **options)
+    fully_shard(network, **options)  # embeddings and head stay in one unit, so that tied ones stay tied
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]

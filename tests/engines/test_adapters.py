@@ -1,0 +1,41 @@
+"""Each engine follows a learner that trains LoRA."""
+
+import pytest
+import torch
+
+from rollmesh.types import Request, Sample
+from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.learning import make_worker
+from tests.support.models import load_model
+from tests.support.remote import Child
+
+REQUESTS = [Request(tuple(range(10, 110)), 4, 0.8, seed) for seed in range(3)]
+
+
+def follows(engine, tiny, lora):
+    worker = make_worker(tiny, lora)
+    model = worker.team.policy.network.model
+    for _ in range(3):
+        replies = complete(engine, REQUESTS)
+        assert largest_gap(model, REQUESTS, replies) < 2e-4
+        batch = [Sample(REQUESTS[0].prompt, one.ids, one.logprobs, 0.8, 1.0) for one in replies]
+        worker.update(batch, lr=0.01, seed=0)
+        assert largest_gap(model, REQUESTS, replies) > 0.1
+        engine.load(list(worker.weights()))
+
+
+@pytest.mark.parametrize("quantization", ["none", "nf4"])
+def test_the_transformers_engine(tiny, quantization):
+    lora = f"model={{lora_rank: 4, lora_alpha: 6, quantization: {quantization}}}"
+    engine = make_engine(tiny, "engine.name=transformers", lora)
+    with torch.no_grad():
+        assert (largest_gap(load_model(tiny), REQUESTS, complete(engine, REQUESTS)) > 0.01) == (quantization == "nf4")
+    follows(engine, tiny, lora)
+
+
+@pytest.mark.slow
+@needs_vllm
+def test_vllm_over_a_4_bit_base(tiny):
+    lora = "model={lora_rank: 4, lora_alpha: 6, quantization: nf4}"
+    with Child() as child:
+        follows(child.hold(make_engine, tiny, "engine.name=vllm", lora), tiny, lora)

@@ -1,0 +1,107 @@
+"""Every loss at once, written out plainly in float64, for a worker's gradient to be compared with."""
+
+import random
+from collections import Counter
+from dataclasses import replace
+
+import torch
+
+from rollmesh.types import Reading
+from tests.support.learning import make_batch, make_worker, tensors
+from tests.support.models import load_model
+
+EVERYTHING = [
+    "algorithm={name: ppo, entropy_coef: 0.05, loss_mean: sequence, importance_cap: 2}",
+    "kl.coef=0.3",
+    "critic.coef=0.7",
+    "rollout.max_staleness=1",
+    "optim.grad_clip=0",
+]
+
+
+class Plain:
+    """The models of a run with these settings, at weights that have moved: no adapter or head is still zero."""
+
+    def __init__(self, folder, settings):
+        self.folder, self.settings = folder, settings
+        worker = make_worker(folder, *settings, "learner={backend: fsdp}")
+        self.config, self.start = worker.config, {}
+        torch.manual_seed(1)
+        for part in ("model", "critic"):
+            own = tensors(worker.state(part))
+            self.start[part] = {name: value + 0.03 * torch.randn_like(value) for name, value in own.items()}
+        named = {**self.start["model"], **self.start["critic"]}
+        self.leaves = {name: value.double().requires_grad_() for name, value in named.items()}
+        self.base = load_model(folder).double()
+
+    def chunks(self):
+        return [{name: value.numpy() for name, value in own.items()} for own in self.start.values() if own]
+
+    def batch(self, **shape):
+        """Uneven episodes, of which every second is stale, with an advantage and a target for each token."""
+        draw, samples = random.Random(1), []
+        for one in make_batch(self.base, **shape):
+            with torch.no_grad():
+                logprobs = self._policy(one, self._weights(""))[0].log_prob(torch.tensor(one.sampled))
+            stale = one.episode % 2 == 1
+            behaviour = tuple(value + stale * draw.uniform(-1, 1) for value in logprobs.tolist())
+            advantage, returns = (tuple(draw.uniform(-1, 1) for _ in one.sampled) for _ in range(2))
+            samples.append(replace(one, logprobs=behaviour, advantage=advantage, returns=returns, stale=stale))
+        return [replace(one, reading=self.reading(one)) for one in samples]
+
+    @torch.no_grad()
+    def reading(self, sample):
+        reference = self._policy(sample, {})[0].log_prob(torch.tensor(sample.sampled))
+        return Reading(tuple(self._values(sample).tolist()), tuple(reference.tolist()))
+
+    def gradient(self, samples):
+        lengths, total = Counter(), 0
+        for one in samples:
+            lengths[one.group, one.episode] += len(one.sampled)
+        for one in samples:
+            policy, _ = self._policy(one, self._weights(""))
+            logprobs = policy.log_prob(torch.tensor(one.sampled))
+            weight = (logprobs.detach() - torch.tensor(one.logprobs)).exp() if one.stale else torch.tensor(1.0)
+            gap = torch.tensor(one.reading.reference) - logprobs
+            loss = -weight * (weight <= 2) * torch.tensor(one.advantage) * logprobs - 0.05 * policy.entropy()
+            loss += 0.3 * (gap.exp() - gap - 1)
+            share = 0.7 if self.config.critic.kind == "head" else 1
+            loss += share * (self._values(one) - torch.tensor(one.returns)) ** 2 / 2
+            total += loss.sum() / lengths[one.group, one.episode] / len(lengths)
+        return dict(zip(self.leaves, torch.autograd.grad(total, list(self.leaves.values())), strict=True))
+
+    def _values(self, sample):
+        _, hidden = self._policy(sample, self._weights("" if self.config.critic.kind == "head" else "critic."))
+        return hidden @ self.leaves["critic.value_head.weight"][0] + self.leaves["critic.value_head.bias"]
+
+    def _weights(self, prefix):
+        """Under LoRA, each adapted layer's weight is its base plus twice B times A."""
+        own = {name.removeprefix(prefix): v for name, v in self.leaves.items() if name.startswith(f"{prefix}model.")}
+        if not self.config.model.lora_rank:
+            return own | ({"lm_head.weight": self.leaves["lm_head.weight"]} if "lm_head.weight" in self.leaves else {})
+        a, b = ".lora_A.default.weight", ".lora_B.default.weight"
+        layers = [name.removesuffix(a) for name in own if name.endswith(a)]
+        return {
+            f"{one}.weight": self.base.get_submodule(one).weight + 2 * own[one + b] @ own[one + a] for one in layers
+        }
+
+    def _policy(self, sample, weights):
+        ids, last = torch.tensor([sample.context + sample.sampled[:-1]]), slice(-len(sample.sampled), None)
+        output = torch.func.functional_call(self.base, weights, (ids,), {"output_hidden_states": True})
+        policy = torch.distributions.Categorical(logits=output.logits[0, last] / sample.temperature)
+        return policy, output.hidden_states[-1][0, last]
+
+
+def read_and_differentiate(folder, settings, chunks, samples):
+    """What a worker reads in the samples, and its unclipped gradient, which Adam's first moment holds a tenth of."""
+    worker = make_worker(folder, *settings)
+    for chunk in chunks:
+        worker.restore(chunk)
+    readings = worker.read([replace(one, reading=Reading()) for one in samples])
+    worker.update(samples, lr=0.0, seed=0)
+    state = tensors([*worker.state("optimizer"), *worker.state("critic")])
+    return readings, {name.removesuffix("/exp_avg"): v * 10 for name, v in state.items() if name.endswith("/exp_avg")}
+
+
+def flat(readings):
+    return [value for one in readings for value in (*one.values, *one.reference)]

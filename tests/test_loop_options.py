@@ -1,0 +1,178 @@
+"""The loop's options, through the real episode path, engine and learner."""
+
+import asyncio
+import json
+import statistics
+
+import pytest
+
+from rollmesh.config import load_config
+from rollmesh.envs.guard import GuardedEnv
+from rollmesh.errors import Disagreement, EnvFault, InputError, Interrupted
+from tests.support.local import LocalMesh, LocalSessions, tiny_run
+
+LETTERS = "tasks.parity={env: 'tests.support.plugins:Letters', max_tokens: 1}"
+
+
+@pytest.fixture
+def mesh_of(tiny, tmp_path):
+    return lambda *overrides: LocalMesh(load_config([], [*tiny_run(tiny, tmp_path), "eval.every=0", *overrides]))
+
+
+def episodes(mesh, step, side="train"):
+    path = mesh.run.folder.path / "episodes" / f"{side}-{step:06d}.jsonl"
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def before_each_step(monkeypatch, action):
+    """Await `action(turn)` in every episode."""
+
+    class Watched(GuardedEnv):
+        turn = 0
+
+        async def step(self, reply):
+            self.turn += 1
+            await action(self.turn)
+            return await super().step(reply)
+
+    async def open_watched(self, task, isolated):
+        return Watched(self.tasks[task])
+
+    monkeypatch.setattr(LocalSessions, "open", open_watched)
+
+
+@pytest.mark.parametrize("critic", ["head", "separate"])
+async def test_ppo_learns_from_one_rollout_an_update(mesh_of, critic):
+    settings = "algorithm.name=ppo", f"critic={{kind: {critic}, head_lr: 3e-3}}", "rollout={n: 1, groups: 1}"
+    rows = await mesh_of(LETTERS, *settings, "run={steps: 80, save_every: 0}").train()
+
+    def mean(key, part):
+        return statistics.fmean(row[key] for row in part)
+
+    assert mean("train/reward_mean", rows[-15:]) > mean("train/reward_mean", rows[:15]) + 1
+    assert mean("train/value_loss", rows[-15:]) < mean("train/value_loss", rows[:15]) / 2
+
+
+@pytest.mark.parametrize(("where", "estimator"), [("loss", "low_var_kl"), ("reward", "kl")])
+async def test_kl_holds_the_policy_near_its_reference(mesh_of, tmp_path, where, estimator):
+    async def drift(coef):
+        settings = (
+            f"kl={{coef: {coef}, where: {where}, estimator: {estimator}}}",
+            f"run={{dir: {tmp_path}/{coef}, steps: 12}}",
+        )
+        rows = await mesh_of(LETTERS, "rollout.n=16", *settings).train()
+        assert abs(rows[0]["train/kl"]) < 1e-5
+        return statistics.fmean(row["train/kl"] for row in rows[-4:])
+
+    assert await drift(5) < await drift(1e-9) / 1.5
+
+
+@pytest.mark.parametrize("setting", ["{keep: 0.5}", "{keep: 0.5, by: std_rev}", "{drop_equal: true}"])
+async def test_every_episode_is_trained_filtered_or_dropped(mesh_of, monkeypatch, setting):
+    calls = iter(range(10**6))
+
+    async def sometimes_fail(_):
+        if next(calls) % 7 == 0:
+            raise EnvFault("gone")
+
+    before_each_step(monkeypatch, sometimes_fail)
+    mesh = mesh_of(f"filter={setting}", "rollout={groups: 6, n: 2}", "faults.retries=0")
+    rows = await mesh.train()
+    for row, batch in zip(rows, mesh.learner.batches, strict=True):
+        trained = len({(one.group, one.episode) for one in batch})
+        assert trained + row["rollout/filtered"] + row["rollout/dropped"] == 12
+        assert trained == sum(one["calls"][0]["advantage"] is not None for one in episodes(mesh, row["step"]))
+    assert all(sum(row[f"rollout/{key}"] for row in rows) for key in ("filtered", "dropped"))
+
+
+async def test_a_filter_that_rejects_everything_does_not_block_the_run(mesh_of):
+    mesh = mesh_of("filter.drop_equal=true", "tasks.parity={env: maze, reply_prefix: east or west}")
+    assert [row["rollout/filtered"] for row in await mesh.train()] == [8] * 4
+    assert not mesh.learner.batches
+
+
+async def test_the_turn_limit_grows_with_the_step_also_after_a_resume_on_its_boundary(mesh_of):
+    settings = "rollout={turn_limits: [1, 3, 4], turn_limit_every: 2}", "eval={every: 9, at_start: false}"
+    await mesh_of(*settings, "run.steps=2").train()
+    rows = await (mesh := mesh_of(*settings, "run.steps=7")).train()
+    assert [(row["rollout/turn_limit"], row["rollout/episode_length"]) for row in rows] == [
+        (limit, limit) for limit in (1, 1, 3, 3, 4, 4, 4)
+    ]
+    assert {len(one["turns"]) for one in episodes(mesh, 2, "eval")} == {4}
+
+
+async def test_an_epoch_visits_each_training_row_of_each_task(tiny, tmp_path):
+    overrides = [one for one in tiny_run(tiny, tmp_path) if not one.startswith("run.steps")]
+    mix = "data.train=[{task: parity, groups: 12, n: 2}, {task: maze, groups: 1, n: 3}]", "tasks.maze.config.length=1"
+    mesh = LocalMesh(load_config([], [*overrides, *mix, "tasks.maze.holdout=0.8", "run.epochs=2", "eval.every=0"]))
+    assert len(await mesh.train()) == 2 * 36 // 12
+    played = [one["item"] for step in range(1, 7) for one in episodes(mesh, step) if one["task"] == "parity"]
+    assert (len(set(played)), {played.count(item) for item in played}) == (36, {2 * 2})
+    assert sum(one["task"] == "maze" for one in episodes(mesh, 1)) == 3
+
+
+def test_epochs_need_a_data_set(mesh_of):
+    with pytest.raises(InputError, match="no training task is a data set"):
+        mesh_of(LETTERS, "run.epochs=1")
+
+
+@pytest.mark.parametrize("staleness", [1, 2])
+async def test_sampling_runs_ahead_by_no_more_than_the_staleness(mesh_of, staleness):
+    mesh = mesh_of(f"rollout.max_staleness={staleness}", "run.steps=6", "eval.every=3")
+    rows = await mesh.train()
+
+    def lags(step, side="train"):
+        return {step - call["version"] for one in episodes(mesh, step, side) for call in one["calls"]}
+
+    assert max(max(lags(step)) for step in range(1, 7)) == 1 + staleness
+    assert lags(3, "eval") == lags(6, "eval") == {0}
+    assert any(one.probe for batch in mesh.learner.batches for one in batch)
+    assert all(row["train/logprob_gap"] < 1e-5 and row["rollout/episodes"] == 8 for row in rows[1:])
+
+
+async def test_an_episode_goes_on_across_a_change_of_weights(mesh_of, monkeypatch):
+    mesh, waited = mesh_of("rollout.max_staleness=1", "run.steps=3"), []
+
+    async def hold_the_second_batch(turn):
+        if turn == 1:
+            waited.append(None)
+            if 8 < len(waited) <= 16:
+                while mesh.sampler.version < 1:
+                    await asyncio.sleep(0.01)
+
+    before_each_step(monkeypatch, hold_the_second_batch)
+    rows = await mesh.train()
+    assert {tuple(call["version"] for call in one["calls"]) for one in episodes(mesh, 2)} == {(0, 1)}
+    assert [one.stale for one in mesh.learner.batches[1] if not one.probe] == [True, False] * 8
+    assert (rows[1]["rollout/staleness"], rows[1]["rollout/faults"]) == (0.5, 0)
+
+
+async def test_weights_older_than_the_staleness_allows_stop_the_run(mesh_of):
+    mesh = mesh_of("rollout.max_staleness=1")
+    sample = mesh.sampler.sample
+
+    async def stuck(request, affinity):
+        completion = await sample(request)
+        return type(completion)(completion.ids, completion.logprobs, 0)
+
+    mesh.sampler.sample = stuck
+    with pytest.raises(Disagreement, match="version 0 in place of 1 to 2"):
+        await mesh.train()
+
+
+async def test_a_stop_abandons_the_batches_ahead_and_the_run_resumes(mesh_of, monkeypatch):
+    mesh, turns = mesh_of("rollout.max_staleness=2"), []
+
+    async def stall_after_the_first_batch(turn):
+        turns.append(turn)
+        if turn == 1 and turns.count(1) > 8:
+            if mesh.weights.version == 1:
+                mesh.run.stopper.ask()
+            await asyncio.Event().wait()
+
+    with monkeypatch.context() as patch, pytest.raises(Interrupted):
+        before_each_step(patch, stall_after_the_first_batch)
+        await mesh.train()
+    await asyncio.sleep(0.1)
+    assert asyncio.all_tasks() == {asyncio.current_task()}
+    assert [row["step"] for row in await mesh_of("rollout.max_staleness=2").train()] == [1, 2, 3, 4]
