@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
 
@@ -41,16 +43,38 @@ def resolve(
     files: list[str] | None, overrides: list[str] | None, show: bool, training: bool = False, stored: bool = False
 ) -> "Config":
     """With `stored`, the config of a training run in run.dir goes beneath the given ones."""
-    from rollmesh.config import dump_config, load_config
+    from rollmesh.config import dump_config, resolve_config
     from rollmesh.store.paths import stored_config
 
     files, overrides = files or [], overrides or []
     base = stored_config(files, overrides) if stored else None
-    config = load_config([str(base), *files] if base else files, overrides, training=training)
+    resolved = resolve_config([str(base), *files] if base else files, overrides, training=training)
+    for key, reason in resolved.without_effect.items():
+        _tell(f"no effect: {key}: {reason}")
+    if resolved.assumed:
+        settings = " ".join(f"{key}={str(value).lower()}" for key, value in resolved.assumed.items())
+        _tell(f"assumed, as in verl: {settings}")
+    config = resolved.config
     if show:
         Terminal.out.buffer.write(dump_config(config).encode())  # as --config reads it, whatever the locale
         raise typer.Exit
     return config
+
+
+def with_hydra_flags(arguments: Sequence[str]) -> list[str]:
+    """The command line, rearranged so that Typer hands on --config-name and its kin with the overrides."""
+    if not any(argument.startswith(("--config-", "-c")) for argument in arguments):
+        return list(arguments)
+    from rollmesh.config.hydra import flags_as_arguments
+
+    return flags_as_arguments(arguments)
+
+
+@cache  # a command may resolve its arguments more than once
+def _tell(message: str) -> None:
+    from rollmesh.console import printable
+
+    print(f"rollmesh: {printable(message)}", file=Terminal.err)
 
 
 def console_for(config: "Config") -> "Console":

@@ -3,6 +3,7 @@
 import sys
 
 from rollmesh.jobs.cli import main
+from rollmesh.jobs.common import with_hydra_flags
 
 if __name__ == "__main__":
-    main(["train", *sys.argv[1:]])
+    main(with_hydra_flags(["train", *sys.argv[1:]]))

@@ -19,10 +19,11 @@ def nearest(word: str, choices: Iterable[str]) -> str:
     return f"; did you mean {matches[0]}?" if matches else f"; known: {', '.join(known)}"
 
 
-def explain(error: ValidationError, root: type[BaseModel] = Config) -> str:
+def explain(error: ValidationError, root: type[BaseModel] = Config, under: str = "") -> str:
+    """`under` is the key of what was validated, where that is not a whole file."""
     # A mistyped key also leaves the right one missing; the typo is the cause.
     problem = min(error.errors(), key=lambda item: item["type"] != "extra_forbidden")
-    location = [str(part) for part in problem["loc"]]
+    location = ([under] if under else []) + [str(part) for part in problem["loc"]]
     key = ".".join(location)
     subject = f"{key}: " if key else ""
     match problem["type"]:

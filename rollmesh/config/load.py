@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rollmesh import configs
+from rollmesh.config import hydra, verl
 from rollmesh.config.combinations import check_combinations
 from rollmesh.config.explain import explain, nearest
 from rollmesh.config.schema import Config
@@ -20,8 +22,8 @@ from rollmesh.errors import InputError
 
 RECIPES = Path(configs.__file__).parent
 
-# These hold prompts and data, in which `${...}` and `???` must stay text.
-_VERBATIM = {("tasks",), ("engine", "replies"), ("model", "chat_template_kwargs")}
+# These hold prompts and data, in which `${...}` and `???` must stay text. Only Hydra could resolve its own section.
+_VERBATIM = {("tasks",), ("engine", "replies"), ("model", "chat_template_kwargs"), ("hydra",)}
 
 
 class _Verbatim:
@@ -31,33 +33,63 @@ class _Verbatim:
         self.value = value
 
 
+@dataclass(frozen=True)
+class Resolved:
+    """A config, with what its user should be told about the verl-style keys in it."""
+
+    config: Config
+    without_effect: dict[str, str]  # the reason for each key
+    assumed: dict[str, Any]  # our keys that took the other system's default
+
+
 def load_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, training: bool = True) -> Config:
     """Merge recipes or files, then `key=value` overrides, over the defaults.
 
     With `training` false, settings that only rule out training (groups of one, say) are let through.
     """
-    layers = [_read_file(name) for name in files] + [_with_tasks(parse_override(text), Path()) for text in overrides]
-    defaults = read_mapping(RECIPES / "defaults.yaml")
-    raw = _merge([defaults, *layers])
+    return resolve_config(files, overrides, training=training).config
 
-    own_tasks = list(dict.fromkeys(name for layer in layers for name in layer.get("tasks", {})))
+
+def resolve_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, training: bool = True) -> Resolved:
+    unread: dict[str, str] = {}
+    primary, overrides = hydra.primary_file(overrides, unread)
+    given = [layer for name in (*primary, *files) for layer in _read_file(_find(name), unread)]
+    given += [_with_tasks(parse_override(text), Path()) for text in overrides]
+    defaults = read_mapping(RECIPES / "defaults.yaml")
+    own_tasks = list(dict.fromkeys(name for layer in given for name in layer["tasks"]))
+
+    def merge(layers: list[dict[str, Any]]) -> dict[str, Any]:
+        return _merge([defaults, *layers])
+
+    def build(layers: list[dict[str, Any]]) -> Config:
+        return _validate(verl.own_part(merge(layers), given), layers, own_tasks or list(defaults["tasks"]))
+
+    translation = verl.translate(given, merge, build, training)
+    try:
+        config = build(translation.layers)
+        check_combinations(config, training)
+    except InputError as error:
+        raise InputError(translation.trace(str(error))) from None
+
+    used = {*own_tasks, *(entry.task for entry in (*config.data.train, *config.data.eval))}
+    config = config.model_copy(update={"tasks": {name: task for name, task in config.tasks.items() if name in used}})
+    return Resolved(config, unread | translation.without_effect, translation.assumed)
+
+
+def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str]) -> Config:
     data = raw["data"]
     if isinstance(data, dict):
         if data["train"] is None:
-            data["train"] = own_tasks or list(defaults["tasks"])
+            data["train"] = tasks
         if data["eval"] is None and isinstance(data["train"], list):
             data["eval"] = _evaluating(data["train"])
     run = raw["run"]
     if isinstance(run, dict) and run["epochs"] and not any("steps" in (layer.get("run") or {}) for layer in layers):
         run["steps"] = None
     try:
-        config = Config.model_validate(raw)
+        return Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(explain(error)) from None
-    check_combinations(config, training)
-
-    used = {*own_tasks, *(entry.task for entry in (*config.data.train, *config.data.eval))}
-    return config.model_copy(update={"tasks": {name: task for name, task in config.tasks.items() if name in used}})
 
 
 def dump_config(config: Config) -> str:
@@ -86,17 +118,27 @@ def merge_settings(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any
     return _merge([{"tasks": dict(base)}, {"tasks": dict(over)}])["tasks"]
 
 
-def _read_file(name: str) -> dict[str, Any]:
+def _find(name: str) -> Path:
     recipes = {path.stem: path for path in RECIPES.glob("*.yaml")}
     path = Path(os.path.expanduser(name))
     if name in recipes and not path.is_file():
-        path = recipes[name]
-    elif not path.exists():
+        return recipes[name]
+    if not path.exists():
         raise InputError(f"--config {name}: no such file or recipe{nearest(name, recipes)}")
+    return path
+
+
+def _read_file(path: Path, unread: dict[str, str], within: tuple[Path, ...] = ()) -> list[dict[str, Any]]:
+    """The file's layer, among those of the files in its `defaults` list."""
+    if path.resolve() in within:
+        raise InputError(f"{path}: its defaults lead back to itself")
     layer = read_mapping(path)
+    order = hydra.included(path, layer.pop("defaults", None) or [], unread)
     imported = tasks_from(layer.pop("envs"), str(path)) if "envs" in layer else {}
     layer = _with_tasks(layer, path.parent)
-    return {**layer, "tasks": merge_settings(imported, layer["tasks"])}
+    layer["tasks"] = merge_settings(imported, layer["tasks"])
+    within = (*within, path.resolve())
+    return [one for other in order for one in (_read_file(other, unread, within) if other else [layer])]
 
 
 def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:

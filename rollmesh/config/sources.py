@@ -1,6 +1,7 @@
 """Reads YAML files and key=value arguments into plain mappings."""
 
 import codecs
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,17 @@ from rollmesh.errors import InputError
 
 # On the command line these take their value as typed: a prompt often holds ": " or " #", which YAML would act on.
 _PROMPT_KEYS = {"system_prompt", "reply_prefix", "reply_suffix"}
-_PATH_KEYS = {("run", "dir"), ("run", "init_from"), ("model", "path")}
+_PATH_KEYS = {
+    ("run", "dir"),
+    ("run", "init_from"),
+    ("model", "path"),
+    ("model_path",),
+    ("experiment_name",),
+    ("trainer", "experiment_name"),
+    ("trainer", "default_local_dir"),
+    ("actor_rollout_ref", "model", "path"),
+    ("critic", "model", "path"),
+}
 # Here a value keeps its spelling, where YAML would read 2026.10 as 2026.1 and 007 as 7.
 _TEXT_KEYS = {*_PATH_KEYS, ("engine", "replies")}
 
@@ -46,9 +57,9 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def parse_override(text: str) -> dict[str, Any]:
-    """`a.b=1` as `{"a": {"b": 1}}`."""
+    """`a.b=1` as `{"a": {"b": 1}}`. Hydra's `+a.b=1` and `++a.b=1` mean the same."""
     key, equals, source = text.partition("=")
-    parts = tuple(key.strip().split("."))
+    parts = tuple(key.strip().lstrip("+").split("."))
     if not equals or not all(parts):
         raise InputError(f"{text!r} is not key=value. Give a file with --config")
     value: Any = source
@@ -58,6 +69,10 @@ def parse_override(text: str) -> dict[str, Any]:
             value = _parse(source, parts)
         except ValueError as error:
             raise InputError(f"{key}: the value is not YAML ({error}). Put it in quotes") from None
+    return nested(parts, value)
+
+
+def nested(parts: Sequence[str], value: Any) -> dict[str, Any]:
     for part in reversed(parts):
         value = {part: value}
     return value
@@ -87,7 +102,7 @@ def _keep_spelling(node: yaml.Node, key: tuple[str, ...]) -> None:
         for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
             if item.tag.removeprefix(_TAG) in ("int", "float", "bool"):
                 item.tag = f"{_TAG}str"
-    elif isinstance(node, yaml.MappingNode) and len(key) < 2:
+    elif isinstance(node, yaml.MappingNode) and len(key) < 3:
         for name, value in node.value:
             _keep_spelling(value, (*key, str(name.value)))
 

@@ -1,0 +1,15 @@
+# GRPO as incident-commander trains it on a small card: LoRA over 4-bit weights. One 8 GB GPU. It holds no task:
+#
+#   rollmesh train --config incident_grpo tasks=my_tasks.yaml
+model:
+  path: Qwen/Qwen2.5-0.5B-Instruct
+  max_context: 8192
+  lora_rank: 8
+  quantization: nf4
+rollout: {n: 4, groups: 1, max_tokens: 256}
+engine: {name: transformers, cache_gib: 1}
+algorithm: {name: grpo}
+optim: {lr: 1.0e-5}
+learner: {token_budget: 2048, gradient_checkpointing: true}
+eval: {every: 25, episodes: 8}
+run: {steps: 50}

@@ -1,0 +1,16 @@
+# Actor-critic PPO as incident-commander trains it, for environments too scarce to play an item twice: a value head, LoRA
+# and four episodes an update. rollout.groups=1 makes it one. One 8 GB GPU. It holds no task:
+#
+#   rollmesh train --config incident_ppo tasks=my_tasks.yaml
+model:
+  path: Qwen/Qwen2.5-0.5B-Instruct
+  max_context: 8192
+  lora_rank: 8
+rollout: {n: 1, groups: 4, max_tokens: 256}
+engine: {gpu_memory_utilization: 0.3, cache_gib: 1}
+algorithm: {name: ppo}
+critic: {kind: head}
+optim: {lr: 1.0e-5}
+learner: {token_budget: 2048, gradient_checkpointing: true}
+eval: {every: 50, episodes: 8}
+run: {steps: 200}

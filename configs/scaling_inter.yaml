@@ -1,0 +1,22 @@
+# ScalingInter, as AgentGym-RL trains on WebArena: GRPO under a turn limit that grows. Eight 80 GB GPUs, on which
+# sampling and training take turns. It holds no task:
+#
+#   rollmesh train --config scaling_inter tasks=my_tasks.yaml
+#
+# Epochs need a task that is a data set. For any other, add run.epochs=null run.steps=240.
+model:
+  path: Qwen/Qwen2.5-7B-Instruct
+  max_context: 14848
+rollout:
+  n: 4
+  groups: 32
+  max_tokens: 512
+  turn_limits: [8, 12, 15]
+  turn_limit_every: 80
+engine: {replicas: 8, gpu_memory_utilization: 0.7}
+algorithm: {name: grpo, entropy_coef: 0.001, epochs: 2, minibatch_episodes: 16}
+kl: {coef: 0.001, where: loss, estimator: low_var_kl}
+optim: {lr: 1.0e-6, weight_decay: 0.01}
+learner: {workers: 8, gradient_checkpointing: true}
+cluster: {placement: colocated}
+run: {epochs: 25, save_every: 25}

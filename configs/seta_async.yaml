@@ -1,0 +1,26 @@
+# Asynchronous training as SETA trains its terminal agent: sampling runs up to two updates ahead. Eight 80 GB GPUs, four
+# for each side. It holds no task:
+#
+#   rollmesh train --config seta_async tasks=my_tasks.yaml
+model:
+  path: Qwen/Qwen3-8B
+  max_context: 28672
+rollout:
+  n: 16
+  groups: 16
+  max_tokens: 10240
+  max_staleness: 2
+  turn_limits: [20]
+engine: {replicas: 4}
+algorithm:
+  name: grpo
+  clip_low: 0.4
+  clip_high: 0.4
+  importance_cap: 5.0
+  over_cap: mask
+reward: {normalize: mean_std, grouping: batch, turn_discount: 0.9}
+optim: {lr: 1.7e-5}
+learner: {workers: 4, gradient_checkpointing: true}
+cluster: {placement: apart}
+faults: {sample_timeout: 1800}   # replies are long
+run: {steps: 200}

@@ -1,0 +1,80 @@
+"""What a rule of the translation table is, and what it may look at."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from rollmesh.config.schema import Config
+
+MODEL, ACTOR, REF, ROLLOUT, GYM = (
+    f"actor_rollout_ref.{part}" for part in ("model", "actor", "ref", "rollout", "agentgym")
+)
+
+Settings = dict[str, Any]
+"""Our own dotted keys. Empty for a key that only steers the rule of another."""
+
+Effect = Settings | str
+"""What a key sets, or else the reason why it has no effect. There is no third outcome."""
+
+
+@dataclass
+class Line:
+    """The verl-style keys of one command, wherever they were given."""
+
+    layers: Sequence[Mapping[str, Any]]
+    training: bool
+    values: dict[str, Any] = field(default_factory=dict)
+    ranks: dict[str, int] = field(default_factory=dict)  # the last layer that gives each key
+    spellings: dict[str, str] = field(default_factory=dict)  # of those that came under one of GRL's short names
+    config: Config = field(init=False)  # for late rules: our own keys, and all that the early rules set
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.values.get(key, default)
+
+    @property
+    def grl(self) -> bool:
+        return any(f"rollout.{name}" in self.values for name in ("training", "agent_group_num", "agent_group_size"))
+
+    @property
+    def agentgym(self) -> bool:
+        marks = (f"{GYM}.", "algorithm.rounds_ctrl.", f"{ROLLOUT}.max_tokens")
+        return any(key.startswith(marks) for key in self.values)
+
+    def own(self, ours: str, after: str | None = None) -> bool:
+        """Whether this key of ours is given; with `after`, in a place where it wins over that verl-style key."""
+        section, name = ours.split(".")
+        layers = self.layers[self.ranks[after] if after else 0 :]
+        return any(isinstance(part := layer.get(section), dict) and name in part for layer in layers)
+
+
+@dataclass(frozen=True)
+class Rule:
+    apply: Callable[[Any, Line], Effect]
+    takes: Any = Any
+    late: bool = False
+
+
+def rule(takes: Any, late: bool = False) -> Callable[[Callable[[Any, Line], Effect]], Rule]:
+    return lambda apply: Rule(apply, takes, late)
+
+
+def to(ours: str) -> Rule:
+    """The same value under our name."""
+    section, name = ours.split(".")
+    owner: Any = Config.model_fields[section].annotation
+    found = owner.model_fields[name]
+    return Rule(lambda value, _: {ours: value}, Annotated[found.annotation, found])
+
+
+def choice(ours: str, values: Mapping[str, Any]) -> Rule:
+    """One of some words, each of which has its counterpart here."""
+    words: Any = Literal
+    return Rule(lambda value, _: {ours: values[value]}, words[tuple(values)])
+
+
+def only(inner: Rule, condition: Callable[[Line], Any], otherwise: str) -> Rule:
+    return Rule(lambda value, line: inner.apply(value, line) if condition(line) else otherwise, inner.takes, late=True)
+
+
+def ignored(reason: str) -> Rule:
+    return Rule(lambda *_: reason)
