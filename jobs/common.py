@@ -11,6 +11,7 @@ import typer
 
 if TYPE_CHECKING:
     from rollmesh.config import Config
+    from rollmesh.config.load import Resolved
     from rollmesh.console import Console
 
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Merged last, in order.")]
@@ -49,16 +50,21 @@ def resolve(
     files, overrides = files or [], overrides or []
     base = stored_config(files, overrides) if stored else None
     resolved = resolve_config([str(base), *files] if base else files, overrides, training=training)
-    for key, reason in resolved.without_effect.items():
-        _tell(f"no effect: {key}: {reason}")
-    if resolved.assumed:
-        settings = " ".join(f"{key}={str(value).lower()}" for key, value in resolved.assumed.items())
-        _tell(f"assumed, as in verl: {settings}")
+    report(resolved)
     config = resolved.config
     if show:
         Terminal.out.buffer.write(dump_config(config).encode())  # as --config reads it, whatever the locale
         raise typer.Exit
     return config
+
+
+def report(resolved: "Resolved") -> None:
+    """Say what became of verl-style keys, where that is not what they ask for."""
+    for key, reason in resolved.without_effect.items():
+        _tell(f"no effect: {key}: {reason}")
+    if resolved.assumed:
+        settings = " ".join(f"{key}={str(value).lower()}" for key, value in resolved.assumed.items())
+        _tell(f"assumed, as in verl: {settings}")
 
 
 def with_hydra_flags(arguments: Sequence[str]) -> list[str]:

@@ -31,6 +31,8 @@ def explain(error: ValidationError, root: type[BaseModel] = Config, under: str =
             return f"unknown key {key}{_suggest(location) if root is Config else nearest(key, root.model_fields)}"
         case "missing":
             return f"{key} is missing"
+        case "too_short" if not problem["input"]:
+            return f"{subject}should not be empty"
         case "value_error":
             return f"{subject}{problem['ctx']['error']}"
         case "model_type" | "dict_type":

@@ -36,7 +36,8 @@ def _sort(tree: Mapping[str, Any], schema: Any, prefix: str, variables: Containe
             foreign |= dict(_flatten(key, value))
         elif name not in variables:
             ours, theirs = set(schema.model_fields), _children(prefix)
-            if set(difflib.get_close_matches(str(name), sorted(ours | theirs), n=1, cutoff=0.8)) - ours:
+            mistyped = set(difflib.get_close_matches(str(name), sorted(ours | theirs), n=1, cutoff=0.8)) - ours
+            if mistyped or (prefix and any(one.startswith(prefix) and one.endswith(f".{name}") for one in TABLE)):
                 raise _unknown(key)
             own[name] = value  # the schema refuses it, with the nearest of our keys
     return own, foreign

@@ -253,7 +253,8 @@ def experiment(name: str, line: Line) -> Effect:
 
 @rule(Names)
 def loggers(names: list[str], line: Line) -> Effect:
-    return {"run.loggers": [name for name in names if name == "console"]}
+    # The console stands in for the loggers that do not exist, or such a run would show no figure at all.
+    return {"run.loggers": ["console"] if names else []}
 
 
 def absent_loggers(line: Line) -> dict[str, str]:

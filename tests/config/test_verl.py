@@ -116,6 +116,8 @@ def test_what_keys_mean(line, expected, without_effect):
         (f"{ACTOR}.lr=1", f"unknown key {ACTOR}.lr; did you mean {ACTOR}.optim.lr?"),
         ("data.train_batchsize=1", "did you mean data.train_batch_size?"),
         ("data.trian=[maze]", "did you mean data.train?"),
+        ("algorithm.kl_coef=1", "did you mean algorithm.kl_ctrl.kl_coef?"),
+        ("data.train_files=[]", "data.train_files: should not be empty"),
         ("trainer=3", "trainer: should be a mapping"),
         (f"{ROLLOUT}.n=many", f"{ROLLOUT}.n: should be a valid integer, not 'many'"),
         ("gpu_memory_utilization=2", "gpu_memory_utilization: should be less than or equal to 1"),
