@@ -11,11 +11,13 @@ from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.cluster.launch import OnLogs
 from rollmesh.cluster.sweep_folder import SweepFolder
 from rollmesh.cluster.sweep_results import Objective, Standing, Status, Trial, as_csv, as_text, rank, rows_in
-from rollmesh.cluster.sweep_space import Candidate, spell
+from rollmesh.cluster.sweep_space import Candidate, naming, spell
 from rollmesh.config.explain import nearest
 from rollmesh.console import Console
 from rollmesh.errors import InputError, Interrupted, RunError
-from rollmesh.preflight import preflight
+from rollmesh.preflight import check_fits, preflight
+from rollmesh.store.folder import RunFolder, find_checkpoint
+from rollmesh.store.paths import durable
 
 if TYPE_CHECKING:
     from rollmesh.cluster.sweep_pool import Pool
@@ -75,10 +77,11 @@ def _check(trials: Sequence[Trial]) -> dict[str, int]:
         # Reading a tokenizer and sizing a data set take seconds, and these keys bear on neither.
         key = repr(trial.config.model_dump(exclude={"optim": True, "run": {"dir"}}))
         if key not in checked:
-            try:
-                checked[key] = preflight(trial.config.model_copy(deep=True), training=True).schedule.steps
-            except InputError as error:
-                raise InputError(f"{error} (in the trial with {spell(trial.point)})") from None
+            with naming(trial.point):
+                config = trial.config.model_copy(deep=True)
+                if config.run.init_from and not config.dry_run and not RunFolder(trial.folder).checkpoints.steps():
+                    check_fits(find_checkpoint(durable(config.run.init_from), lambda _: None), config)
+                checked[key] = preflight(config, training=True).schedule.steps
         steps[trial.name] = checked[key]
     return steps
 

@@ -11,9 +11,9 @@ from rollmesh.cluster.sweep_folder import SweepFolder
 from rollmesh.cluster.sweep_process import TrialProcess
 from rollmesh.cluster.sweep_results import Status, Trial
 from rollmesh.cluster.sweep_room import fits, free_nodes, host_has_memory
-from rollmesh.cluster.sweep_space import spell
+from rollmesh.cluster.sweep_space import naming, spell
 from rollmesh.console import Console
-from rollmesh.errors import InputError, RunError
+from rollmesh.errors import RunError
 
 _SIGNAL_SECONDS = 1
 """`ray job stop` signals the trials as well as the sweep. They get this long to show that they have heard it."""
@@ -37,10 +37,8 @@ class Pool:
         self._idle_since, self._said_waiting = time.monotonic(), False
         self._plans, nodes = {}, cluster_nodes()
         for trial in trials:
-            try:
+            with naming(trial.point):
                 self._plans[trial.name] = make_plan(trial.config, nodes, training=True)
-            except InputError as error:
-                raise InputError(f"{error} (in the trial with {spell(trial.point)})") from None
 
     def start_next(self) -> TrialProcess | None:
         """In order, so that small trials never keep a large one out."""

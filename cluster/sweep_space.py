@@ -6,7 +6,8 @@ Tune's own samplers are not used, since every point must be known and checked be
 import itertools
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from rollmesh.config import Config, dump_config, load_config
@@ -59,16 +60,27 @@ def resolve_points(points: Sequence[Point], files: Sequence[str], overrides: Seq
     """A point is merged last. Of points that come to the same config, the first is kept."""
     found: dict[str, Candidate] = {}
     for point in points:
-        try:
-            config = load_config(files, [*overrides, *(f"{key}={value}" for key, value in point.items())])
-        except InputError as error:
-            raise InputError(f"{error} (in the trial with {spell(point)})") from None
+        with naming(point):
+            config = load_config(files, [*overrides, *as_overrides(point)])
         found.setdefault(dump_config(config), Candidate(point, config))
     return list(found.values())
 
 
+def as_overrides(point: Point) -> list[str]:
+    return [f"{key}={value}" for key, value in point.items()]
+
+
 def spell(point: Point) -> str:
-    return " ".join(f"{key}={value}" for key, value in point.items())
+    return " ".join(as_overrides(point))
+
+
+@contextmanager
+def naming(point: Point) -> Iterator[None]:
+    """Have a refusal say which trial it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{error} (in the trial with {spell(point)})") from None
 
 
 def _axis(option: str, text: str) -> tuple[str, str]:

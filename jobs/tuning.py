@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollmesh.errors import InputError
-from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for
+from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve
 
 if TYPE_CHECKING:
     from rollmesh.cluster.sweep_space import Candidate
@@ -72,8 +72,10 @@ def sweep(
 
 def _base(files: list[str], overrides: list[str], first: "Candidate") -> "Config":
     """The config beneath the swept values; or the first trial's, where it makes sense only with them."""
+    from rollmesh.cluster.sweep_space import as_overrides
     from rollmesh.config import load_config
 
+    resolve(files, [*overrides, *as_overrides(first.point)], False, training=True)  # for what it says about the keys
     try:
         return load_config(files, overrides)
     except InputError:

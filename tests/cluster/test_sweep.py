@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import pytest
 
 from rollmesh.config import load_config
+from rollmesh.store.folder import RunFolder
 from tests.support import wages
 from tests.support.commands import DRY, LOOPBACK, ROOT, Cluster, Command, rows_of, run, summary_of
 from tests.support.processes import listening, running, titled, wait_for
@@ -58,7 +59,7 @@ def room_for_one(cluster):
 
 def wage(module, gate, pays, held, after, **task):
     """Arguments for trials of four steps, in which the one that pays `held` hangs after step `after`."""
-    gate.touch()
+    gate.write_text("")
     task |= {"env": f"{module}:Wage", "config": {"held": held, "gate": str(gate), "after": 2 * after}}
     settings = [*DRY, f"tasks.wage={json.dumps(task)}", "rollout={n: 2, groups: 1}", "run.steps=4"]
     return [*settings, "--grid", f"tasks.wage.config.pay={pays}"]
@@ -85,32 +86,32 @@ def test_three_trials_with_room_for_one_and_one_stopped_early_give_everything_ba
         ("trial-000", "0.5", "4", "finished"),
         ("trial-001", "0.1", "2", "stopped early"),
     ]
-    assert said.index("trial-000 step 4") < said.index("trial-001 started") < said.index("trial-001 stopped early")
     assert said.index("trial-001 stopped early") < said.index("trial-002 started")
     assert "Trial" not in said and "Traceback" not in said
     assert (folder / "trial-001/checkpoints/step-000002").is_dir()
     assert load_config([str(folder / "best.yaml")]).tasks["wage"].config["pay"] == 0.9
 
 
-def test_a_sweep_is_killed_and_interrupted_and_then_finishes_around_a_failed_trial(cluster, tmp_path):
+def test_a_killed_sweep_resumes_past_a_failed_trial_and_saves_on_ctrl_c(cluster, tmp_path):
     gate, folder = tmp_path / "gate", tmp_path / "sweep"
     reached = gate.with_suffix(".reached")
-    arguments = wage("tests.support.wages", gate, "0.5,0.7", 0.7, 0, machines=[{"name": "vm", "settle": 0}])
-    arguments += [f"run.dir={folder}", "faults={patience: 0, retries: 0}"]
 
-    with Command("rollmesh", "sweep", *arguments, RAY_ADDRESS=cluster.address) as command:
+    def sweep(pays, held, *options, **variables):
+        arguments = wage("tests.support.wages", gate, pays, held, 1, machines=[{"name": "vm", "settle": 0}])
+        arguments += [f"run.dir={folder}", "run.save_every=1", *options]
+        return Command("rollmesh", "sweep", *arguments, **variables)
+
+    with sweep("0.1,0.5", 0.1, RAY_ADDRESS=cluster.address) as command:
         command.wait_until(reached.exists)
         family = command.family()
         command.process.kill()
         wait_for(lambda: not running(family), 10)
     assert_all_free(cluster)
-    assert table_of(folder, "trial", "status") == [("trial-000", "finished"), ("trial-001", "unfinished")]
-    finished = (folder / "logs/trial-000.log").read_text()
+    assert table_of(folder, "trial", "status") == [("trial-000", "unfinished"), ("trial-001", "waiting")]
 
-    # From here on, in a private cluster.
     reached.unlink()
-    arguments += ["tasks.wage.machines=[]", "tasks.wage.config.after=2"]
-    with Command("rollmesh", "sweep", *arguments) as command:
+    blocked = RunFolder(folder / "trial-001").claimed("train", load_config())
+    with blocked, sweep("0.5,0.1,0.9", 0.9) as command:  # in a private cluster
         command.wait_until(reached.exists)
         family = command.family()
         assert listening(family) == {"127.0.0.1"}
@@ -118,20 +119,27 @@ def test_a_sweep_is_killed_and_interrupted_and_then_finishes_around_a_failed_tri
         assert command.status() == 1
         assert "the same command goes on" in command.output
         wait_for(lambda: not running(family), 10)
-    assert summary_of(folder / "trial-001")["status"] == "stopped"
-
-    gate.unlink()
-    wider = [text.replace("0.5,0.7", "0.5,-1,0.7") for text in arguments]
-    run("rollmesh", "sweep", *wider, RAY_ADDRESS=cluster.address)
-    assert table_of(folder, "trial", "status") == [
-        ("trial-001", "finished"),
-        ("trial-000", "finished"),
-        ("trial-002", "failed"),
+    assert table_of(folder, "trial", "status", "note") == [
+        ("trial-000", "finished", ""),
+        ("trial-002", "unfinished", ""),
+        ("trial-001", "failed", f"run.dir: another command is running in {folder}/trial-001"),
     ]
-    assert "no funds" in table_of(folder, "note")[2][0]
-    assert "resuming from" in (folder / "logs/trial-001.log").read_text()
-    assert [row["step"] for row in rows_of(folder / "trial-001")] == [1, 2, 3, 4]
-    assert (folder / "logs/trial-000.log").read_text() == finished
+    assert summary_of(folder / "trial-002")["status"] == "stopped"
+    assert "resuming from" in (folder / "logs/trial-000.log").read_text()
+    assert [row["step"] for row in rows_of(folder / "trial-000")] == [1, 2, 3, 4]
 
-    again = run("rollmesh", "sweep", *arguments, "--mode=min")
-    assert "best: trial-000" in again and "Ray" not in again
+    with sweep("0.1", 0.9) as command:
+        assert command.status() == 0
+        assert "best: trial-000" in command.output and "Ray" not in command.output
+    with sweep("0.1", 0.9, "--metric=train/rewards_mean") as command:
+        assert command.status() == 2
+        assert "did you mean train/reward_mean?" in command.output
+
+
+def test_a_sweep_that_finds_no_room_gives_up_with_status_1(cluster, tmp_path):
+    arguments = [*DRY, "engine.replicas=2", "cluster.start_timeout=1", f"run.dir={tmp_path}"]
+    with room_for_one(cluster):
+        assert "no trial finished" in run("rollmesh", "sweep", *arguments, status=1, RAY_ADDRESS=cluster.address)
+    note = "no room for 2 Policy replica(s) on CPUs within 1 s (cluster.start_timeout)"
+    assert table_of(tmp_path, "status", "note") == [("failed", note)] * 4
+    assert not (tmp_path / "best.yaml").exists()

@@ -17,11 +17,12 @@ DRY = "engine={name: scripted, replies: [go]}"
         (["--grid", "optim.lrr=1,2"], "did you mean optim.lr?"),
         (["--grid", "rollout.n=4,1"], "at least 2 (in the trial with rollout.n=1)"),
         ([DRY, "--grid", "tasks.maze.env=maze,mase"], "(in the trial with tasks.maze.env=mase)"),
+        (["run.init_from=nowhere"], "neither a checkpoint nor a run folder"),
         (["--metric", "eval/mase/success_rate"], "did you mean maze?"),
         (["run.dir=s3://bucket/sweep"], "needs a folder"),
         (["run.dir=."], "is not empty (it holds thesis.tex)"),
     ],
-    ids=["key", "combination", "environment", "metric", "bucket", "folder"],
+    ids=["key", "combination", "environment", "weights", "metric", "bucket", "folder"],
 )
 def test_bad_input_in_any_trial_gives_one_message_and_leaves_nothing(tmp_path, arguments, message):
     (tmp_path / "thesis.tex").write_text("mine")

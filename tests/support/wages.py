@@ -1,30 +1,22 @@
 """An environment whose score a sweep can set. This file is also copied into working folders."""
 
 import asyncio
-import os
 from pathlib import Path
 
 from rollmesh import Env, Observation, Outcome
 
 
 class Wage(Env):
-    """Pays `pay`, and is broken if that is negative.
-
-    While the file `gate` exists, an episode that pays `held` hangs, once its process has played `after` episodes.
-    """
-
-    played = 0
+    """Pays `pay`. If that is `held`, episodes are counted in the file `gate`, and those past `after` hang."""
 
     async def reset(self, seed):
-        if self.config["pay"] < 0:
-            raise ValueError("no funds")
         return Observation("Work.")
 
     async def step(self, reply):
-        Wage.played += 1
-        if self.config["pay"] == self.config.get("held") and Wage.played > self.config["after"]:
+        if self.config["pay"] == self.config["held"]:
             gate = Path(self.config["gate"])
-            while gate.exists():
-                gate.with_suffix(".reached").write_text(str(os.getpid()))
-                await asyncio.sleep(0.05)
+            gate.write_text(played := gate.read_text() + ".")
+            if len(played) > self.config["after"]:
+                gate.with_suffix(".reached").touch()
+                await asyncio.Event().wait()
         return Outcome(Observation(""), reward=self.config["pay"], done=True)
