@@ -8,6 +8,7 @@ from rollmesh.actors.common import log_to
 from rollmesh.config import Task
 from rollmesh.models import ModelInfo
 from rollmesh.rollout.chat import Sampler
+from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.collect import Collection, Sessions
 from rollmesh.rollout.render import Renderer
 from rollmesh.types import Completion, Group, GroupSpec, Request
@@ -21,7 +22,7 @@ class Collector:
         log_to(logs, "collector")
         self._tasks, self._renderer, self._retries = tasks, Renderer(model), retries
 
-    async def connect(self, sessions: Sessions, sampler: Sampler) -> None:
+    async def connect(self, sessions: Sessions, sampler: Sampler | ChatServer) -> None:
         """Apart from the constructor, so that this process starts while the Serve app does."""
         self._collection = Collection(self._tasks, sessions, sampler, self._renderer, self._retries)
 

@@ -22,6 +22,8 @@ _STEP_COLUMNS = {
     "train/success_rate": "success {:4.0%}",
     "rollout/episode_length": "turns {:.1f}",
     "train/entropy": "entropy {:.2f}",
+    "train/value_loss": "value loss {:.3f}",
+    "train/kl": "kl {:.4f}",
     "train/grad_norm": "grad {:5.2f}",
     "train/logprob_gap": "gap {:.0e}",
     "time/step": "{:.1f} s",
@@ -74,6 +76,8 @@ class Console:
                 f"reward {metrics[f'{prefix}/reward_mean']:.3f}",
                 f"success {metrics[f'{prefix}/success_rate']:.0%}",
             ]
+        ks = [int(key.rpartition("@")[2]) for key in metrics if key.startswith(f"{prefix}/pass@")]
+        cells += [f"pass@{k} {metrics[f'{prefix}/pass@{k}']:.0%}" for k in ks if k.bit_count() == 1 or k == max(ks)]
         self._line(f"eval {task} at step {step}", cells, prefix, metrics)
 
     def _line(self, head: str, cells: list[str], prefix: str, metrics: Metrics) -> None:

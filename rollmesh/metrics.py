@@ -1,5 +1,6 @@
 """Figures about episodes, and about a run as a whole."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from typing import Any
@@ -27,7 +28,21 @@ def eval_metrics(groups: Sequence[Group]) -> Metrics:
     for task in dict.fromkeys(group.spec.task for group in groups):
         own = [group for group in groups if group.spec.task == task]
         metrics |= _scores(f"eval/{task}", own) | _counts(f"eval/{task}", own)
+        if any(len(group.episodes) > 1 for group in own):
+            metrics |= {f"eval/{task}/pass@{k}": value for k, value in pass_at_k(own).items()}
     return metrics
+
+
+def pass_at_k(groups: Sequence[Group]) -> dict[int, float]:
+    """For each k, the chance that k episodes on an item hold a success, by the unbiased estimator.
+
+    Only scored episodes count, so an item with fewer than k of them has no part in that k's mean.
+    """
+    counts = [(len(group.episodes), sum(not episode.success for episode in group.episodes)) for group in groups]
+    return {
+        k: statistics.fmean(1 - math.comb(failed, k) / math.comb(n, k) for n, failed in counts if n >= k)
+        for k in range(1, max(n for n, _ in counts) + 1)
+    }
 
 
 def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
@@ -43,6 +58,9 @@ def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
                 dropped += row[f"{prefix}/dropped"]
                 if prefix != "rollout":
                     figures = {name: row.get(f"{prefix}/{name}") for name in ("success_rate", "reward_mean")}
+                    figures |= {
+                        name.rpartition("/")[2]: row[name] for name in row if name.startswith(f"{prefix}/pass@")
+                    }
                     latest[prefix.removeprefix("eval/")] = {"step": row["step"], "episodes": row[key], **figures}
                 if (prefix == "rollout") == training and row[key]:
                     sides.append((row, key, "train" if training else prefix))

@@ -1,14 +1,19 @@
 """Everything that can be refused before Ray starts, cheapest first."""
 
-from dataclasses import dataclass
+import asyncio
+import io
+from dataclasses import dataclass, replace
 
-from rollmesh.config import Config
+from rollmesh.config import Config, load_config
 from rollmesh.config.schema import Machine
+from rollmesh.console import Console
 from rollmesh.engines import vllm_build
 from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
 from rollmesh.errors import InputError
-from rollmesh.models import ModelInfo, inspect_model, stand_in_model
+from rollmesh.models import ModelInfo, check_models, inspect_model, stand_in_model
+from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.episode import opening_messages
+from rollmesh.rollout.pass_rates import locate, read_pass_rates
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.checkpoints import Checkpoint
@@ -17,13 +22,17 @@ from rollmesh.types import Observation, Opening
 
 @dataclass(frozen=True)
 class Findings:
+    """With a `server`, the model is a stand-in that only bears its name."""
+
     model: ModelInfo
     schedule: Schedule
     machines: dict[str, list[Machine]]
+    server: ChatServer | None = None
 
 
-def preflight(config: Config, training: bool) -> Findings:
+def preflight(config: Config, training: bool, console: Console | None = None) -> Findings:
     """This also gives the tasks in `config` their environments' own turn limits."""
+    console = console or Console(io.StringIO())
     entries = [*config.data.train, *(config.data.eval if config.eval.every else ())] if training else config.data.eval
     if not entries:
         raise InputError("data.eval: lists no task")
@@ -31,11 +40,18 @@ def preflight(config: Config, training: bool) -> Findings:
     config.tasks.update({name: with_turn_limit(name, task) for name, task in tasks.items()})
     schedule = Schedule(config, {name: size_of(name, task) for name, task in tasks.items()})
     schedule.check(training)
+    for name in (entry.task for entry in config.data.train if training and config.tasks[entry.task].select):
+        _select_rows(config, name, schedule, console)
     machines = {name: machines_of(name, task) for name, task in tasks.items()}
-    if config.engine.name == "vllm" and not vllm_build():
-        raise InputError("engine.name=vllm, but vLLM is not installed; on a GPU machine, install rollmesh's vllm extra")
+    if config.engine.url:
+        server = _meet_server(config, config.engine.url, console)
+        return Findings(replace(stand_in_model(config.model), name=server.model), schedule, machines, server)
+    if not config.engine.attach:
+        check_engine(config)
 
     model = stand_in_model(config.model) if config.dry_run else inspect_model(config.model)
+    if training and not config.dry_run:
+        check_models(config, model)
     renderer = Renderer(model)
     for name, task in tasks.items():
         # The environment's own text is not known before a reset, so this is a lower bound.
@@ -46,6 +62,11 @@ def preflight(config: Config, training: bool) -> Findings:
                 f"{model.context}; shorten it or raise model.max_context"
             )
     return Findings(model, schedule, machines)
+
+
+def check_engine(config: Config) -> None:
+    if config.engine.name == "vllm" and not vllm_build():
+        raise InputError("engine.name=vllm, but vLLM is not installed; on a GPU machine, install rollmesh's vllm extra")
 
 
 def check_fits(checkpoint: Checkpoint, config: Config) -> None:
@@ -59,3 +80,37 @@ def check_fits(checkpoint: Checkpoint, config: Config) -> None:
         raise InputError(
             f"{checkpoint.path} was trained with {settings}; set that, or export it and give the folder as model.path"
         )
+
+
+def _select_rows(config: Config, name: str, schedule: Schedule, console: Console) -> None:
+    task, select = config.tasks[name], config.tasks[name].select
+    assert select
+    rates, rows = read_pass_rates(name, task, schedule.sizes[name], console.warn), schedule.training_rows(name)
+    measured, path = [row for row in rows if row in rates], locate(select.pass_rates)
+    chosen = [row for row in measured if select.above < rates[row] < select.below]
+    between = f"a pass rate above {select.above:g} and below {select.below:g}"
+    if not measured:
+        raise InputError(f"tasks.{name}.select: {path} has a rate for no training row; evaluate with eval.rows=train")
+    if not chosen:
+        raise InputError(f"tasks.{name}.select: none of the {len(measured)} training rows in {path} has {between}")
+    schedule.select(name, chosen)
+    console.say(f"task {name}: training on the {len(chosen)} of {len(rows)} rows that have {between}")
+    if unmeasured := len(rows) - len(measured):
+        console.warn(f"{path} has no rate for {unmeasured} training row(s) of task {name}, which are left out")
+    if path.is_absolute():  # so that the stored config means the same from any folder
+        config.tasks[name] = task.model_copy(update={"select": select.model_copy(update={"pass_rates": str(path)})})
+
+
+def _meet_server(config: Config, url: str, console: Console) -> ChatServer:
+    server = ChatServer.at(url, config.model.path, config.faults.sample_timeout, config.model.chat_template_kwargs)
+    prefixed = [entry.task for entry in config.data.eval if config.tasks[entry.task].reply_prefix]
+    temperature = config.data.eval[0].temperature
+    asyncio.run(server.meet(config.eval.temperature if temperature is None else temperature, bool(prefixed)))
+    if config.model.path not in (server.model, load_config().model.path):
+        console.warn(f"the server has no model {config.model.path}; its only model, {server.model}, is evaluated")
+    if prefixed and not server.prefills:
+        console.warn(
+            f"the server cannot continue a reply, so the model is asked to begin with the reply_prefix of task "
+            f"{', '.join(prefixed)}. Its scores may differ from those of a prefilled reply"
+        )
+    return server

@@ -43,3 +43,9 @@ def test_a_step_is_one_plain_line_when_output_is_no_terminal(figures, text):
     with console.progress(2, 20):
         console.step(3, 20, METRICS)
     assert out.getvalue() == text
+
+
+def test_an_evaluation_shows_pass_at_powers_of_two_and_at_n():
+    metrics = {"episodes": 5, "faults": 0, "dropped": 0, **{f"pass@{k}": k / 10 for k in range(1, 6)}}
+    Console(out := io.StringIO()).evaluation(0, "a", {f"eval/a/{key}": value for key, value in metrics.items()})
+    assert out.getvalue() == "eval a at step 0  episodes 5  pass@1 10%  pass@2 20%  pass@4 40%  pass@5 50%\n"

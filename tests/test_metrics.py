@@ -1,5 +1,10 @@
 """Figures about episodes, against values worked out by hand."""
 
+from itertools import combinations
+from statistics import fmean
+
+import pytest
+
 from rollmesh.metrics import batch_metrics, eval_metrics, totals
 from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop, Turn
 
@@ -56,3 +61,13 @@ def test_totals_weigh_steps_by_their_episodes_and_keep_evaluation_apart():
         "eval": evaluation,
     }
     assert (totals(rows[:1], training=False)["reward_mean"], totals([], training=True)["reward_mean"]) == (9, None)
+
+
+def test_pass_at_k_is_the_share_of_all_draws_of_k_that_hold_a_success():
+    items = [[True, False, False, True, False], [False] * 5, [False, True, False], []]  # the last two lost some
+    metrics = eval_metrics([group("a", 5, *(episode(0, won) for won in item)) for item in items])
+    for k in range(1, 6):
+        shares = [fmean(map(any, combinations(item, k))) for item in items if len(item) >= k]
+        assert metrics[f"eval/a/pass@{k}"] == pytest.approx(fmean(shares))
+    assert totals([{"step": 0, **metrics}], training=False)["eval"]["a"]["pass@5"] == 0.5
+    assert "eval/a/pass@3" not in eval_metrics([group("a", 3, episode(0), episode(0)), group("a", 3)])

@@ -21,8 +21,11 @@ class ContextFull(Exception):
 
 
 class Chat:
+    """`setbacks` are faults that a call got over by itself."""
+
     def __init__(self, sampler: Sampler, renderer: Renderer, spec: GroupSpec, member: int, version: int) -> None:
         self.calls: list[Call] = []
+        self.setbacks: list[str] = []
         self._sampler = sampler
         self._renderer = renderer
         self._spec = spec

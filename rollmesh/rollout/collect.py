@@ -9,9 +9,11 @@ from typing import Protocol
 from rollmesh.config import Task
 from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
 from rollmesh.rollout.chat import Chat, Sampler
+from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Completion, Episode, Group, GroupSpec, Request
+from rollmesh.rollout.server_chat import ServerChat
+from rollmesh.types import Completion, Episode, Group, GroupSpec, Request, Stop
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,12 @@ class Sessions(Protocol):
 
 class Collection:
     def __init__(
-        self, tasks: Mapping[str, Task], sessions: Sessions, sampler: Sampler, renderer: Renderer, retries: int
+        self,
+        tasks: Mapping[str, Task],
+        sessions: Sessions,
+        sampler: Sampler | ChatServer,
+        renderer: Renderer,
+        retries: int,
     ) -> None:
         self._tasks = tasks
         self._sessions = sessions
@@ -50,12 +57,14 @@ class Collection:
 
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         """Each replica's completion of a request that belongs to no episode."""
+        sampler = self._sampler
+        assert not isinstance(sampler, ChatServer)
 
         async def ask(replica: int) -> Completion:
             for _ in range(self._retries):
                 with suppress(Fault):
-                    return await self._sampler.sample(request, affinity=-1 - replica)
-            return await self._sampler.sample(request, affinity=-1 - replica)
+                    return await sampler.sample(request, affinity=-1 - replica)
+            return await sampler.sample(request, affinity=-1 - replica)
 
         try:
             return list(await asyncio.gather(*map(ask, range(replicas))))
@@ -68,11 +77,15 @@ class Collection:
         isolated = task.isolated
         crashes: set[tuple[str, ...]] = set()
         for _ in range(1 + self._retries):
-            attempt = Attempt(task, Chat(self._sampler, self._renderer, spec, member, version))
+            attempt = Attempt(task, self._chat(spec, member, version))
             try:
-                return await self._play(attempt, spec, isolated)
+                episode = await self._play(attempt, spec, isolated)
+                if episode.stop is Stop.TIME_LIMIT and attempt.chat.setbacks:
+                    raise Fault(f"an episode's time ran out after it was held up: {attempt.chat.setbacks[-1]}")
+                faults += attempt.chat.setbacks
+                return episode
             except Fault as fault:
-                faults.append(str(fault))
+                faults += [*attempt.chat.setbacks, str(fault)]
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # A shared process may have died of a neighbour, so only a death alone can convict the action.
                 own_doing = isinstance(fault, EnvCrash) or (isinstance(fault, SessionLost) and isolated)
@@ -82,6 +95,11 @@ class Collection:
                     crashes.add(attempt.actions)
                 isolated = isolated or isinstance(fault, EnvTimeout | SessionLost)
         return None
+
+    def _chat(self, spec: GroupSpec, member: int, version: int) -> Chat:
+        if isinstance(self._sampler, ChatServer):
+            return ServerChat(self._sampler, spec, member)
+        return Chat(self._sampler, self._renderer, spec, member, version)
 
     async def _play(self, attempt: Attempt, spec: GroupSpec, isolated: bool) -> Episode:
         async with self._slots[spec.task]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 
@@ -29,7 +29,7 @@ def _shuffled(size: int, seed: int) -> np.ndarray:
 
 class Schedule:
     def __init__(self, config: Config, sizes: Mapping[str, int | None]) -> None:
-        self._config = config
+        self._config, self.sizes = config, sizes
         self._rows = {name: self._split(name, size) for name, size in sizes.items() if size is not None}
 
     def check(self, training: bool) -> None:
@@ -40,11 +40,31 @@ class Schedule:
         if training and self._config.run.epochs and not any(one.task in self._rows for one in self._config.data.train):
             raise InputError("run.epochs: no training task is a data set with rows to count; give run.steps")
         for other in self._config.data.eval if self._config.eval.every or not training else ():
-            if other.task in self._rows and not len(self._rows[other.task][1]):
+            rows, side = self.evaluation_rows(other.task), self._config.eval.rows
+            if side != "held_out" and not rows:
+                why = "is no data set" if rows is None else "has no such row"
+                raise InputError(f"eval.rows={side}: task {other.task} {why}")
+            if rows is not None and not rows:
                 raise InputError(
                     f"task {other.task} has no held-out row to evaluate on: it needs two rows or more and a holdout "
                     "above 0. To train without evaluation, set eval.every=0"
                 )
+
+    def training_rows(self, task: str) -> Sequence[int]:
+        return self._rows[task][0].tolist()
+
+    def evaluation_rows(self, task: str) -> Sequence[int] | None:
+        """Those of `eval.rows`, of which an evaluation takes the first. None if the task is no data set."""
+        if task not in self._rows:
+            return None
+        trained, held_out = self._rows[task]
+        everything = _shuffled(self.sizes[task], 0)
+        return {"held_out": held_out, "train": trained, "all": everything}[self._config.eval.rows].tolist()
+
+    def select(self, task: str, rows: Collection[int]) -> None:
+        """Train on these alone. No held-out row is among them, whatever they say."""
+        trained, held_out = self._rows[task]
+        self._rows[task] = trained[np.isin(trained, list(rows))], held_out
 
     @property
     def steps(self) -> int:
@@ -70,16 +90,18 @@ class Schedule:
         return [replace(spec, max_turns=self.turn_limit(step)) for spec in specs]
 
     def evaluation(self) -> list[GroupSpec]:
-        """One episode on each held-out item: the same items at every step, whatever the run's seed."""
+        """The same items and seeds at every step, whatever the run's seed."""
         specs = []
-        count = self._config.eval.episodes
+        settings = self._config.eval
         for entry in self._config.data.eval:
-            rows = self._rows.get(entry.task)
-            items = rows[1][:count].tolist() if rows else range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count)
-            sampling = self._config.max_tokens(entry), entry.temperature or 0.0
-            specs += [GroupSpec(entry.task, item, derive_seed("eval", item), 1, *sampling) for item in items]
+            rows, count = self.evaluation_rows(entry.task), entry.groups or settings.episodes
+            items = range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count) if rows is None else rows[:count]
+            temperature = settings.temperature if entry.temperature is None else entry.temperature
+            sampling = entry.n or settings.n, self._config.max_tokens(entry), temperature
+            specs += [GroupSpec(entry.task, item, derive_seed("eval", item), *sampling) for item in items]
         # The last limit from the start, or evaluations at different steps could not be compared.
-        return [replace(spec, max_turns=(self._config.rollout.turn_limits or [None])[-1]) for spec in specs]
+        limits = self._config.rollout.turn_limits
+        return [replace(spec, max_turns=limits[-1] if limits else None) for spec in specs]
 
     def canary(self, task: str, attempt: int) -> GroupSpec:
         """An episode that is only played to see whether the task works at all, on another item each time."""

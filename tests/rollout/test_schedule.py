@@ -1,12 +1,15 @@
 """What is played when is a pure function of the seed and the step."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from rollmesh.config import load_config
 from rollmesh.errors import InputError
 from rollmesh.rollout.schedule import Schedule, derive_seed
-from tests.support.rig import configure
+from tests.support.rig import SETTINGS, configure
 
 ALL = "eval={every: 1, episodes: 1000}"
 
@@ -93,3 +96,22 @@ def test_a_task_that_is_held_out_whole_has_canaries():
     plan = schedule(3, ALL, "tasks.walk.holdout=1")
     plan.check(training=False)
     assert {plan.canary("walk", attempt).item for attempt in (1, 2, 3)} == {0, 1, 2}
+
+
+def test_more_episodes_an_item_change_neither_items_nor_seeds():
+    plain, sampled = (schedule(30, *more).evaluation() for more in ([], ["eval={n: 4, temperature: 0.6}"]))
+    assert [replace(spec, n=4, temperature=0.6) for spec in plain] == sampled
+    entry = "data.eval=[{task: walk, groups: 1, n: 1, temperature: 0}]"
+    assert schedule(30, "eval={n: 4, temperature: 0.6}", entry).evaluation() == plain[:1]
+
+
+def test_evaluation_can_take_the_training_rows_or_all():
+    def rows(side, size=20):
+        config = load_config([], [*SETTINGS, ALL, f"eval.rows={side}"], training=False)
+        (plan := Schedule(config, {"walk": size})).check(training=False)
+        return sorted(items(plan.evaluation()))
+
+    assert rows("train") == sorted(trained(schedule(20), 18))
+    assert rows("all") == sorted(rows("train") + rows("held_out")) == list(range(20))
+    with pytest.raises(InputError, match="task walk is no data set"):
+        rows("train", None)

@@ -1,0 +1,101 @@
+"""An evaluation's results item by item, and the choice of training rows by them."""
+
+import hashlib
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from rollmesh.config import Task
+from rollmesh.config.schema import Share
+from rollmesh.errors import InputError
+from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
+from rollmesh.store.folder import unused
+from rollmesh.store.paths import durable
+from rollmesh.types import Group
+
+FILE = "pass_rates.json"
+
+
+class _Item(BaseModel):
+    """`episodes` counts the scored ones. With none, there is no rate."""
+
+    item: int
+    pass_rate: Share | None
+    episodes: int = 0
+    successes: int = 0
+    dropped: int = 0
+
+
+class _Results(BaseModel):
+    """`config` is a hash, since an environment's settings may hold secrets and this file gets passed around."""
+
+    env: str
+    size: int | None
+    config: str | None = None
+    items: list[_Item]
+
+
+def write_pass_rates(
+    path: Path, groups: Sequence[Group], tasks: Mapping[str, Task], sizes: Mapping[str, int | None]
+) -> None:
+    results = {}
+    for name in dict.fromkeys(group.spec.task for group in groups):
+        items = sorted((_item(group) for group in groups if group.spec.task == name), key=lambda one: one.item)
+        task = tasks[name]
+        results[name] = _Results(env=task.env, size=sizes[name], config=_digest(task), items=items).model_dump()
+    write_atomically(path, to_json({"format": FORMAT, "tasks": results}, indent=2))
+
+
+def set_aside(folder: Path) -> None:
+    """Put the file of an earlier evaluation in this folder with that one's other results, which have just moved."""
+    if (folder / FILE).exists():
+        numbers = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
+        place = folder / "earlier" / str(max(numbers, default=1)) / FILE
+        place = unused(folder / "earlier", "{}") / FILE if place.exists() else place
+        place.parent.mkdir(parents=True, exist_ok=True)
+        (folder / FILE).rename(place)
+
+
+def locate(given: str) -> Path:
+    """The file, or that of an evaluation's folder: where results go, or else in a job's working folder."""
+    path = durable(given) if os.path.exists(durable(given)) else Path(given)
+    return path / FILE if os.path.isdir(path) else path
+
+
+def read_pass_rates(name: str, task: Task, size: int | None, warn: Callable[[str], None]) -> dict[int, float]:
+    """The rate of each row that has one in the task's `select.pass_rates`."""
+    assert task.select
+    key, path = f"tasks.{name}.select.pass_rates", locate(task.select.pass_rates)
+    if size is None:
+        raise InputError(f"tasks.{name}.select: {task.env} is no data set, so it has no rows to choose from")
+    try:
+        tasks = dict(read_versioned(path)["tasks"])
+        if name not in tasks:
+            raise InputError(f"{key}: {path} is of task {', '.join(tasks)}, not of {name}")
+        results = _Results.model_validate(tasks[name])
+    except OSError as error:
+        raise InputError(f"{key}: {path}: {error.strerror}") from None
+    except (ValueError, KeyError, TypeError):
+        raise InputError(f"{key}: {path} is not the {FILE} of a `rollmesh eval`") from None
+    if (results.env, results.size) != (task.env, size):
+        raise InputError(
+            f"{key}: {path} is of {results.size} rows of {results.env}, and task {name} has {size} of {task.env}"
+        )
+    if results.config not in (None, _digest(task)):
+        warn(f"{path} was measured with another tasks.{name}.config; its rows are taken to be the same")
+    return {one.item: one.pass_rate for one in results.items if one.pass_rate is not None}
+
+
+def _item(group: Group) -> _Item:
+    episodes, successes = len(group.episodes), sum(episode.success for episode in group.episodes)
+    rate = successes / episodes if episodes else None
+    return _Item(item=group.spec.item, pass_rate=rate, episodes=episodes, successes=successes, dropped=group.dropped)
+
+
+def _digest(task: Task) -> str:
+    plain: Any = json.loads(json.dumps(task.config, default=str))  # keys of mixed types cannot be sorted
+    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]

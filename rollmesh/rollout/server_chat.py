@@ -1,0 +1,102 @@
+"""The chat client for an OpenAI-compatible server. It deals in text, so its calls hold no tokens to train on."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollmesh.errors import Fault
+from rollmesh.rollout.chat import Chat
+from rollmesh.rollout.chat_server import ChatServer
+from rollmesh.rollout.render import Message
+from rollmesh.rollout.schedule import derive_seed
+from rollmesh.types import BASE_VERSION, Call, GroupSpec
+
+_IMAGE_PLACE, _IMAGE_GONE = "<image>", "(image no longer shown)"
+
+
+class ServerChat(Chat):
+    def __init__(self, server: ChatServer, spec: GroupSpec, member: int) -> None:
+        self.calls, self.setbacks = [], []
+        self._server, self._spec, self._member = server, spec, member
+        self._tool_calls: dict[int, dict[str, Any]] = {}  # replies that called tools, by their place in the chat
+
+    async def complete(
+        self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
+    ) -> Message:
+        spec, chat, room = self._spec, self._history(messages), self._spec.max_tokens
+        if prefix and self._server.prefills:
+            chat.append({"role": "assistant", "content": prefix})
+        elif prefix:
+            chat.append({"role": "user", "content": f"Begin your reply with exactly: {prefix}"})
+            room += len(prefix.split()) + len(prefix) // 4  # a guess at the tokens that it takes to say so
+        request: dict[str, Any] = {"messages": chat, "temperature": spec.temperature}
+        if tools:
+            request["tools"] = [
+                tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+            ]
+        seed = derive_seed(spec.seed, self._member, len(self.calls))
+        choice = await self._server.complete(request, room, seed, self.setbacks.append)
+
+        reply = choice["message"]
+        try:
+            said = _text(reply.get("content") or reply.get("refusal") or "")
+            called = [_spelled(call["function"]) for call in reply.get("tool_calls") or ()]
+            if called:
+                calls = [{key: call[key] for key in ("id", "type", "function")} for call in reply["tool_calls"]]
+                self._tool_calls[len(messages)] = {"role": "assistant", "content": said or None, "tool_calls": calls}
+        except (KeyError, TypeError, AttributeError):
+            raise Fault("the server's reply is not a chat message") from None
+        images = tuple(image for message in messages for image in message.images if image)
+        cut = choice.get("finish_reason") == "length"
+        self.calls.append(Call(None, 0, (), (), (), BASE_VERSION, spec.temperature, cut, images))
+        text = "\n".join(filter(None, [said, *called]))
+        # Some servers give the prefilled text back, and a model that was asked for it has said it.
+        echoed = prefix and text.lstrip().startswith(prefix.lstrip())
+        return Message("assistant", prefix, text.lstrip().removeprefix(prefix.lstrip()) if echoed else text)
+
+    def _history(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """The protocol wants an answer to each tool call, in text, and no such answer without a call."""
+        chat = []
+        for index, message in enumerate(messages):
+            if index in self._tool_calls:
+                chat.append(self._tool_calls[index])
+            elif index - 1 in self._tool_calls:
+                first, *others = (call["id"] for call in self._tool_calls[index - 1]["tool_calls"])
+                answer = "(see the next message)" if message.images else message.content
+                chat.append({"role": "tool", "tool_call_id": first, "content": answer})
+                chat += [{"role": "tool", "tool_call_id": other, "content": "(see above)"} for other in others]
+                chat += [{"role": "user", "content": _content(message)}] if message.images else []
+            else:
+                role = "user" if message.role == "tool" and not self._server.raw_tools else message.role
+                chat.append({"role": role, "content": _content(message)})
+        return chat
+
+
+def _content(message: Message) -> Any:
+    text = (message.content + message.sampled_text + message.suffix).encode(errors="replace").decode()
+    if not message.images:
+        return text
+    texts = text.split(_IMAGE_PLACE)
+    if len(texts) != len(message.images) + 1:
+        texts = [*[""] * len(message.images), text]
+    parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
+    for image, after in zip(message.images, texts[1:], strict=True):
+        if image:
+            url = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+        else:
+            parts.append({"type": "text", "text": _IMAGE_GONE})
+        parts.append({"type": "text", "text": after})
+    return [part for part in parts if part.get("text") != ""]
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _spelled(function: Mapping[str, Any]) -> str:
+    """An environment reads text, so a call that the server has parsed is written out again, in Hermes's format."""
+    arguments = function["arguments"]
+    arguments = (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments)
+    return f'<tool_call>\n{{"name": {json.dumps(function["name"])}, "arguments": {arguments}}}\n</tool_call>'
