@@ -1,10 +1,12 @@
 """Carries weights from the Learner to the Policy through Ray's object store."""
 
-from collections.abc import Iterable
+import hashlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ray
 
+from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import BASE_VERSION
 from rollmesh.weights import Chunk
 
@@ -44,6 +46,20 @@ class StoredWeights:
         for chunk in chunks:
             _get(self.store.add.remote(chunk))
         _get(self.store.commit.remote(version))
+
+    def publish_checkpoint(self, checkpoint: Checkpoint) -> str:
+        """Returns a key for its weights, by content: a resumed run may save others under the same path."""
+        digest = hashlib.sha256()
+
+        def chunks() -> Iterator[Chunk]:
+            for chunk in checkpoint.chunks("model"):
+                for name in sorted(chunk):
+                    digest.update(name.encode())
+                    digest.update(chunk[name].data)
+                yield chunk
+
+        self.publish(checkpoint.step, chunks())
+        return f"checkpoint {checkpoint.step} {digest.hexdigest()}"
 
     def latest(self) -> tuple[int, Iterable[Chunk]]:
         version, references = _get(self.store.latest.remote())

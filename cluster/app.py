@@ -1,4 +1,4 @@
-"""A run's Serve app: deploying it, and removing it even when the driver cannot."""
+"""The Serve app of a run or of a served Policy: deploying it, and removing it even when the driver cannot."""
 
 import logging
 import time
@@ -11,7 +11,8 @@ from ray import serve
 from ray.exceptions import ActorDiedError, RayError
 from ray.serve.exceptions import RayServeException
 
-from rollmesh.actors.common import on_node
+from rollmesh.actors.common import on_node, reply_of, this_node
+from rollmesh.actors.machine_lock import NAMESPACE
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.cluster.plan import CPU_RESERVATION
 from rollmesh.config import Config
@@ -20,6 +21,7 @@ from rollmesh.models import ModelInfo
 from rollmesh.serve.common import ACTOR_OPTIONS, DEPLOYMENT_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxy
 from rollmesh.serve.policy import Policy, Site
+from rollmesh.serve.served_policy import ServedPolicy
 
 log = logging.getLogger(__name__)
 
@@ -39,19 +41,37 @@ class App:
 
     def deploy(self, sites: Sequence[Site]) -> tuple[Any, list[Any]]:
         """Blocks until every replica has its resources. Returns handles to the EnvProxy and to each replica."""
-        # Serve stores a deployment's arguments, and only the scripted engine needs the tokenizer's megabytes.
-        model = self.model if self.config.dry_run else replace(self.model, tokenizer="")
-        policies, timeout = [], self.config.faults.sample_timeout
-        for site in sites:
-            options = {**(on_node(site.node) if site.node else {}), "num_cpus": CPU_RESERVATION, "num_gpus": site.gpus}
-            options |= ACTOR_OPTIONS
-            policy = serve.deployment(Policy, name=site.name, ray_actor_options=options, **DEPLOYMENT_OPTIONS)
-            policies.append(policy.bind(self.config.engine, model, site, self.weights, self.logs, timeout))
+        engine, model, timeout = self.config.engine, _slim(self.config, self.model), self.config.faults.sample_timeout
+        policies = [_at(site, Policy).bind(engine, model, site, self.weights, self.logs, timeout) for site in sites]
         proxy = serve.deployment(EnvProxy, ray_actor_options=on_node(self.node) | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
         ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, policies)
         _start_serve()
         handle = serve.run(ingress, name=self.name, route_prefix=None)
         return handle, [serve.get_deployment_handle(site.name, self.name) for site in sites]
+
+
+def deploy_served(
+    name: str, config: Config, model: ModelInfo, sites: Sequence[Site], lock: Any, logs: str
+) -> list[Any]:
+    """An app of Policy replicas alone. Blocks until each has its resources, and returns their handles."""
+
+    def replica(site: Site, others: list[Any]) -> Any:
+        return _at(site, ServedPolicy).bind(config, _slim(config, model), site, lock, logs, others)
+
+    ingress = replica(sites[0], [replica(site, []) for site in sites[1:]])
+    _start_serve()
+    serve.run(ingress, name=name, route_prefix=None)
+    return [serve.get_deployment_handle(site.name, name) for site in sites]
+
+
+def _at(site: Site, policy: type[Policy]) -> Any:
+    options = {**(on_node(site.node) if site.node else {}), "num_cpus": CPU_RESERVATION, "num_gpus": site.gpus}
+    return serve.deployment(policy, name=site.name, ray_actor_options=options | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
+
+
+def _slim(config: Config, model: ModelInfo) -> ModelInfo:
+    """Serve stores a deployment's arguments, and only the scripted engine needs the tokenizer's megabytes."""
+    return model if config.dry_run else replace(model, tokenizer="")
 
 
 def _start_serve() -> None:
@@ -68,7 +88,8 @@ def _start_serve() -> None:
 def close_environments(name: str, limit: float) -> None:
     """Let the app's environments close and its leases go back."""
     try:
-        if (app := serve.status().applications.get(name)) and app.deployments["EnvProxy"].replica_states.get("RUNNING"):
+        proxy = (app := serve.status().applications.get(name)) and app.deployments.get("EnvProxy")
+        if proxy and proxy.replica_states.get("RUNNING"):
             serve.get_app_handle(name).shut_down.remote().result(timeout_s=limit)
     except (RayError, RayServeException, TimeoutError, KeyError):
         log.warning("the environments of %s were not all closed", name, exc_info=True)
@@ -78,6 +99,13 @@ def remove_app(name: str, limit: float) -> None:
     close_environments(name, limit)
     if name in serve.status().applications:
         serve.delete(name)
+
+
+async def start_janitor(name: str, weights: StoredWeights, limit: float) -> None:
+    options = {"name": f"Janitor-{name}", "namespace": NAMESPACE, "lifetime": "detached", "max_concurrency": 2}
+    janitor = Janitor.options(**on_node(this_node()), **options).remote()  # type: ignore[attr-defined]
+    janitor.watch.remote(name, weights, limit)
+    await reply_of("janitor", janitor.ping.remote())
 
 
 @ray.remote

@@ -1,6 +1,7 @@
 """Joins the running Ray cluster, or starts a private one. Ray reads its settings on import, so that comes last."""
 
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from rollmesh.cluster.reaper import start_reaper
 from rollmesh.errors import InputError
 from rollmesh.stopping import threads_at_work
 
+ADDRESS = "address"
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -28,9 +30,20 @@ class Cluster:
     scratch: str
 
 
-def find_cluster() -> str | None:
-    """The address in RAY_ADDRESS, or else that of `ray start` on this host. A private cluster is never found."""
+def find_cluster(policy: str | None = None) -> str | None:
+    """The address in RAY_ADDRESS, or else that of `ray start` on this host. A private cluster is never found.
+
+    The cluster that `rollmesh serve` had to start for a `policy` is found by that name alone.
+    """
     given = os.environ.get("RAY_ADDRESS", "")
+    folder = policy_folder(policy) if policy is not None else None
+    if (
+        folder
+        and given in ("", "auto", "local")
+        and _is_own(folder.parent)
+        and (kept := noted_address(folder / ADDRESS))
+    ):
+        return kept
     if given == "local":
         return None
     if "://" in given:
@@ -39,12 +52,36 @@ def find_cluster() -> str | None:
         if not _answers(given):
             raise InputError(f"RAY_ADDRESS={given}: no Ray cluster answers there")
         return given
-    marker = Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp") / "ray" / "ray_current_cluster"
-    if os.access(marker, os.R_OK) and _answers(address := marker.read_text().strip()):  # it outlives a killed cluster
+    if address := noted_address(_temporary() / "ray" / "ray_current_cluster"):
         return address
     if given:
         raise InputError("RAY_ADDRESS=auto, but no Ray cluster runs on this host")
     return None
+
+
+def noted_address(note: Path) -> str | None:
+    """The address in this file, if a cluster answers there: the file outlives a killed one."""
+    try:
+        address = note.read_text().strip()
+    except OSError:
+        return None
+    return address if _answers(address) else None
+
+
+def policy_folder(name: str) -> Path:
+    """For the logs of a served Policy on this host, and the address of a cluster that was started for it."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,39}", name):
+        raise InputError(f"{name!r} is no name for a Policy: it takes up to 40 letters, digits, '_', '.' and '-'")
+    return _temporary() / f"rollmesh-serve-{os.getuid()}" / name
+
+
+def make_policy_folder(name: str) -> Path:
+    folder = policy_folder(name)
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_own(folder.parent):
+        raise InputError(f"{folder.parent} is another user's; set RAY_TMPDIR to a folder of your own")
+    folder.mkdir(exist_ok=True)
+    return folder
 
 
 @contextmanager
@@ -71,6 +108,14 @@ def connected(address: str | None) -> Iterator[Cluster]:
             ray.shutdown()
             if reaper:
                 reaper.communicate(timeout=30)
+
+
+def _temporary() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or os.environ.get("TMPDIR") or "/tmp")
+
+
+def _is_own(folder: Path) -> bool:
+    return os.path.isdir(folder) and folder.lstat().st_uid == os.getuid()
 
 
 def _answers(address: str) -> bool:

@@ -8,16 +8,16 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rollmesh.cluster.choice import BASE, as_path, choose_checkpoint
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
 from rollmesh.console import Console
-from rollmesh.errors import Interrupted
+from rollmesh.errors import InputError, Interrupted
 from rollmesh.loop import Training
-from rollmesh.preflight import Findings, check_fits, preflight
+from rollmesh.preflight import Findings, preflight
+from rollmesh.rollout import pass_rates
 from rollmesh.run import Run
-from rollmesh.stopping import in_thread
-from rollmesh.store.checkpoints import Checkpoint
-from rollmesh.store.folder import RunFolder, find_checkpoint, unused
+from rollmesh.store.folder import RunFolder, unused
 from rollmesh.store.paths import run_dir, with_absolute_paths
 from rollmesh.types import BASE_VERSION
 
@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 OnLogs = Callable[[Path], None]
 """Told the log folder once it exists."""
+OnMesh = Callable[["Mesh"], Awaitable[None]]
 
 
 def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) -> None:
@@ -33,10 +34,10 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
     folder = RunFolder(run_dir(config))
     config = with_absolute_paths(config, folder.path)
     folder.check("train", config)
-    address = find_cluster()
+    address = _find_cluster(config)
     # A run that has a checkpoint of its own no longer needs the one that it started from.
-    start_from = None if folder.checkpoints.steps() else _initial_weights(config, console)
-    found = preflight(config, training=True)
+    start_from = None if folder.checkpoints.steps() else choose_checkpoint(config, None, "last", console)
+    found = preflight(config, training=True, console=console)
 
     with folder.claimed("train", config):
         on_logs(folder.path / "logs")
@@ -59,59 +60,83 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
 
 
 def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None, which: str = "last") -> None:
-    """Evaluate a checkpoint of the training run in `run.dir`; failing that `run.init_from`, or else the model."""
+    """Evaluate the server at `engine.url`, or the checkpoint that `which` picks; with neither, the model as it is."""
+    url, asked = config.engine.url, config.model.path
+    if url and which != "last":
+        raise InputError("--checkpoint cannot go with a URL: that server has its own weights")
     path = run_dir(config)
-    checkpoint = None
-    if RunFolder(path).kind() == "train":
-        if not config.dry_run:
-            check_fits(checkpoint := find_checkpoint(path, console.warn, which), with_absolute_paths(config, path))
+    # The default folder's run has nothing to do with a checkpoint that is given by its path.
+    trained = path if (config.run.dir or not as_path(which)) and RunFolder(path).kind() == "train" else None
+    if trained:
         path = unused(path / "evals", "{}")
     elif config.run.dir is None:
         path = path.with_name(f"{path.name}-eval")  # the default folder stays free for training
     folder = RunFolder(path)
     config = with_absolute_paths(config, path)
     folder.check("eval", config)
-    address = find_cluster()
-    checkpoint = checkpoint or _initial_weights(config, console, which)
-    found = preflight(config, training=False)
+    address = _find_cluster(config)
+    checkpoint = None if url else choose_checkpoint(config, trained, which, console)
+    found = preflight(_with_model(config, asked) if url else config, training=False, console=console)
+    if url:
+        config = _with_model(config, found.model.name)
+    or_served = bool(config.engine.attach and not checkpoint and which != BASE)
+    version = BASE_VERSION
+
+    async def prepare(mesh: "Mesh") -> None:
+        nonlocal version
+        version = await mesh.fix_weights(checkpoint, or_served)
 
     async def work(mesh: "Mesh") -> None:
-        if checkpoint:
-            publishing = in_thread(lambda: mesh.weights.publish(checkpoint.step, checkpoint.chunks("model")))
-            await run.stopper.unless_asked(publishing)
-        await run.evaluate(mesh, checkpoint.step if checkpoint else 0, checkpoint.step if checkpoint else BASE_VERSION)
+        groups = await run.evaluate(mesh, max(version, 0), version)
+        pass_rates.write_pass_rates(path / pass_rates.FILE, groups, config.tasks, found.schedule.sizes)
+        console.say(f"pass rates by item: {path / pass_rates.FILE}")
 
     with folder.claimed("eval", config):
+        pass_rates.set_aside(path)
         on_logs(folder.path / "logs")
         folder.write_config(config)
-        console.say(f"evaluating {checkpoint.path if checkpoint else found.model.name} into {folder.path}")
+        model = f"the Policy {config.engine.attach}" if or_served else found.model.name + (f" at {url}" if url else "")
+        console.say(f"evaluating {checkpoint.path if checkpoint else model} into {folder.path}")
         run = Run(config, found.schedule, folder, console, training=False)
         with run.summarised():
-            _on_mesh(run, found, address, work)
+            _on_mesh(run, found, address, work, prepare)
 
 
-def _initial_weights(config: Config, console: Console, which: str = "last") -> Checkpoint | None:
-    if config.run.init_from is None or config.dry_run:
-        return None
-    checkpoint = find_checkpoint(Path(config.run.init_from), console.warn, which)
-    check_fits(checkpoint, config)
-    return checkpoint
+def _with_model(config: Config, name: str) -> Config:
+    """A server's name for a model is no path of this host's."""
+    return config.model_copy(update={"model": config.model.model_copy(update={"path": name})})
 
 
-def _on_mesh(run: Run, found: Findings, address: str | None, work: Callable[["Mesh"], Awaitable[None]]) -> None:
+def _find_cluster(config: Config) -> str | None:
+    name = config.engine.attach
+    address = find_cluster(name)
+    if name and not address:
+        raise InputError(
+            f"engine.attach: no Policy named {name} is served on this host, and there is no Ray cluster to look in. "
+            f"Start `rollmesh serve --name {name}`, or set RAY_ADDRESS to its cluster"
+        )
+    return address
+
+
+def _on_mesh(run: Run, found: Findings, address: str | None, work: OnMesh, prepare: OnMesh | None = None) -> None:
+    config, unless_asked = run.config, run.stopper.unless_asked
     run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     with connected(address) as cluster:
+        from rollmesh.cluster.attach import Attachment
         from rollmesh.cluster.mesh import Mesh
         from rollmesh.cluster.plan import cluster_nodes, make_plan
 
-        plan = make_plan(run.config, cluster_nodes(), run.training)
-        run.console.say(f"starting {plan.describe()}, with {found.model.name}")
-
         async def main() -> None:
             with _stopping_on_signals(run):
-                mesh = Mesh(run, found, plan, cluster)
+                name = config.engine.attach
+                served = await unless_asked(Attachment.find(name, config, found.model, run.console)) if name else None
+                plan = make_plan(config, cluster_nodes(), run.training, served.offer.gpus if served else 0)
+                run.console.say(f"starting {plan.describe()}, with {found.model.name}")
+                mesh = Mesh(run, found, plan, cluster, served)
                 try:
-                    await run.stopper.unless_asked(mesh.start())
+                    if prepare:
+                        await unless_asked(prepare(mesh))
+                    await unless_asked(mesh.start())
                     await work(mesh)
                 except Exception as error:
                     if run.stopper.asked and not isinstance(error, Interrupted):  # the signal hit our workers too

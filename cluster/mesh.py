@@ -4,19 +4,19 @@ import asyncio
 import logging
 import re
 import uuid
-from collections.abc import AsyncIterator, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
-from rollmesh.actors.machine_lock import NAMESPACE
+from rollmesh.actors.policy_lock import BASE_KEY, Claim
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
-from rollmesh.cluster.app import App, Janitor, close_environments, remove_app
+from rollmesh.cluster.app import App, close_environments, remove_app, start_janitor
+from rollmesh.cluster.attach import Attachment
 from rollmesh.cluster.connect import Cluster
-from rollmesh.cluster.plan import Plan
-from rollmesh.errors import RunError
+from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.loop import Learner
 from rollmesh.preflight import Findings
 from rollmesh.run import Run
@@ -24,19 +24,24 @@ from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, Site
 from rollmesh.stopping import in_thread
-from rollmesh.types import Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
+from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
 from rollmesh.weights import Chunk
 
 if TYPE_CHECKING:
     from rollmesh.cluster.learner import TrainLearner
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 class Mesh:
     """The run's `Batches`; and, if the plan has workers, its `Learner`. Colocated, it hands the GPUs to and fro."""
 
-    def __init__(self, run: Run, found: Findings, plan: Plan, cluster: Cluster) -> None:
+    def __init__(
+        self, run: Run, found: Findings, plan: Plan, cluster: Cluster, served: Attachment | None = None
+    ) -> None:
+        self._served, self._server = served, found.server
         self._run, self._plan, self._cluster, self._model = run, plan, cluster, found.model
         config = self._config = run.config
         self.name = f"rollmesh-{re.sub(r'[^A-Za-z0-9_-]', '_', run.folder.path.name)[:40]}-{uuid.uuid4().hex[:6]}"
@@ -56,23 +61,34 @@ class Mesh:
         self._learner_has_gpus = True
         self._waiting_for: set[str] = set()
         self._up = False
+        self._key = f"run {self.name}" if run.training else BASE_KEY  # what a served Policy knows these weights by
 
     @property
     def learner(self) -> Learner | None:
         return self if self._plan.workers else None
 
+    async def fix_weights(self, checkpoint: Checkpoint | None, or_served: bool) -> int:
+        """Before an evaluation starts. Returns the version of the checkpoint; of a served one; or else the model's."""
+        if checkpoint:
+            self._key = await in_thread(lambda: self.weights.publish_checkpoint(checkpoint))
+            return checkpoint.step
+        if or_served and self._served:
+            offer = self._served.offer
+            self._run.console.say(f"the Policy {self._served.name} serves {offer.checkpoint or self._model.name}")
+            self._key = offer.key
+            return offer.version
+        return BASE_VERSION
+
     async def start(self) -> None:
         limit = self._config.cluster.start_timeout
+        if self._served:  # first, so that a run that waits its turn holds no GPU
+            who = f"the {'training run' if self._run.training else 'evaluation'} in {self._run.folder.path}"
+            await self._served.claim(self.name, Claim(self._key, who, self.weights), limit, self._run.console)
         try:
             async with asyncio.timeout(limit):
-                await self._start_parts()
+                await self._with_policy(self._start_parts())
         except TimeoutError:
-            free = ray.available_resources()
-            raise RunError(
-                f"the {' and the '.join(sorted(self._waiting_for)) or 'mesh'} did not start within {limit:g} s "
-                f"(cluster.start_timeout). The cluster has {free.get('CPU', 0):g} CPU(s) and {free.get('GPU', 0):g} "
-                "GPU(s) free; other jobs may hold the rest"
-            ) from None
+            raise too_slow(" and the ".join(sorted(self._waiting_for)) or "mesh", limit) from None
         self._up = True
 
     async def stop(self) -> None:
@@ -89,21 +105,13 @@ class Mesh:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         await self._hand_gpus(to_learner=False)
-        collecting = self._collector.collect.remote(specs, version)
-        groups = asyncio.create_task(reply_of("Collector", collecting))
-        try:
-            # A batch is bounded by the deadlines of its calls, for as long as the Collector is there to keep them.
-            while not (await asyncio.wait([groups], timeout=5))[0]:
-                await reply_of("Collector", self._collector.ping.remote(), max(15, self._config.faults.patience))
-            return groups.result()
-        finally:
-            if groups.cancel():
-                ray.cancel(collecting, recursive=False)
+        return await self._with_policy(self._collect(specs, version))
 
     async def probe(self, request: Request) -> list[Completion]:
         faults = self._config.faults
         asking = self._collector.probe.remote(request, len(self._policies))
-        return await reply_of("Collector", asking, (faults.sample_timeout + 10) * (1 + faults.retries))
+        limit = (faults.sample_timeout + 10) * (1 + faults.retries)
+        return await self._with_policy(reply_of("Collector", asking, limit))
 
     async def read(self, samples: Sequence[Sample]) -> list[Reading]:
         return await (await self._learner_on_gpus()).read(samples)
@@ -121,13 +129,25 @@ class Mesh:
         async for chunk in (await self._learner_on_gpus()).state(part):
             yield chunk
 
+    async def _collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        collecting = self._collector.collect.remote(specs, version)
+        groups = asyncio.create_task(reply_of("Collector", collecting))
+        try:
+            # A batch is bounded by the deadlines of its calls, for as long as the Collector is there to keep them.
+            while not (await asyncio.wait([groups], timeout=5))[0]:
+                await reply_of("Collector", self._collector.ping.remote(), max(15, self._config.faults.patience))
+            return groups.result()
+        finally:
+            if groups.cancel():
+                ray.cancel(collecting, recursive=False)
+
+    async def _with_policy(self, work: Awaitable[T]) -> T:
+        return await (self._served.unless_gone(work) if self._served else work)
+
     async def _start_parts(self) -> None:
         plan = self._plan
         if not self._cluster.private:
-            options = {"name": f"Janitor-{self.name}", "namespace": NAMESPACE, "lifetime": "detached"}
-            janitor = _start(Janitor, {**on_node(this_node()), **options, "max_concurrency": 2})
-            janitor.watch.remote(self.name, self.weights, self._close_limit)
-            await reply_of("janitor", janitor.ping.remote())
+            await start_janitor(self.name, self.weights, self._close_limit)
         if plan.placement == "colocated":
             gpus = await self._start_learner()
             await self._hand_gpus(to_learner=False)
@@ -139,14 +159,18 @@ class Mesh:
             await asyncio.gather(self._start_policy(plan.sites()), self._start_learner())
 
     async def _start_policy(self, sites: Sequence[Site]) -> None:
-        config = self._config
-        self._waiting_for.add("Policy")
+        config, served, part = self._config, self._served, "Policy" if sites else "EnvProxy"
+        self._waiting_for.add(part)
         proxy, self._policies = await in_thread(lambda: self._app.deploy(sites))
         engines = await asyncio.gather(*(reply_of("Policy", policy.ready.remote()) for policy in self._policies))
-        clients = EnvProxyClient(proxy, config.tasks), PolicyClient(self._policies, config.faults.sample_timeout)
-        await reply_of("Collector", self._collector.connect.remote(*clients))
-        self._waiting_for.remove("Policy")
-        self._run.console.say(f"Policy ready: {engines[0]}")
+        if served:
+            self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
+        client = PolicyClient(self._policies, config.faults.sample_timeout, self._key if served else None)
+        connecting = self._collector.connect.remote(EnvProxyClient(proxy, config.tasks), self._server or client)
+        await reply_of("Collector", connecting)
+        self._waiting_for.remove(part)
+        if engines:
+            self._run.console.say(f"Policy ready: {engines[0]}")
 
     async def _start_learner(self) -> list[tuple[str, str]]:
         """The node and GPU of each worker."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ray
 
 from rollmesh.config import Config
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, RunError
 from rollmesh.serve.policy import Site
 
 CPU_RESERVATION = 0.1
@@ -25,7 +25,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Plan:
-    """`placement` is "cpu", "apart" or "colocated". With no learner, `workers` is 0."""
+    """`placement` is "cpu", "apart" or "colocated". With no learner, `workers` is 0.
+
+    With a served Policy or a server's URL, `replicas` is 0.
+    """
 
     placement: str
     workers: int
@@ -38,14 +41,16 @@ class Plan:
         return self._threads(self.workers)
 
     def describe(self) -> str:
-        policy = f"{self.replicas} Policy replica(s)"
-        parts = f"{policy} and {self.workers} Learner worker(s)" if self.workers else policy
+        counts = {"Policy replica(s)": self.replicas, "Learner worker(s)": self.workers}
+        parts = " and ".join(f"{count} {part}" for part, count in counts.items() if count) or "the environments"
         gpus = {"apart": self.replicas * self.tensor_parallel + self.workers, "colocated": self.workers}
         how = ", taking turns" if self.placement == "colocated" else ""
         return f"{parts} on CPUs" if self.placement == "cpu" else f"{parts} on {gpus[self.placement]} GPU(s){how}"
 
     def sites(self, learner_gpus: Sequence[tuple[str, str]] = ()) -> list[Site]:
         """A site for each replica. Colocated ones need the node and device id of each Learner worker."""
+        if not self.replicas:
+            return []
         names = [f"Policy-{index}" for index in range(self.replicas)] if self.replicas > 1 else ["Policy"]
         threads, width = self._threads(self.replicas * self.tensor_parallel), self.tensor_parallel
         if self.placement != "colocated":
@@ -67,10 +72,13 @@ class Plan:
         return max(1, min(_MAX_THREADS, self.cores // sharing))
 
 
-def make_plan(config: Config, nodes: Sequence[Node], training: bool) -> Plan:
+def make_plan(config: Config, nodes: Sequence[Node], training: bool, served_gpus: int = 0) -> Plan:
+    """`served_gpus` are those of the Policy that the run attaches to."""
     workers = config.learner.workers if training and not config.dry_run else 0
     replicas, width = config.engine.replicas, config.engine.tensor_parallel
-    gpus = 0 if config.dry_run else sum(node.gpus for node in nodes)
+    if config.engine.attach or config.engine.url:
+        replicas = 0
+    gpus = 0 if config.dry_run or not workers + replicas else sum(node.gpus for node in nodes)
     usable = [node for node in nodes if node.gpus or not gpus]
 
     cpus, wanted = sum(node.cpus for node in usable), (workers + replicas) * CPU_RESERVATION
@@ -79,14 +87,21 @@ def make_plan(config: Config, nodes: Sequence[Node], training: bool) -> Plan:
             f"{replicas} Policy replica(s) and {workers} Learner worker(s) reserve {CPU_RESERVATION} CPU each, "
             f"{wanted:g} in all, and the cluster can have {cpus:g}"
         )
-    cores = int(min(node.cpus for node in usable if node.cpus))
+    cores = int(min((node.cpus for node in usable if node.cpus), default=1))
     asked = config.cluster.placement
     if not gpus:
-        if asked == "colocated" and not config.dry_run:
+        if asked == "colocated" and not config.dry_run and replicas:
             raise InputError("cluster.placement=colocated shares GPUs, and the cluster can have none")
         return Plan("cpu", workers, replicas, width, cores)
 
     have = f"the cluster can have {gpus} GPU(s), at most {max(node.gpus for node in nodes)} on a node"
+    if not replicas:
+        if served_gpus + workers > gpus:
+            raise InputError(
+                f"the Policy {config.engine.attach} holds {served_gpus} GPU(s) and the Learner needs {workers} of its "
+                f"own, but {have}. Without engine.attach, the two can take turns"
+            )
+        return Plan("apart", workers, 0, width, cores)
     sampling = f"{replicas} replica(s) x {width} = {replicas * width} GPU(s)"
     if (room := sum(node.gpus // width for node in nodes)) < replicas:
         raise InputError(f"the Policy needs {sampling}, each replica on one node, but {have}: room for {room}")
@@ -104,6 +119,14 @@ def make_plan(config: Config, nodes: Sequence[Node], training: bool) -> Plan:
         f"no placement fits (cluster.placement={asked}), as {have}. Apart, the Policy's {sampling} and the Learner's "
         f"{workers} make {replicas * width + workers}. Colocated, the Policy borrows the Learner's GPUs, so "
         f"learner.workers must be from {replicas * width} to {gpus}"
+    )
+
+
+def too_slow(parts: str, limit: float) -> RunError:
+    free = ray.available_resources()
+    return RunError(
+        f"the {parts} did not start within {limit:g} s (cluster.start_timeout). The cluster has "
+        f"{free.get('CPU', 0):g} CPU(s) and {free.get('GPU', 0):g} GPU(s) free; other jobs may hold the rest"
     )
 
 

@@ -17,6 +17,7 @@ from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
 from rollmesh.jobs.evaluate import evaluate
 from rollmesh.jobs.export import export
+from rollmesh.jobs.serving import serve
 from rollmesh.jobs.tuning import sweep
 
 app = typer.Typer(
@@ -60,6 +61,7 @@ def play(
 
 app.command("eval")(evaluate)
 app.command()(sweep)
+app.command()(serve)
 app.command()(export)
 app.command()(doctor)
 app.command()(desktop)

@@ -1,13 +1,47 @@
 """`rollmesh eval`."""
 
-from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, Which, console_for, resolve
+import json
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve
+
+if TYPE_CHECKING:
+    from rollmesh.config import Config
+
+Weights = Annotated[
+    str,
+    typer.Option("--checkpoint", help="Of the run: last, best or a step. Or a checkpoint's folder; or base, for none."),
+]
 
 
 def evaluate(
-    overrides: Overrides = None, config: Files = None, checkpoint: Which = "last", print_config: PrintConfig = False
+    overrides: Overrides = None,
+    config: Files = None,
+    checkpoint: Weights = "last",
+    url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server to evaluate, as engine.url.")] = None,
+    print_config: PrintConfig = False,
 ) -> None:
-    """Evaluate the run in run.dir on held-out items; where there is none, the model as it is."""
-    resolved = resolve(config, overrides, print_config, stored=True)
+    """Evaluate the run in run.dir, a checkpoint or a server; with none of them, the model as it is."""
+    server = [] if url is None else ["engine.attach=null", f"engine.url={json.dumps(url)}"]
+    resolved = resolve_for(checkpoint, config or [], [*(overrides or []), *server], print_config)
     from rollmesh.cluster import launch
 
     launch.evaluate(resolved, console_for(resolved), Terminal.divert, checkpoint)
+
+
+def resolve_for(which: str, files: list[str], overrides: list[str], show: bool, stored: bool = True) -> "Config":
+    """The given config, on top of what is known about the weights that `which` picks."""
+    from rollmesh.cluster.choice import as_path, run_of
+    from rollmesh.store.folder import find_checkpoint
+
+    if not files:  # the Policy that a run was trained on is an address of that day, and no part of the run
+        overrides = ["engine.attach=null", *overrides]
+    if not (path := as_path(which)):
+        return resolve(files, overrides, show, stored=stored)
+    if run := run_of(path):
+        return resolve([str(run / "config.yaml"), *files], [f"run.dir={run}", *overrides], show)
+    found = find_checkpoint(path, lambda _: None)  # copied out of its run, it still knows its model
+    model = [f"model.path={found.model}"] if found.model else []
+    return resolve(files, [*model, *(found.adapter.describe().split() if found.adapter else []), *overrides], show)

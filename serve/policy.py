@@ -8,10 +8,9 @@ from functools import cached_property
 from typing import Any
 
 from rollmesh.actors.common import brief, log_to
-from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines import create_engine
-from rollmesh.engines.runner import EngineRunner
+from rollmesh.engines.runner import EngineRunner, WeightSource
 from rollmesh.errors import Fault
 from rollmesh.models import ModelInfo
 from rollmesh.relay import Answers, Relay, answer
@@ -34,7 +33,7 @@ class Policy(Batched):
     """The engine loads in the background, so that a failure to load reaches the driver as a plain error."""
 
     def __init__(
-        self, config: EngineConfig, model: ModelInfo, site: Site, weights: StoredWeights, logs: str, timeout: float
+        self, config: EngineConfig, model: ModelInfo, site: Site, weights: WeightSource, logs: str, timeout: float
     ) -> None:
         self._timeout = timeout
         keep_replica_on_loopback()
@@ -48,8 +47,8 @@ class Policy(Batched):
     async def ready(self) -> str:
         return await self._runner.ready()
 
-    async def handle(self, requests: list[Request]) -> AsyncIterator[Answers]:
-        async for answers in answer(requests, self._runner.sample):
+    async def handle(self, calls: list[Any]) -> AsyncIterator[Answers]:
+        async for answers in answer(calls, self._sample):
             yield answers
 
     async def sleep(self) -> None:
@@ -62,12 +61,18 @@ class Policy(Batched):
         if isinstance(self._runner.failure, Fault):
             raise self._runner.failure
 
+    async def _sample(self, call: Any) -> Completion:
+        return await self._runner.sample(call)
+
 
 class PolicyClient:
-    """A `Sampler`. Each replica is a deployment of its own, so that a group can stay where its prefix is."""
+    """A `Sampler`. Each replica is a deployment of its own, so that a group can stay where its prefix is.
 
-    def __init__(self, replicas: Sequence[Any], timeout: float) -> None:
-        self._replicas, self._timeout = replicas, timeout
+    A served Policy is told the `key` of the weights with each request.
+    """
+
+    def __init__(self, replicas: Sequence[Any], timeout: float, key: str | None = None) -> None:
+        self._replicas, self._timeout, self._key = replicas, timeout, key
         self._placed: dict[int, int] = {}
         self._turn = 0
 
@@ -76,7 +81,7 @@ class PolicyClient:
         name = self._replicas[index].deployment_name
         try:
             async with asyncio.timeout(self._timeout):
-                return await self._relays[index].call(request)
+                return await self._relays[index].call((self._key, request) if self._key else request)
         except TimeoutError:
             raise Fault(f"{name} gave no reply within {self._timeout:g} s (faults.sample_timeout)") from None
         except Fault:

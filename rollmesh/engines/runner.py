@@ -29,6 +29,7 @@ class _Job:
     """A request; or, with none, the order to sleep."""
 
     request: Request | None
+    source: WeightSource
     future: asyncio.Future[Any]
 
     def resolve(self, result: Any) -> None:
@@ -46,7 +47,7 @@ class EngineRunner:
     def __init__(self, create: Callable[[], Engine], weights: WeightSource) -> None:
         self.version = BASE_VERSION
         self.failure: Exception | None = None
-        self._weights = weights
+        self._weights = self._loaded_from = weights
         self._inbox: queue.SimpleQueue[list[_Job] | None] = queue.SimpleQueue()
         self._arrivals: list[_Job] = []
         self._flying: dict[str, _Job] = {}
@@ -64,11 +65,15 @@ class EngineRunner:
         return self._engine.describe()
 
     async def sample(self, request: Request, affinity: int = 0) -> Completion:
-        return await self._submit(request)
+        return await self._submit(request, self._weights)
+
+    async def sample_from(self, source: WeightSource, request: Request) -> Completion:
+        """With the weights of this source. Versions are compared only within sources that are equal."""
+        return await self._submit(request, source)
 
     async def sleep(self) -> None:
         """Finish what is in flight, then free the GPU. The next request wakes the engine."""
-        await self._submit(None)
+        await self._submit(None, self._weights)
 
     def busy_for(self) -> float:
         """Seconds that the engine has spent on its present step or load."""
@@ -78,11 +83,11 @@ class EngineRunner:
     def stop(self) -> None:
         self._inbox.put(None)
 
-    def _submit(self, request: Request | None) -> asyncio.Future[Any]:
+    def _submit(self, request: Request | None, source: WeightSource) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()
         if not self._arrivals:  # requests that arrive together must reach the engine together, to share a pass
             loop.call_soon(self._hand_over)
-        self._arrivals.append(_Job(request, loop.create_future()))
+        self._arrivals.append(_Job(request, source, loop.create_future()))
         return self._arrivals[-1].future
 
     def _hand_over(self) -> None:
@@ -121,7 +126,7 @@ class EngineRunner:
         """Admit jobs in order, up to one that needs the engine drained; then take a step."""
         while waiting:
             job, request = waiting[0], waiting[0].request
-            if self._flying and (request is None or request.min_version > self.version):
+            if self._flying and (request is None or not self._holds(job.source, request)):
                 break
             if request is None:
                 self._set_asleep(True)
@@ -135,16 +140,24 @@ class EngineRunner:
 
     def _admit(self, job: _Job, request: Request) -> None:
         self._set_asleep(False)
-        if request.min_version > self.version:
-            version, chunks = self._weights.latest()
+        if not self._holds(job.source, request):
+            try:
+                version, chunks = job.source.latest()
+            except Exception as error:  # the engine is untouched, and can go on serving others
+                job.resolve(Fault(f"the Policy could not get its weights: {describe(error).splitlines()[0]}"))
+                return
             if version < request.min_version:
                 job.resolve(Disagreement(f"version {request.min_version} of the weights was never published"))
                 return
-            self._engine.load(chunks)
-            self.version = version
+            if not version == self.version == BASE_VERSION:  # which is the same in every source
+                self._engine.load(chunks)
+            self._loaded_from, self.version = job.source, version
         key = next(self._keys)
         self._engine.add(key, request)
         self._flying[key] = job
+
+    def _holds(self, source: WeightSource, request: Request) -> bool:
+        return source == self._loaded_from and request.min_version <= self.version
 
     def _set_asleep(self, asleep: bool) -> None:
         if asleep != self._asleep:

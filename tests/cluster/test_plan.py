@@ -57,3 +57,13 @@ def test_colocated_replicas_borrow_distinct_gpus_of_one_node():
     assert [(site.gpus, site.node, site.devices) for site in sites] == [(0, "a", ("3", "5")), (0, "b", ("0", "1"))]
     with pytest.raises(InputError, match=r"lie 3 \+ 2 by node"):
         plan(SIXTEEN, 1, 4, 5, "cluster.placement=colocated").sites(gpus)
+
+
+def test_an_attached_run_reserves_nothing_for_the_policy():
+    attached = plan(FOUR, 8, 2, 3, "engine.attach=a", "rollout.max_staleness=2")
+    assert (attached.sites(), attached.describe()) == ([], "3 Learner worker(s) on 3 GPU(s)")
+    for sampler in ("engine.attach=a", "engine.url=http://127.0.0.1"):
+        config = load_config([], [sampler], training=False)
+        assert make_plan(config, ONE, False, served_gpus=1).describe() == "the environments on CPUs"
+    with pytest.raises(InputError, match=r"holds 1 GPU\(s\) and the Learner needs 1 of its own"):
+        make_plan(load_config([], ["engine.attach=a"]), ONE, True, served_gpus=1)

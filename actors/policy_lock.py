@@ -1,0 +1,93 @@
+"""The actor by which a served Policy is found, and which says whose weights it may hold."""
+
+import asyncio
+from dataclasses import dataclass
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+from rollmesh.actors.weight_store import StoredWeights
+from rollmesh.types import BASE_VERSION
+
+PREFIX = "PolicyLock-"
+BASE_KEY = "the model as it is"
+_PING_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Claim:
+    """A wish to sample from the weights that `key` names. A version number means something only within its key.
+
+    It lapses when the `weights` die, as they do with the driver that owns them.
+    """
+
+    key: str
+    who: str
+    weights: StoredWeights
+
+
+@dataclass(frozen=True)
+class Offer:
+    """`terms` are what a client must share, and `settings` the arguments for that.
+
+    `checkpoint`, `key` and `version` are of the weights that `rollmesh serve` was started with.
+    """
+
+    app: str
+    replicas: tuple[str, ...]
+    gpus: int
+    engine: str
+    terms: dict[str, str]
+    settings: str
+    checkpoint: str | None = None
+    key: str = BASE_KEY
+    version: int = BASE_VERSION
+
+
+@ray.remote
+class PolicyLock:
+    """Claims with one key share the Policy. `rollmesh serve` owns this actor, so the name is free when it ends."""
+
+    def __init__(self) -> None:
+        self._offer: Offer | None = None
+        self._kept: dict[str, StoredWeights] = {}
+        self._claims: dict[str, Claim] = {}
+
+    async def keep(self, key: str, weights: StoredWeights) -> None:
+        """Weights that are there for any claim with their key, and stand in nobody's way."""
+        self._kept[key] = weights
+
+    async def open(self, offer: Offer) -> None:
+        self._offer = offer
+
+    async def offer(self) -> Offer | None:
+        """None while the Policy is starting."""
+        return self._offer
+
+    async def claim(self, ticket: str, claim: Claim) -> list[str]:
+        """Who is in the way. With nobody, the claim is granted."""
+        await self._forget_dead()
+        others = [one.who for one in self._claims.values() if one.key != claim.key]
+        if not others:
+            self._claims[ticket] = claim
+        return others
+
+    async def holders(self) -> list[str]:
+        await self._forget_dead()
+        return [one.who for one in self._claims.values()]
+
+    async def source(self, key: str) -> StoredWeights | None:
+        await self._forget_dead()
+        return self._kept.get(key) or next((one.weights for one in self._claims.values() if one.key == key), None)
+
+    async def _forget_dead(self) -> None:
+        async def check(ticket: str, claim: Claim) -> None:
+            try:
+                async with asyncio.timeout(_PING_SECONDS):
+                    await claim.weights.store.__ray_ready__.remote()
+            except ActorDiedError:
+                self._claims.pop(ticket, None)
+            except (RayError, TimeoutError):  # busy or unreachable, which is not dead
+                pass
+
+        await asyncio.gather(*(check(*one) for one in self._claims.items()))

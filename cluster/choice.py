@@ -1,0 +1,44 @@
+"""Which weights `--checkpoint` means: "last", "best", a step, "base" for the model as it is, or a path."""
+
+import os
+from pathlib import Path
+
+from rollmesh.config import Config
+from rollmesh.console import Console
+from rollmesh.errors import InputError
+from rollmesh.preflight import check_fits
+from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.store.folder import MARKER, find_checkpoint
+from rollmesh.store.paths import durable
+
+BASE = "base"
+
+
+def as_path(which: str) -> Path | None:
+    if which in ("last", "best", BASE) or which.isdecimal():
+        return None
+    path = durable(which)
+    if not (os.path.exists(path) or os.path.exists(which)):
+        raise InputError(f"--checkpoint {which} is none of last, best, base, a step or a checkpoint's folder")
+    return path if os.path.exists(path) else Path(which).absolute()  # the latter in a job's working folder
+
+
+def run_of(path: Path) -> Path | None:
+    """The run folder that is at this path, or has its checkpoint there."""
+    places = [path, path.parent.parent] if path.parent.name == "checkpoints" else [path]
+    return next((place for place in places if (place / MARKER).exists() and (place / "config.yaml").exists()), None)
+
+
+def choose_checkpoint(config: Config, run: Path | None, which: str, console: Console) -> Checkpoint | None:
+    """A word picks among the checkpoints of `run`; failing that, of `run.init_from`. None is the model as it is."""
+    path = as_path(which)
+    if which == BASE or config.dry_run:
+        return None
+    source = path or run or (Path(config.run.init_from) if config.run.init_from else None)
+    if source is None:
+        if which != "last":
+            raise InputError(f"--checkpoint {which}: run.dir holds no training run with a checkpoint")
+        return None
+    checkpoint = find_checkpoint(source, console.warn, "last" if path else which)
+    check_fits(checkpoint, config)
+    return checkpoint

@@ -1,0 +1,70 @@
+"""`rollmesh serve` from start to end: checks, cluster, Policy and teardown."""
+
+import asyncio
+import os
+import signal
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+from rollmesh.cluster.choice import choose_checkpoint
+from rollmesh.cluster.connect import connected, find_cluster, make_policy_folder
+from rollmesh.cluster.keeper import kept_cluster
+from rollmesh.cluster.launch import OnLogs
+from rollmesh.config import Config
+from rollmesh.console import Console
+from rollmesh.errors import InputError, Interrupted
+from rollmesh.models import ModelInfo, inspect_model, stand_in_model
+from rollmesh.preflight import check_engine
+from rollmesh.stopping import Stopper
+from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.store.folder import RunFolder
+from rollmesh.store.paths import run_dir, with_absolute_paths
+
+
+def serve(config: Config, name: str, console: Console, on_logs: OnLogs = lambda _: None, which: str = "last") -> None:
+    """Keep a Policy up until a signal comes. It holds a checkpoint only where the arguments point at one."""
+    if config.engine.url:
+        raise InputError("engine.url names another server, and `rollmesh serve` is one; leave it out")
+    address = find_cluster(name)
+    path = run_dir(config)
+    # The default folder may hold any earlier run, and a named one may be for a run that is yet to train.
+    named = config.run.dir or which != "last"
+    run = path if named and RunFolder(path).checkpoints.steps() else None
+    config = with_absolute_paths(config, path)
+    config = config.model_copy(update={"engine": config.engine.model_copy(update={"attach": None})})
+    checkpoint = choose_checkpoint(config, run, which, console)
+    check_engine(config)
+    model = stand_in_model(config.model) if config.dry_run else inspect_model(config.model)
+
+    on_logs(logs := make_policy_folder(name))
+    console.say(f"joining Ray at {address}" if address else "starting a Ray cluster for this host alone")
+    keeping = nullcontext(address) if address else kept_cluster(logs, config.cluster.start_timeout)
+    with keeping as joined, connected(joined):
+        where = f"the Ray cluster at {address}" if address else "this host"
+        asyncio.run(_stand(name, config, model, checkpoint, console, logs, where))
+    console.say(f"the Policy {name} has stopped")
+
+
+async def _stand(
+    name: str, config: Config, model: ModelInfo, checkpoint: Checkpoint | None, console: Console, logs: Path, where: str
+) -> None:
+    from rollmesh.cluster.plan import cluster_nodes, make_plan
+    from rollmesh.cluster.standing import StandingPolicy
+
+    stopper = Stopper()
+    for number in (signal.SIGINT, signal.SIGTERM):  # a second one is as safe as a kill: the janitor cleans up
+        asyncio.get_running_loop().add_signal_handler(number, lambda: os._exit(1) if stopper.asked else stopper.ask())
+    plan = make_plan(config, cluster_nodes(), training=False)
+    policy = StandingPolicy(name, config, model, plan, str(logs))
+    console.say(f"starting {plan.describe()}, with {checkpoint.path if checkpoint else model.name}")
+    try:
+        with suppress(Interrupted):  # the way to stop it
+            offer = await stopper.unless_asked(policy.start(checkpoint))
+            arguments = f"engine.attach={name} {offer.settings}".strip()
+            console.say(
+                f"Policy {name} ready: {offer.engine}\nlogs: {logs}\nAttach to it from {where}:\n"
+                f"  rollmesh train {arguments}\n  rollmesh eval {arguments}\nCtrl-C stops it"
+            )
+            await stopper.unless_asked(policy.report(console))
+    finally:
+        await policy.stop()
