@@ -9,6 +9,7 @@ import pytest
 from rollmesh.config import load_config
 from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import Disagreement, EnvFault, InputError, Interrupted
+from tests.support.learning import distance, tensors
 from tests.support.local import LocalMesh, LocalSessions, tiny_run
 
 LETTERS = "tasks.parity={env: 'tests.support.plugins:Letters', max_tokens: 1}"
@@ -45,12 +46,17 @@ def before_each_step(monkeypatch, action):
 async def test_ppo_learns_from_one_rollout_an_update(mesh_of, critic):
     settings = "algorithm.name=ppo", f"critic={{kind: {critic}, head_lr: 3e-3}}", "rollout={n: 1, groups: 1}"
     rows = await mesh_of(LETTERS, *settings, "run={steps: 80, save_every: 0}").train()
+    rewards = [row["train/reward_mean"] for row in rows]
+    assert statistics.fmean(rewards[-15:]) > statistics.fmean(rewards[:15]) + 1
 
-    def mean(key, part):
-        return statistics.fmean(row[key] for row in part)
 
-    assert mean("train/reward_mean", rows[-15:]) > mean("train/reward_mean", rows[:15]) + 1
-    assert mean("train/value_loss", rows[-15:]) < mean("train/value_loss", rows[:15]) / 2
+@pytest.mark.parametrize("critic", ["head", "separate"])
+async def test_the_critic_alone_learns_in_its_warm_up(mesh_of, critic):
+    mesh = mesh_of("algorithm.name=ppo", f"critic={{kind: {critic}, head_lr: 3e-3, warmup_steps: 8}}", "run.steps=8")
+    start = tensors(mesh.learner.worker.weights())
+    rows = await mesh.train()
+    assert rows[-1]["train/value_loss"] < rows[0]["train/value_loss"] / 2
+    assert distance(tensors(mesh.learner.worker.weights()), start) == 0
 
 
 @pytest.mark.parametrize(("where", "estimator"), [("loss", "low_var_kl"), ("reward", "kl")])
@@ -86,7 +92,7 @@ async def test_every_episode_is_trained_filtered_or_dropped(mesh_of, monkeypatch
 
 
 async def test_a_filter_that_rejects_everything_does_not_block_the_run(mesh_of):
-    mesh = mesh_of("filter.drop_equal=true", "tasks.parity={env: maze, reply_prefix: east or west}")
+    mesh = mesh_of("filter.drop_equal=true", "tasks.parity={env: maze, reply_prefix: 'east or west '}")
     assert [row["rollout/filtered"] for row in await mesh.train()] == [8] * 4
     assert not mesh.learner.batches
 

@@ -1,5 +1,6 @@
 """The DeepSpeed backend: ZeRO 2 and 3 around torch's AdamW, so that no kernel has to be compiled."""
 
+import importlib
 import math
 import os
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from rollmesh.config.schema import LearnerConfig, OptimConfig
-from rollmesh.learner.backend import Backend
+from rollmesh.learner.backend import Backend, rank_and_size
 from rollmesh.learner.network import Network
 from rollmesh.learner.tree import Tree
 
@@ -32,6 +33,9 @@ class Zero(Backend):
         self.step([0.0, 0.0])
         for state in self._adam.state.values():
             state["step"].zero_()
+        if config.zero_stage == 2:  # it links to that state once the first group has stepped, and so misses the others
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
         for parameter, value in masters if network.dtype != torch.float32 else ():
             self.put(parameter, "", value)
 
@@ -62,15 +66,13 @@ class Zero(Backend):
 
     @torch.no_grad()
     def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
-        utils, value = self._deepspeed.utils, value.to(self._device)
+        value = value.to(self._device)
         if key == "step":
             for state in self._adam.state.values():
                 state["step"].copy_(value)
-        elif key and parameter.requires_grad:
-            utils.safe_set_full_optimizer_state(parameter, value, key)
-        elif not key:
-            if parameter.requires_grad:
-                utils.safe_set_full_fp32_param(parameter, value)
+        elif parameter.requires_grad:
+            self._put_master(parameter, key or None, value)
+        if not key:
             with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # the copy that passes use
                 parameter.copy_(value)
 
@@ -80,13 +82,21 @@ class Zero(Backend):
     def shape(self, parameter: torch.Tensor) -> torch.Size:
         return getattr(parameter, "ds_shape", parameter.shape)
 
+    def _put_master(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
+        if not hasattr(parameter, "ds_id"):
+            return parameter.set_full_hp_param(value, key)
+        # ZeRO-3's own setter for whole tensors fails on one whose size the workers do not divide.
+        (rank, workers), size = rank_and_size(), parameter.ds_tensor.numel()
+        padded = torch.nn.functional.pad(value.flatten(), (0, size * workers - value.numel()))
+        self._engine.optimizer.set_local_hp_param(padded.view(workers, size)[rank], parameter, key)
+
 
 def _deepspeed_on(device: torch.device) -> Any:
     os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
     import deepspeed
 
     # On CPUs it would compile a shared-memory all-reduce, which takes a C++ compiler and a minute. Gloo does the same.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
     return deepspeed
 
 

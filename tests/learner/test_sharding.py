@@ -1,5 +1,6 @@
 """Two workers over gloo, on each backend, against plain torch in one process."""
 
+from concurrent.futures import as_completed
 from dataclasses import replace
 
 import pytest
@@ -31,7 +32,10 @@ def on_both(tmp_path_factory):
     with Child() as first, Child() as second:
 
         def run(function, *args):
-            return [future.result() for future in [child.submit(function, *args) for child in (first, second)]]
+            futures = [child.submit(function, *args) for child in (first, second)]
+            for future in as_completed(futures):  # one that fails leaves the other waiting
+                future.result()
+            return [future.result() for future in futures]
 
         for future in [child.submit(join_group, store, rank) for rank, child in enumerate((first, second))]:
             future.result()
@@ -154,7 +158,7 @@ def test_bfloat16_computes_nearly_the_same_gradient_for_float32_weights(on_both,
 @pytest.mark.parametrize("models", [[], ["algorithm.name=ppo", "model.lora_rank=4"]], ids=["whole", "lora with a head"])
 def test_a_checkpoint_moves_between_worker_counts_and_backends(on_both, tiny, backend, models):
     batch = [replace(one, returns=(1.0,) * len(one.sampled)) for one in make_batch(load_model(tiny))]
-    start, _, _ = train(tiny, batch, models, 0)
+    start = tensors(make_worker(tiny, *models).weights())
     unbroken, state, metrics = train(tiny, batch, models, 3)
     (_, from_two, _), _ = on_both(train, tiny, batch, models + backend, 1)
     _, from_one, _ = train(tiny, batch, models, 1, from_two)
