@@ -16,7 +16,7 @@ from safetensors import safe_open
 from rollmesh.config import Config
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.engines import vllm_build
-from rollmesh.errors import InputError, describe
+from rollmesh.errors import InputError, RunError, describe
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
 
@@ -106,13 +106,14 @@ def check_gpu_use(config: Config, gpus: Sequence[Gpu], size: Size) -> Iterator[F
 
 def check_run_folder(config: Config) -> Finding:
     path = run_dir(config)
+    folder = RunFolder(path)
     try:
-        RunFolder(path).check("train", with_absolute_paths(config, path))
-    except (InputError, OSError) as error:
+        folder.check("train", with_absolute_paths(config, path))
+    except (InputError, RunError, OSError) as error:
         return Finding(Verdict.FAILED, "run folder", describe(error), "Set run.dir to a new folder.")
     if not ((nearest := _existing(path)).is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         return Finding(Verdict.FAILED, "run folder", f"cannot write to {nearest}", "Set run.dir to a folder of yours.")
-    return Finding(Verdict.OK, "run folder", str(path))
+    return Finding(Verdict.OK, "run folder", folder.name + ("" if folder.name == str(path) else f", copied in {path}"))
 
 
 def check_disk(config: Config, size: Size) -> Finding:

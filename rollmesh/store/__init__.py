@@ -1,1 +1,1 @@
-"""The run folder and its checkpoints."""
+"""The run folder and its checkpoints, on disk or mirrored to S3."""

@@ -12,11 +12,15 @@ from safetensors.numpy import load_file, save_file
 
 from rollmesh.config.schema import Adapter
 from rollmesh.errors import InputError, RunError
-from rollmesh.store.files import FORMAT, read_versioned, sync, to_json, write_atomically
+from rollmesh.stopping import in_thread
+from rollmesh.store.bucket import Bucket, shown
+from rollmesh.store.copies import fetch
+from rollmesh.store.files import FORMAT, MANIFEST, read_versioned, sync, to_json, write_atomically
+from rollmesh.store.mirror import Mirror
+from rollmesh.store.paths import unused
 from rollmesh.weights import Chunk
 
 PARTS = ("model", "optimizer", "critic")
-MANIFEST = "checkpoint.json"
 
 
 @dataclass(frozen=True)
@@ -33,20 +37,28 @@ class Checkpoint:
     adapter: Adapter | None = None
 
     @classmethod
-    def open(cls, path: Path) -> "Checkpoint":
-        """Raises `Damaged` unless every file is there, at the size it was written with and with a sound header."""
+    def open(cls, path: Path, part: str = "") -> "Checkpoint":
+        """Raises `Damaged` unless every file is there, at the size it was written with and with a sound header.
+
+        With a `part`, the other parts of a checkpoint in S3 stay there until they are read.
+        """
+        fetch(path, part)  # outside the `try`: an outage or a full disk is no damage
         try:
             manifest = read_versioned(path / MANIFEST)
             for name, size in manifest["files"].items():
+                if not name.startswith(part) and Bucket.behind(path):
+                    continue
                 if (path / name).stat().st_size != size:
                     raise ValueError(f"{name} has changed size")
                 safe_open(path / name, "numpy")
             adapter = manifest.get("adapter") and Adapter.model_validate(manifest["adapter"])
             return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]), adapter)
         except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
-            raise Damaged(f"checkpoint {path} is damaged: {error}") from None
+            raise Damaged(f"checkpoint {shown(path)} is damaged: {error}") from None
 
     def chunks(self, part: str) -> Iterator[Chunk]:
+        if any(name.startswith(part) and not (self.path / name).exists() for name in self.files):
+            fetch(self.path, part)
         for name in self.files:
             if name.startswith(part):
                 try:
@@ -64,6 +76,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.mirror: Mirror | None = None
 
     def steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
@@ -72,12 +85,12 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step:06d}"
 
-    def latest(self, warn: Callable[[str], None]) -> Checkpoint | None:
+    def latest(self, warn: Callable[[str], None], part: str = "") -> Checkpoint | None:
         """The newest whole checkpoint. If there are only damaged ones, that is an error and not a fresh start."""
         damage = []
         for step in reversed(self.steps()):
             try:
-                checkpoint = Checkpoint.open(self.path(step))
+                checkpoint = Checkpoint.open(self.path(step), part)
             except Damaged as error:
                 damage.append(error)
                 continue
@@ -94,8 +107,9 @@ class Checkpoints:
             shutil.rmtree(path)
         for later in self.steps():
             if later > step:
-                count = len(list(self.folder.glob("damaged-*")))
-                self.path(later).rename(self.folder / f"damaged-{count + 1}-step-{later:06d}")
+                self.path(later).rename(unused(self.folder, f"damaged-{{}}-step-{later:06d}"))
+                if self.mirror:
+                    self.mirror.remove(self.path(later))
 
     async def save(
         self, step: int, model: str | None, state: Callable[[str], AsyncIterator[Chunk]], adapter: Adapter | None = None
@@ -117,11 +131,15 @@ class Checkpoints:
             raise RunError(f"cannot save step {step} in {self.folder}: {error}. Earlier checkpoints stand") from None
         finally:
             shutil.rmtree(partial, ignore_errors=True)
+        if self.mirror:
+            await in_thread(self.mirror.flush)
 
     def prune(self, keep: int, spare: Collection[int | None] = ()) -> None:
         for step in self.steps()[:-keep]:
             if step not in spare:
                 shutil.rmtree(self.path(step).rename(self.folder / f".removing-{step}"))
+                if self.mirror:
+                    self.mirror.remove(self.path(step))
 
 
 def _write(chunk: Chunk, path: Path) -> int:

@@ -12,6 +12,9 @@ from rollmesh.errors import InputError
 FORMAT = 1
 """The version of the run folder, its episodes and its checkpoints."""
 
+MARKER = "run.json"
+MANIFEST = "checkpoint.json"
+
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")

@@ -1,33 +1,50 @@
 """The run folder. Only the driver writes it, so a cluster needs no shared disk."""
 
 import fcntl
-import itertools
+import logging
 import os
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
-from rollmesh.store.checkpoints import MANIFEST, Checkpoint, Checkpoints
+from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
+from rollmesh.store.checkpoints import Checkpoint, Checkpoints
+from rollmesh.store.copies import WorkingCopy, fetch, refresh
 from rollmesh.store.episodes import GroupAdvantages, episode_records, images_in
-from rollmesh.store.files import FORMAT, append_line, read_lines, read_versioned, to_json, to_lines, write_atomically
+from rollmesh.store.files import (
+    FORMAT,
+    MANIFEST,
+    MARKER,
+    append_line,
+    read_lines,
+    read_versioned,
+    to_json,
+    to_lines,
+    write_atomically,
+)
+from rollmesh.store.mirror import Mirror
+from rollmesh.store.paths import unused
 from rollmesh.types import Group, Metrics
 
-MARKER = "run.json"
+log = logging.getLogger(__name__)
+
 _LOCK = ".lock"
 _RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "episodes", "images", "traces", "logs")
 
 
 class RunFolder:
-    """`rows` mirrors metrics.jsonl."""
+    """`rows` mirrors metrics.jsonl. For a run in S3, `path` is its working copy and `name` its URL."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, warn: Callable[[str], None] = log.warning) -> None:
+        self.path, self.name, self.warn = path, shown(path), warn
+        self._bucket = Bucket.behind(path)
+        self._mirror: Mirror | None = None
         self.checkpoints = Checkpoints(path / "checkpoints")
         self.rows: list[dict[str, Any]] = []
 
@@ -67,20 +84,22 @@ class RunFolder:
             try:
                 fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise InputError(f"run.dir: another command is running in {self.path}") from None
-            self.check(kind, config)
-            marker = {"format": FORMAT, "kind": kind, "identity": _identity(config)}
-            write_atomically(self.path / MARKER, to_json(marker, indent=2))
-            if kind == "eval" and (self.path / "summary.json").exists():
-                earlier = unused(self.path / "earlier", "{}")
-                earlier.mkdir(parents=True)
-                for name in _RESULTS:
-                    if (self.path / name).exists():
-                        (self.path / name).rename(earlier / name)
-            for name in ("episodes", "traces", "logs", *(["checkpoints"] if kind == "train" else [])):
-                (self.path / name).mkdir(exist_ok=True)
-            yield
+                raise InputError(f"run.dir: another command is running in {self.name}") from None
+            if self._bucket:
+                copy = WorkingCopy(self.path, self._bucket, self.warn)
+                self._mirror = self.checkpoints.mirror = Mirror(copy, config.faults.patience, self.warn)
+            with self._mirror.held() if self._mirror else nullcontext():
+                self.check(kind, config)
+                marker = {"format": FORMAT, "kind": kind, "identity": _identity(config)}
+                write_atomically(self.path / MARKER, to_json(marker, indent=2))
+                if kind == "eval" and (self.path / "summary.json").exists():
+                    self._keep_earlier_results()
+                for name in ("episodes", "traces", "logs", *(["checkpoints"] if kind == "train" else [])):
+                    (self.path / name).mkdir(exist_ok=True)
+                self._flush()
+                yield
         finally:
+            self._mirror = self.checkpoints.mirror = None
             os.close(fd)
 
     def rewind(self, step: int) -> None:
@@ -89,10 +108,14 @@ class RunFolder:
         self.load_rows()
         self.rows = [row for row in self.rows if 0 < step >= row["step"]]
         write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
-        for path in (self.path / "episodes").iterdir():
+        remote = self._bucket.files("episodes") if self._bucket else {}
+        for path in {*(self.path / "episodes").iterdir(), *(self.path / name for name in remote)}:
             match = re.fullmatch(r"(?:train|eval)-(\d+)\.jsonl", path.name)
             if match and not 0 < step >= int(match[1]):
-                path.unlink()
+                path.unlink(missing_ok=True)
+                if self._mirror:
+                    self._mirror.remove(path)
+        self._flush()  # before anything takes those names again
 
     def write_config(self, config: Config) -> None:
         """A config that this one replaces is kept beside it."""
@@ -103,6 +126,8 @@ class RunFolder:
 
     def record(self, step: int, metrics: Metrics) -> None:
         """Add metrics to the row of this step, which is the last row or a new one."""
+        if self._mirror:
+            self._mirror.check()
         if self.rows and self.rows[-1]["step"] == step:
             self.rows[-1].update(metrics)
             write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
@@ -131,20 +156,43 @@ class RunFolder:
         with (self.path / "traces" / "driver.jsonl").open("a") as file:
             file.write(to_json({**event, "pid": os.getpid(), "tid": 0, "args": {"step": step}}))
 
-    def _marker(self) -> dict[str, Any]:
+    def _flush(self) -> None:
+        if self._mirror:
+            self._mirror.flush()
+
+    def _keep_earlier_results(self) -> None:
+        earlier = unused(self.path / "earlier", "{}")
+        earlier.mkdir(parents=True)
+        fetch(self.path / "episodes")
+        fetch(self.path / "images")
+        for name in _RESULTS:
+            if (self.path / name).exists():
+                (self.path / name).rename(earlier / name)
+        if self._mirror:
+            for path in filter(Path.is_file, earlier.rglob("*")):
+                self._mirror.remove(self.path / path.relative_to(earlier))
+
+    def _names(self) -> set[str]:
+        if self._bucket:
+            return refresh(self.path, self.warn)
         try:
-            names = {path.name for path in self.path.iterdir()} - {_LOCK, f".{MARKER}.partial"}
+            return {path.name for path in self.path.iterdir()} - {_LOCK, f".{MARKER}.partial"}
         except FileNotFoundError:
-            return {}
+            return set()
         except OSError as error:
             raise InputError(f"run.dir: cannot use {self.path}: {error.strerror}") from None
+
+    def _marker(self) -> dict[str, Any]:
+        names = self._names()
         try:
+            if names and MARKER not in names:
+                raise ValueError("no marker")
             marker = read_versioned(self.path / MARKER) if names else {}
             if names and marker.get("kind") not in ("train", "eval"):
                 raise ValueError("no kind")
         except (OSError, ValueError):
             raise InputError(
-                f"run.dir: {self.path} is not empty (it holds {min(names)}), and is no rollmesh run; choose another"
+                f"run.dir: {self.name} is not empty (it holds {min(names)}), and is no rollmesh run; choose another"
             ) from None
         return marker
 
@@ -153,18 +201,18 @@ class RunFolder:
         marker = self._marker()
         if marker and marker["kind"] != kind:
             holding = "an evaluation" if marker["kind"] == "eval" else "a training run"
-            raise InputError(f"run.dir: {self.path} holds {holding}; choose another")
+            raise InputError(f"run.dir: {self.name} holds {holding}; choose another")
         # A start that failed before its first result does not bind the folder to its config.
         if kind == "train" and marker and (self.checkpoints.steps() or read_lines(self.path / "metrics.jsonl")):
             for key, value in _identity(config).items():
                 if marker["identity"].get(key, value) != value:
                     raise InputError(
-                        f"run.dir: {self.path} holds another run: its {key} is {marker['identity'][key]}, not {value}. "
+                        f"run.dir: {self.name} holds another run: its {key} is {marker['identity'][key]}, not {value}. "
                         f"Choose another run.dir, or go on with that run: --config {self.path / 'config.yaml'}"
                     )
             if self._finished() and not self.checkpoints.steps():
                 raise InputError(
-                    f"run.dir: {self.path} holds a finished run whose checkpoints are gone, and starting again would "
+                    f"run.dir: {self.name} holds a finished run whose checkpoints are gone, and starting again would "
                     "replace its results; choose another"
                 )
 
@@ -192,25 +240,32 @@ def _identity(config: Config) -> dict[str, Any]:
     }
 
 
-def unused(folder: Path, pattern: str) -> Path:
-    """The first of `pattern.format(1)`, `pattern.format(2)`, ... that the folder does not hold."""
-    return next(path for number in itertools.count(1) if not (path := folder / pattern.format(number)).exists())
-
-
 def find_checkpoint(path: Path, warn: Callable[[str], None], which: str = "last") -> Checkpoint:
     """The checkpoint at `path`; or, where that is a run folder, its "last", its "best" or that of a step."""
-    if (path / MANIFEST).exists():
-        return Checkpoint.open(path)
-    if not (path / MARKER).exists():
-        raise InputError(f"{path} is neither a checkpoint nor a run folder")
+    path = working_copy(str(path)) if is_url(str(path)) else path
+    names = _refreshed(path, warn) if Bucket.behind(path) else {MANIFEST, MARKER}
+    if MANIFEST in names and (path / MANIFEST).exists():
+        return Checkpoint.open(path, "model")
+    if not (MARKER in names and (path / MARKER).exists()):
+        raise InputError(f"{shown(path)} is neither a checkpoint nor a run folder")
     folder = RunFolder(path)
     steps = folder.checkpoints.steps()
     if not steps:
-        raise InputError(f"the run in {path} has no checkpoint")
-    if which == "last" and (latest := folder.checkpoints.latest(warn)):
+        raise InputError(f"the run in {folder.name} has no checkpoint")
+    if which == "last" and (latest := folder.checkpoints.latest(warn, "model")):
         return latest
     folder.load_rows()
     step = folder.best_step(steps) if which == "best" else int(which) if which.isdecimal() else None
     if step is None or step not in steps:
-        raise InputError(f"the run in {path} has no checkpoint {which!r}; it has steps {', '.join(map(str, steps))}")
-    return Checkpoint.open(folder.checkpoints.path(step))
+        raise InputError(
+            f"the run in {folder.name} has no checkpoint {which!r}; it has steps {', '.join(map(str, steps))}"
+        )
+    return Checkpoint.open(folder.checkpoints.path(step), "model")
+
+
+def _refreshed(path: Path, warn: Callable[[str], None]) -> set[str]:
+    """A run's checkpoint belongs to the run's working copy, and gets none of its own."""
+    run = path.parent.parent
+    if path.parent.name == "checkpoints" and Bucket.behind(run) and MARKER in refresh(run, warn):
+        return {MANIFEST}
+    return refresh(path, warn)

@@ -1,15 +1,24 @@
 """Where the paths in a config point."""
 
+import itertools
 import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from rollmesh.config import Config, load_config
+from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
+from rollmesh.store.copies import refresh
+from rollmesh.store.files import MARKER, read_versioned
 
 
 def durable(path: str) -> Path:
-    """An absolute path. A relative one starts from the current folder, unless Ray will delete that."""
+    """An absolute path; for an s3:// folder, that of its working copy.
+
+    A relative one starts from the current folder, unless Ray will delete that.
+    """
+    if is_url(path):
+        return working_copy(path)
     base = Path.home() / "rollmesh" if _in_ray_copy() else Path.cwd()
     return Path(os.path.normpath(base / os.path.expanduser(path)))
 
@@ -25,6 +34,8 @@ def stored_config(files: Sequence[str], overrides: Sequence[str]) -> Path | None
     named = [text for text in overrides if text.startswith("run.dir=") and "${" not in text]
     folder = run_dir(load_config((), named, training=False) if named else load_config(files, overrides, training=False))
     path = folder / "config.yaml"
+    if Bucket.behind(folder):  # a bucket has no empty checkpoints folder to tell a training run by
+        return path if MARKER in refresh(folder) and path.exists() and _is_training(folder) else None
     return path if path.exists() and (folder / "checkpoints").is_dir() else None
 
 
@@ -34,8 +45,22 @@ def with_absolute_paths(config: Config, directory: Path) -> Config:
     # Ray's copy gets a new name whenever a file changes, and is every worker's current folder.
     if os.path.isdir(model) and not _in_ray_copy():
         model = os.path.abspath(model)
-    run = config.run.model_copy(update={"dir": str(directory), "init_from": start and str(durable(start))})
+    run = config.run.model_copy(update={"dir": shown(directory), "init_from": start and shown(durable(start))})
     return config.model_copy(update={"run": run, "model": config.model.model_copy(update={"path": model})})
+
+
+def unused(folder: Path, pattern: str) -> Path:
+    """The first of `pattern.format(1)`, `pattern.format(2)`, ... that neither the folder nor its bucket holds."""
+    remote = {name.partition("/")[0] for name in bucket.files()} if (bucket := Bucket.behind(folder)) else set()
+    paths = (folder / pattern.format(number) for number in itertools.count(1))
+    return next(path for path in paths if not (path.exists() or path.name in remote))
+
+
+def _is_training(folder: Path) -> bool:
+    try:
+        return read_versioned(folder / MARKER).get("kind") == "train"
+    except (OSError, ValueError):
+        return False
 
 
 def _in_ray_copy() -> bool:
