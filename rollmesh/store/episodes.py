@@ -39,8 +39,12 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
                 "system_prompt": episode.opening.system_prompt,
                 "tools": episode.opening.tools,
                 "observation": episode.opening.observation.text,
+                "role": episode.opening.observation.role,
                 "images": _names(episode.opening.observation.images),
-                "turns": [{"reply": turn.reply, **outcome_record(turn.outcome)} for turn in episode.turns],
+                "turns": [
+                    {"reply": turn.reply, "role": turn.outcome.observation.role, **outcome_record(turn.outcome)}
+                    for turn in episode.turns
+                ],
                 "final": episode.final and outcome_record(episode.final),
                 "calls": [
                     {**vars(call), "images": _names(call.images), "advantage": a}
