@@ -30,6 +30,7 @@ def export(
     checkpoint: Which = "last",
     out: Annotated[str | None, typer.Option(help="A new folder; by default export/step-N in run.dir.")] = None,
     dtype: Dtype = Dtype.FLOAT32,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Write a LoRA adapter alone, and not merged.")] = False,
     push: Annotated[str | None, typer.Option(metavar="REPO", help="Send the model to the Hugging Face hub.")] = None,
     public: Annotated[bool, typer.Option("--public", help="With --push: not as a private repository.")] = False,
     replace: Annotated[bool, typer.Option("--replace", help="With --push: over the model that is there.")] = False,
@@ -54,20 +55,21 @@ def export(
     console, folder = console_for(resolved), run_dir(resolved)
     if chat:
         check_new(durable(chat), "--chat", folder=False)
-        if not (out or push):
+        if not (out or push or adapter):
             return _export_chats(folder, durable(chat), episodes, unique, console)
     from rollmesh.export import export_model
     from rollmesh.jobs.push import Push
 
     hub = Push(push, public, replace) if push else None
     found = find_checkpoint(folder, console.warn, checkpoint)
-    target = durable(out) if out else None if hub else folder / "export" / found.path.name
+    name = found.path.name + ("-adapter" if adapter else "")
+    target = durable(out) if out else None if hub else folder / "export" / name
     if target:
         check_new(target, "--out", folder=True)
     if chat:
         _export_chats(folder, durable(chat), episodes, unique, console)
     with scratch(target) as made:
-        export_model(found, made, dtype, resolved.model.processor_kwargs)
+        export_model(found, made, dtype, resolved.model.processor_kwargs, adapter)
         if target:
             made = deliver(made, target)
             console.say(f"exported step {found.step} to {shown(target)}")

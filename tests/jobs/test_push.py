@@ -69,6 +69,19 @@ def test_a_push_that_cannot_work_is_refused_before_the_export(
     assert hub.repos == {"ada/open": {"private": False, "files": {}}} and not (tmp_path / "out").exists()
 
 
+async def test_an_adapter_goes_beside_the_merged_model_and_to_the_hub(hub, tiny, tmp_path):
+    await LocalMesh(
+        load_config([], [*tiny_run(tiny, tmp_path), "run.steps=1", "eval.every=0", "model.lora_rank=2"])
+    ).train()
+    for options in ([], ["--adapter"], ["--adapter", "--push=maze"]):
+        export(f"run.dir={tmp_path}/run", *options)
+    weights = sorted(
+        str(path.relative_to(tmp_path / "run/export")) for path in tmp_path.glob("run/export/*/*.safetensors")
+    )
+    assert weights == ["step-000001-adapter/adapter_model.safetensors", "step-000001/model.safetensors"]
+    assert "adapter_model.safetensors" in hub.repos["ada/maze"]["files"]
+
+
 def test_a_failed_push_keeps_the_export(hub, trained, tmp_path):
     hub.read_only = True
     with pytest.raises(RunError, match=r"cannot push to ada/maze.*403"):
