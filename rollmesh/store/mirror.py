@@ -132,9 +132,12 @@ class Mirror:
                 self._warn(f"{self._bucket.url} is back, and up to date")
 
     def _upload(self, name: str, stamp: Stamp) -> None:
-        with suppress(FileNotFoundError):
+        try:
             self._bucket.upload(name, self._copy.path / name)
             self._sent[name] = stamp
+        except FileNotFoundError:
+            if (self._copy.path / name).exists():  # else it has been pruned meanwhile
+                raise
 
     def _delete(self, name: str) -> None:
         if _is_checkpoint(name):

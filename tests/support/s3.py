@@ -40,9 +40,11 @@ class S3Server:
         options += ["-s3", "-s3.config=s3.json", "-dir=.", "-master.volumeSizeLimitMB=256", "-volume.max=32"]
         options += ["-filer.localSocket=filer.sock", "-s3.localSocket=s3.sock", "-master.raftHashicorp"]
         options += [f"-{name}={port}" for name, port in self._ports.items()]
+        # A new server makes its second volume only after 15 s, and holds writes until then.
+        variables = {"HOME": str(self.folder), "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
         with (self.folder / "log").open("w") as log, pytest.MonkeyPatch.context() as patch:
             self.process = subprocess.Popen(
-                [weed, "server", *options], cwd=self.folder, env={"HOME": str(self.folder)}, stdout=log, stderr=log
+                [weed, "server", *options], cwd=self.folder, env=variables, stdout=log, stderr=log
             )
             try:
                 self.configure(patch)
