@@ -122,7 +122,7 @@ class Checkpoints:
                 async for chunk in state(part):
                     name = f"{part}-{len(files):05d}.safetensors"
                     files[name] = await asyncio.to_thread(_write, chunk, partial / name)
-            manifest = {"format": FORMAT, "step": step, "model": model, "files": files}
+            manifest: dict[str, object] = {"format": FORMAT, "step": step, "model": model, "files": files}
             manifest["adapter"] = adapter and adapter.model_dump()
             write_atomically(partial / MANIFEST, to_json(manifest, indent=2))
             partial.rename(self.path(step))
