@@ -21,7 +21,15 @@ from rollmesh.envs.base import Env
 from rollmesh.errors import InputError, describe
 
 BUILT_IN = {
+    "agentgym": "rollmesh.envs.agentgym.env:AgentGym",
+    "bird": "rollmesh.envs.text.bird:Bird",
+    "blocksworld": "rollmesh.envs.text.blocksworld:Blocksworld",
+    "gsm8k": "rollmesh.envs.text.gsm8k:Gsm8k",
     "maze": "rollmesh.envs.maze:Maze",
+    "openenv": "rollmesh.envs.openenv:OpenEnv",
+    "sokoban": "rollmesh.envs.text.sokoban:Sokoban",
+    "tetris": "rollmesh.envs.text.tetris:Tetris",
+    "webshop": "rollmesh.envs.text.webshop:WebShop",
     "waa": "rollmesh.envs.waa.env:WAADesktop",
     "WAADesktop": "rollmesh.envs.waa.env:WAADesktop",
 }

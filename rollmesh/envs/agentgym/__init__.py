@@ -1,0 +1,1 @@
+"""A client for AgentGym's environment servers."""
