@@ -48,7 +48,7 @@ def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
             served.wait_to_say("starting 1 Policy")
             with Command("rollmesh", "train", *arguments, **joining) as training:
                 training.wait_to_say("eval parity at step 4")
-                (policy,), (learner,) = titled(family(pid), ":Policy"), titled(family(pid), "RayTrainWorker")
+                (policy,), (learner,) = (titled(family(pid), part) for part in (":rollmesh-serve-", "RayTrainWorker"))
                 assert (folder_of(policy), folder_of(learner)) == (first, second)
                 training.process.kill()
             assert max(row.get("train/logprob_gap", 0) for row in rows_of(folder)) < 1e-4
