@@ -42,7 +42,10 @@ class Observation:
 
 @dataclass(frozen=True)
 class Outcome:
-    """What one reply led to. `valid` is false when the reply was no action that the environment knows."""
+    """What one reply led to. `valid` is false when the reply was no action that the environment knows.
+
+    `penalty` is the part of `reward` that stays out of the normalisation of rewards, and is added after it.
+    """
 
     observation: Observation
     reward: float = 0.0
@@ -50,6 +53,7 @@ class Outcome:
     success: bool = False
     valid: bool = True
     info: Mapping[str, Any] = field(default_factory=dict)
+    penalty: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,7 @@ class Opening:
     observation: Observation
     system_prompt: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
+    reply_prefix: str = ""
 
 
 BASE_VERSION = -1
@@ -140,6 +145,11 @@ class Episode:
     @property
     def reward(self) -> float:
         return sum(turn.outcome.reward for turn in self.turns) + (self.final.reward if self.final else 0.0)
+
+    @property
+    def penalty(self) -> float:
+        """The part of `reward` that is added after normalisation."""
+        return sum(turn.outcome.penalty for turn in self.turns) + (self.final.penalty if self.final else 0.0)
 
     @property
     def success(self) -> bool:

@@ -24,6 +24,10 @@ Name = Annotated[str, Field(min_length=1)]
 
 MIN_TEMPERATURE = 0.01  # vLLM silently raises a lower one to this, and the learner would not know
 
+AGENT_KEY = "agent_config"  # where the agent layer's settings stand in a task's config
+AGENT_PREFIX = "agent/"  # before an environment's name, it adds the agent layer
+_AGENT_TYPES = {f"{name}Agent": name for name in ("sokoban", "tetris", "blocksworld", "gsm8k", "bird", "webshop")}
+
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
@@ -84,6 +88,31 @@ class Task(Section):
     isolated: bool = False
     holdout: Share = 0.1
     select: Select | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_agents_entry(cls, value: Any) -> Any:
+        """GRL's three keys as ours. This follows the merge, so that an override may use either spelling."""
+        if not isinstance(value, dict):
+            return value
+        task = dict(value)
+        if (kind := task.pop("agent_type", None)) is not None:
+            task.setdefault("env", _AGENT_TYPES.get(str(kind), f"{AGENT_PREFIX}{kind}"))
+        if not isinstance(task.get("config", {}), dict):
+            return task
+        config = _mapping(task, "env_config") | task.get("config", {})
+        if AGENT_KEY in task or AGENT_KEY in config:
+            agent = config[AGENT_KEY] = _mapping(task, AGENT_KEY) | _mapping(config, AGENT_KEY)
+            if "max_turns" in task:
+                agent.pop("max_turns", None)
+        return task | {"config": config}
+
+
+def _mapping(holder: dict[Any, Any], key: str) -> dict[Any, Any]:
+    """Takes it out of the holder."""
+    if not isinstance(value := holder.pop(key, None), dict | None):
+        raise ValueError(f"{key} should be a mapping of keys to values")
+    return value or {}
 
 
 class EvalEntry(Section):

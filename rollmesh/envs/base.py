@@ -23,7 +23,7 @@ class Env:
         raise NotImplementedError
 
     async def step(self, reply: str) -> Outcome:
-        """Act on the task's `reply_prefix` followed by the sampled text."""
+        """Act on the reply prefix followed by the sampled text."""
         raise NotImplementedError
 
     async def finish(self) -> Outcome | None:
@@ -36,6 +36,10 @@ class Env:
     def system_prompt(self) -> str | None:
         """Asked after `reset`, unless the task has a system prompt of its own."""
         return None
+
+    def reply_prefix(self) -> str:
+        """The start of each reply, unless the task has a `reply_prefix` of its own. Asked after `reset`."""
+        return ""
 
     def tools(self) -> Sequence[Mapping[str, Any]] | None:
         """JSON schemas for the chat template, asked after `reset`."""

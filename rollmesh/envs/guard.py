@@ -2,13 +2,10 @@
 
 import asyncio
 import copy
-import inspect
-import json
 import logging
-import math
 import socket
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +16,7 @@ from rollmesh.envs.base import Env
 from rollmesh.envs.images import with_images_prepared
 from rollmesh.envs.registry import find_env, seed_for
 from rollmesh.envs.restore import restore
+from rollmesh.envs.values import as_observation, as_outcome, awaited, plain
 from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe
 from rollmesh.types import Observation, Opening, Outcome
 
@@ -51,13 +49,15 @@ class GuardedEnv:
     async def reset(self, seed: int) -> Opening:
         async def start() -> Opening:
             env = self._env = find_env(self.task.env)(self._config)
-            observation = await self._prepared(_observation(await _awaited(env.reset(seed_for(self.task, seed)))))
+            observation = await self._prepared(as_observation(await awaited(env.reset(seed_for(self.task, seed)))))
             prompt = self.task.system_prompt
             if prompt is None:
-                prompt = await _awaited(env.system_prompt())
+                prompt = await awaited(env.system_prompt())
             if not isinstance(prompt, str | None):
                 raise EnvFault(f"system_prompt() should give text, not {type(prompt).__name__}")
-            return Opening(observation, prompt, _plain(await _awaited(env.tools())))
+            if not isinstance(prefix := await awaited(env.reply_prefix()), str):
+                raise EnvFault(f"reply_prefix() should give text, not {type(prefix).__name__}")
+            return Opening(observation, prompt, plain(await awaited(env.tools())), prefix)
 
         if (machine := self._machine) and machine.restore:
             await self._call("restore", self.task.timeouts.restore, lambda: restore(machine))
@@ -65,13 +65,13 @@ class GuardedEnv:
 
     async def step(self, reply: str) -> Outcome:
         async def act() -> Outcome:
-            return await self._checked(await _awaited(self._started.step(reply)))
+            return await self._checked(await awaited(self._started.step(reply)))
 
         return await self._call("step", self.task.timeouts.step, act)
 
     async def finish(self) -> Outcome | None:
         async def score() -> Outcome | None:
-            outcome = await _awaited(self._started.finish())
+            outcome = await awaited(self._started.finish())
             return None if outcome is None else await self._checked(outcome)
 
         return await self._call("finish", self.task.timeouts.finish, score)
@@ -88,7 +88,7 @@ class GuardedEnv:
         return self._env
 
     async def _checked(self, value: Any) -> Outcome:
-        outcome = _outcome(value)
+        outcome = as_outcome(value)
         return replace(outcome, observation=await self._prepared(outcome.observation))
 
     async def _prepared(self, observation: Observation) -> Observation:
@@ -104,7 +104,7 @@ class GuardedEnv:
         started = time.monotonic()
         try:
             async with asyncio.timeout(limit):
-                result = await _awaited(call())
+                result = await awaited(call())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if task and task.cancelling():
@@ -128,44 +128,3 @@ def _infrastructure(error: BaseException | None, depth: int = 10) -> bool:
     if isinstance(error, EnvFault | TimeoutError | socket.gaierror) or names & {"ConnectionError", "TransportError"}:
         return True
     return _infrastructure(error.__cause__ or error.__context__, depth - 1)
-
-
-async def _awaited(value: Any) -> Any:
-    return await value if inspect.isawaitable(value) else value
-
-
-def _observation(value: Any) -> Observation:
-    if isinstance(value, str):
-        return Observation(value)
-    if not (isinstance(value, Observation) and isinstance(value.text, str)):
-        raise EnvFault(f"expected an Observation that holds text, got {value!r:.80}")
-    key = None if value.state_key is None else str(value.state_key)
-    return Observation(str(value.text), tuple(value.images or ()), key, str(value.role))
-
-
-def _outcome(value: Any) -> Outcome:
-    if not isinstance(value, Outcome):
-        raise EnvFault(f"expected an Outcome, got {value!r:.80}")
-    try:
-        finite = math.isfinite(value.reward)
-    except (TypeError, OverflowError):
-        finite = False
-    if not finite:
-        raise EnvFault(f"the reward {value.reward!r:.80} is not a finite number")
-    observation = _observation("" if value.observation is None else value.observation)
-    flags = bool(value.done), bool(value.success), bool(value.valid)
-    return Outcome(observation, float(value.reward), *flags, info=_plain(value.info or {}))
-
-
-def _plain(value: Any) -> Any:
-    """A copy made of JSON's types, which any process can unpickle and the run folder can hold."""
-    if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if hasattr(value, "tolist"):
-        return _plain(value.tolist())
-    try:
-        return json.loads(json.dumps(value, allow_nan=False))
-    except (TypeError, ValueError):
-        return str(value)

@@ -14,10 +14,12 @@ from pydantic import ValidationError
 from rollmesh.config import Task
 from rollmesh.config.explain import nearest
 from rollmesh.config.load import merge_settings
-from rollmesh.config.schema import Machine
+from rollmesh.config.schema import AGENT_PREFIX, Machine
 from rollmesh.config.vagen import own_config, seeds_of
 from rollmesh.envs import vagen
 from rollmesh.envs.base import Env
+from rollmesh.envs.text.agent import with_agent
+from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError, describe
 
 BUILT_IN = {
@@ -40,8 +42,10 @@ ENTRY_POINT_GROUP = "rollmesh.envs"
 def find_env(name: str) -> type[Env]:
     """The class for a built-in name, an entry point, a name in VAGEN's registry or `module:Class`.
 
-    The current folder is searched too.
+    The current folder is searched too. `Rules` get the agent layer, as does any environment after `agent/`.
     """
+    if name.startswith(AGENT_PREFIX):
+        return with_agent(find_env(name.removeprefix(AGENT_PREFIX)))
     target = name if ":" in name else BUILT_IN.get(name)
     if target is None:
         plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
@@ -61,10 +65,11 @@ def find_env(name: str) -> type[Env]:
         return vagen.adapted(found)
     if not (isinstance(found, type) and issubclass(found, Env)):
         raise InputError(f"environment {name!r} is not a subclass of rollmesh.Env")
-    for method in ("reset", "step"):
-        if getattr(found, method) is getattr(Env, method):
+    base, required = (Rules, ("start", "act")) if issubclass(found, Rules) else (Env, ("reset", "step"))
+    for method in required:
+        if getattr(found, method) is getattr(base, method):
             raise InputError(f"environment {name!r} has no {method} method")
-    return found
+    return with_agent(found) if base is Rules else found
 
 
 def size_of(name: str, task: Task) -> int | None:

@@ -35,6 +35,7 @@ class Attempt:
         # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored.
         deadline = time.monotonic() + self.task.timeouts.episode
         messages = opening_messages(opening)
+        prefix = self.task.reply_prefix or opening.reply_prefix
         stop = Stop.TURN_LIMIT
         for _ in range(max_turns or self.task.max_turns):
             if self.turns and time.monotonic() > deadline:
@@ -42,7 +43,7 @@ class Attempt:
                 break
             messages = _with_recent_images(messages, self.task.images.keep)
             try:
-                message = await self.chat.complete(messages, self.task.reply_prefix, opening.tools)
+                message = await self.chat.complete(messages, prefix, opening.tools)
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break

@@ -1,0 +1,42 @@
+"""The agent layer's settings, as GRL's `agent_config` spells them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from rollmesh.config.explain import explain, nearest
+from rollmesh.config.schema import AGENT_KEY, Count, Name, Number, Section
+from rollmesh.errors import InputError
+
+
+class AgentConfig(Section):
+    system_prompt: str | None = None
+    prompt: str = ""
+    enable_think: bool = True
+    use_think_answer_token: bool = True
+    use_custom_prompt: bool = False
+    max_tokens: Count = 100
+    max_turns: Count = 1
+    max_actions_per_turn: Count = 1
+    max_actions_all_turns: Count | None = None
+    format_penalty: Number = -0.1
+    action_separator: Name = "||"
+
+
+def agent_config(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> AgentConfig:
+    given = config.get(AGENT_KEY) or {}
+    if not isinstance(given, Mapping):
+        raise InputError(f"{AGENT_KEY}: should be a mapping of keys to values")
+    for key in given:
+        if key not in AgentConfig.model_fields:
+            raise InputError(f"unknown key {AGENT_KEY}.{key}{nearest(str(key), AgentConfig.model_fields)}")
+    try:
+        return AgentConfig.model_validate({**defaults, **given})
+    except ValidationError as error:
+        raise InputError(explain(error, AgentConfig, AGENT_KEY)) from None
+
+
+def env_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What the environment beneath the layer is given."""
+    return {key: value for key, value in config.items() if key != AGENT_KEY}

@@ -1,0 +1,141 @@
+"""The agent layer: prompts, tagged answers and limits, around an environment that takes one action a step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, ClassVar
+
+from rollmesh.config.agents import AgentConfig, agent_config, env_config
+from rollmesh.config.schema import AGENT_KEY
+from rollmesh.envs.base import Check, Env
+from rollmesh.envs.text.answers import actions_in, prefill
+from rollmesh.envs.text.rules import Rules
+from rollmesh.envs.values import as_observation, as_outcome, awaited
+from rollmesh.types import Observation, Outcome
+
+
+@cache
+def with_agent(inner: type[Env]) -> type[Env]:
+    return inner if issubclass(inner, Agent) else type(inner.__name__, (Agent,), {"inner": inner})
+
+
+class Agent(Env):
+    """`env` is the instance of `inner` that it plays."""
+
+    inner: ClassVar[type[Env]]
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self.agent = self._settings(config)
+        self.env = self.inner(env_config(config))
+        self._turns = 0
+        self._state = Observation("")
+        self._actions_left = self.agent.max_actions_all_turns
+
+    async def reset(self, seed: int) -> Observation:
+        self._turns, self._actions_left = 0, self.agent.max_actions_all_turns
+        self._state = as_observation(await awaited(self.env.reset(seed)))
+        return self._shown(self.agent.prompt, *([] if self.agent.use_custom_prompt else self._instructions()))
+
+    async def step(self, reply: str) -> Outcome:
+        self._turns += 1
+        actions = actions_in(reply, self.agent, self._splits)
+        last, reward, valid, taken, effective = Outcome(self._state), 0.0, bool(actions), [], False
+        for action in actions:
+            last = as_outcome(await awaited(self.env.step(action)))
+            reward += last.reward
+            valid &= last.valid
+            if last.valid:
+                taken.append(action)
+                effective |= bool(last.info.get("action_is_effective", last.observation != self._state))
+                self._actions_left = self._actions_left and self._actions_left - 1
+            if last.observation.text or last.observation.images:
+                self._state = last.observation
+            if last.done or self._actions_left == 0:
+                break
+        penalty = 0.0 if valid else self.agent.format_penalty
+        reward = round(reward + penalty, 12)  # three actions at -0.1 each make -0.3
+        done = last.done or self._actions_left == 0 or self._out_of_turns
+        info = {**last.info, "actions": taken, "action_is_valid": valid, "action_is_effective": effective}
+        observation = self._shown("" if self.agent.use_custom_prompt else f"Reward: {reward:g}", asking=not done)
+        return Outcome(observation, reward, done, last.success, valid, info, penalty)
+
+    @property
+    def _splits(self) -> bool:
+        return not isinstance(self.env, Rules) or self.env.splits_answer
+
+    @property
+    def _out_of_turns(self) -> bool:
+        """A mere default is left to whoever runs the episode, whose task may allow more turns."""
+        return "max_turns" in (self.config.get(AGENT_KEY) or {}) and self._turns >= self.agent.max_turns
+
+    def _instructions(self) -> list[str]:
+        lines = [self.env.instructions()] if isinstance(self.env, Rules) else []
+        if self._splits and (most := self.agent.max_actions_per_turn) > 1:
+            lines.append(f"An answer holds up to {most} actions, separated by {self.agent.action_separator}")
+        return lines
+
+    def _shown(self, *lines: str, asking: bool = True) -> Observation:
+        state, agent = self._state, self.agent
+        if agent.use_custom_prompt:
+            lines += (state.text,)
+        elif not asking:
+            lines += ("State:", state.text)
+        else:
+            thoughts = "<think>your thoughts</think>" * agent.enable_think
+            left = f"You have {self._actions_left} actions left. " if self._actions_left else ""
+            form = f"Reply as {thoughts}<answer>your answer</answer> and nothing else, in {agent.max_tokens} tokens."
+            lines += (f"Turn {self._turns + 1}:", "State:", state.text, left + form)
+        # GiGPO should see one state, whatever turn and reward stand around it.
+        key = state.text if state.state_key is None and not state.images else state.state_key
+        return replace(state, text="\n".join(filter(None, lines)), state_key=key)
+
+    async def finish(self) -> Outcome | None:
+        return await awaited(self.env.finish())
+
+    async def close(self) -> None:
+        await awaited(self.env.close())
+
+    def system_prompt(self) -> str | None:
+        return self.env.system_prompt() if self.agent.system_prompt is None else self.agent.system_prompt
+
+    def reply_prefix(self) -> str:
+        return prefill(self.agent)
+
+    def tools(self) -> Sequence[Mapping[str, Any]] | None:
+        return self.env.tools()
+
+    @classmethod
+    def _settings(cls, config: Mapping[str, Any]) -> AgentConfig:
+        defaults = dict(cls.inner.agent_defaults) if issubclass(cls.inner, Rules) else {}
+        if (limit := cls.inner.turn_limit(env_config(config))) is not None:
+            defaults["max_turns"] = limit
+        return agent_config(config, defaults)
+
+    @classmethod
+    def size(cls, config: Mapping[str, Any]) -> int | None:
+        # Every run asks this first, so a bad config is refused before anything heavy starts.
+        cls._settings(config)
+        if issubclass(cls.inner, Rules):
+            cls.inner(env_config(config))
+        return cls.inner.size(env_config(config))
+
+    @classmethod
+    def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
+        return cls._settings(config).max_turns
+
+    @classmethod
+    def machines(cls, config: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
+        return cls.inner.machines(env_config(config))
+
+    @classmethod
+    def identify(cls, configs: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]] | None:
+        return cls.inner.identify([env_config(config) for config in configs])
+
+    @classmethod
+    async def probe(cls, config: Mapping[str, Any]) -> bool | None:
+        return await awaited(cls.inner.probe(env_config(config)))
+
+    @classmethod
+    async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
+        return await awaited(cls.inner.checks(env_config(config)))
