@@ -26,6 +26,7 @@ spec:
             limits: {cpu: "1", memory: 1Gi}
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}   # Ray starts no cluster without a token, and this has the operator make one
     enableInTreeAutoscaling: true
     autoscalerOptions:
       version: v2   # the one that tells a plan the cluster's maximum

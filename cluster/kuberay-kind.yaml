@@ -19,6 +19,7 @@ spec:
   shutdownAfterJobFinishes: false
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}   # Ray starts no cluster without a token, and this has the operator make one
     headGroupSpec:
       rayStartParams: {}
       template:
