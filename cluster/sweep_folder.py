@@ -13,8 +13,8 @@ from rollmesh.cluster.sweep_space import Candidate, Point
 from rollmesh.config import Config, dump_config, load_config
 from rollmesh.errors import InputError
 from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
-from rollmesh.store.folder import RunFolder, unused
-from rollmesh.store.paths import durable, run_dir, with_absolute_paths
+from rollmesh.store.folder import RunFolder
+from rollmesh.store.paths import durable, run_dir, unused, with_absolute_paths
 
 MARKER = "sweep.json"
 _LOCK = ".lock"

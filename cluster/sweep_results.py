@@ -109,8 +109,8 @@ class Standing:
         scores = list(objective.curve(rows).values())
         dropped = sum(value for row in rows for key, value in row.items() if _is_drop_count(key))
         note = trial.error or (f"{dropped} episode(s) dropped" if dropped else "")
-        figures = (scores[-1], statistics.fmean(scores)) if scores else (None, None)
-        return cls(trial, rows[-1]["step"] if rows else 0, *figures, note)
+        score, mean = (scores[-1], statistics.fmean(scores)) if scores else (None, None)
+        return cls(trial, rows[-1]["step"] if rows else 0, score, mean, note)
 
     @property
     def ranked(self) -> bool:
