@@ -64,6 +64,11 @@ class Opening:
     system_prompt: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     reply_prefix: str = ""
+    truncates: bool = False
+
+
+FIRST_EVAL_SEED = 2**30
+"""Without a size, training seeds lie below this and evaluation seeds from it up."""
 
 
 BASE_VERSION = -1

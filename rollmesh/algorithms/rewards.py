@@ -7,7 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from rollmesh.config import Config
 from rollmesh.config.schema import FilterConfig
-from rollmesh.types import Episode, Group
+from rollmesh.types import Episode, Group, Outcome
 
 EPSILON = 1e-6
 _ASYMMETRIC_BOUNDS = -1.0, 3.0
@@ -27,16 +27,20 @@ def normalise(rewards: Sequence[float], scale_by_std: bool = True) -> list[float
     return [(reward - mean) / scale for reward in rewards]
 
 
-def turn_rewards(episode: Episode) -> list[float]:
+def turn_rewards(episode: Episode, penalties: bool = True) -> list[float]:
     """The final scoring counts as part of the last turn's reward."""
-    rewards = [turn.outcome.reward for turn in episode.turns]
+
+    def earned(outcome: Outcome) -> float:
+        return outcome.reward if penalties else outcome.reward - outcome.penalty
+
+    rewards = [earned(turn.outcome) for turn in episode.turns]
     if rewards and episode.final:
-        rewards[-1] += episode.final.reward
+        rewards[-1] += earned(episode.final)
     return rewards
 
 
 def scores(groups: Sequence[Group], totals: Sequence[Sequence[float]], config: Config) -> list[list[float]]:
-    """Each episode's total, normalised as `config.reward` says."""
+    """Each episode's total, normalised as `config.reward` says. Its penalty is left out of that, and added after."""
     method = config.reward.normalize
     if method == "identity":
         return [list(own) for own in totals]
@@ -47,10 +51,14 @@ def scores(groups: Sequence[Group], totals: Sequence[Sequence[float]], config: C
     low, high = _ASYMMETRIC_BOUNDS if method == "asym_clip" else (-math.inf, math.inf)
     result: list[list[float]] = [[] for _ in groups]
     for numbers in pools.values():
-        owners = [number for number in numbers for _ in totals[number]]
-        values = normalise([total for number in numbers for total in totals[number]], scaled)
-        for number, value in zip(owners, values, strict=True):
-            result[number].append(min(max(value, low), high))
+        members = [
+            (number, total, episode.penalty)
+            for number in numbers
+            for total, episode in zip(totals[number], groups[number].episodes, strict=True)
+        ]
+        values = normalise([total - penalty for _, total, penalty in members], scaled)
+        for (number, _, penalty), value in zip(members, values, strict=True):
+            result[number].append(min(max(value, low), high) + penalty)
     return result
 
 

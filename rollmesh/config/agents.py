@@ -23,6 +23,11 @@ class AgentConfig(Section):
     format_penalty: Number = -0.1
     action_separator: Name = "||"
 
+    @property
+    def action_budget(self) -> int:
+        by_turns = self.max_turns * self.max_actions_per_turn
+        return min(by_turns, self.max_actions_all_turns or by_turns)
+
 
 def agent_config(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> AgentConfig:
     given = config.get(AGENT_KEY) or {}

@@ -64,6 +64,14 @@ class Images(Section):
     blank: bool = False
 
 
+class Limits(Section):
+    """The most that one observation may hold."""
+
+    characters: Count = 1_000_000
+    images: Count = 64
+    pixels: Count = 64_000_000
+
+
 class Select(Section):
     """Train only on the rows whose pass rate, in an evaluation's results, lies strictly between the bounds."""
 
@@ -80,7 +88,9 @@ class Task(Section):
     system_prompt: str | None = None
     reply_prefix: str = ""
     reply_suffix: str = ""
+    truncation: Literal["left", "none"] | None = None
     images: Images = Images()
+    limits: Limits = Limits()
     machines: list[Machine] = []
     max_concurrent: Count = 64
     timeouts: Timeouts = Timeouts()
@@ -104,7 +114,7 @@ class Task(Section):
         if AGENT_KEY in task or AGENT_KEY in config:
             agent = config[AGENT_KEY] = _mapping(task, AGENT_KEY) | _mapping(config, AGENT_KEY)
             if "max_turns" in task:
-                agent.pop("max_turns", None)
+                agent["max_turns"] = task["max_turns"]
         return task | {"config": config}
 
 

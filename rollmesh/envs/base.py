@@ -1,7 +1,7 @@
 """The interface of an environment."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from rollmesh.types import Observation, Outcome
 
@@ -14,6 +14,9 @@ class Env:
 
     An exception, a timeout or a non-finite reward is a fault: the episode is retried and never scored.
     """
+
+    truncates: ClassVar[bool] = False
+    """Whether the oldest turns leave a full context, unless the task sets `truncation`."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config

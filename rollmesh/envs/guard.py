@@ -13,7 +13,7 @@ from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.config.vagen import own_config
 from rollmesh.envs.base import Env
-from rollmesh.envs.images import with_images_prepared
+from rollmesh.envs.images import count_pixels, with_images_prepared
 from rollmesh.envs.registry import find_env, seed_for
 from rollmesh.envs.restore import restore
 from rollmesh.envs.values import as_observation, as_outcome, awaited, plain
@@ -55,9 +55,10 @@ class GuardedEnv:
                 prompt = await awaited(env.system_prompt())
             if not isinstance(prompt, str | None):
                 raise EnvFault(f"system_prompt() should give text, not {type(prompt).__name__}")
+            self._refuse_excess("the system prompt", "characters", len(prompt or ""))
             if not isinstance(prefix := await awaited(env.reply_prefix()), str):
                 raise EnvFault(f"reply_prefix() should give text, not {type(prefix).__name__}")
-            return Opening(observation, prompt, plain(await awaited(env.tools())), prefix)
+            return Opening(observation, prompt, plain(await awaited(env.tools())), prefix, bool(env.truncates))
 
         if (machine := self._machine) and machine.restore:
             await self._call("restore", self.task.timeouts.restore, lambda: restore(machine))
@@ -92,9 +93,16 @@ class GuardedEnv:
         return replace(outcome, observation=await self._prepared(outcome.observation))
 
     async def _prepared(self, observation: Observation) -> Observation:
+        self._refuse_excess("an observation", "characters", len(observation.text))
         if not observation.images:
             return observation
+        self._refuse_excess("an observation", "images", len(observation.images))
+        self._refuse_excess("an observation", "pixels", await asyncio.to_thread(count_pixels, observation.images))
         return await asyncio.to_thread(with_images_prepared, observation, self.task.images)
+
+    def _refuse_excess(self, what: str, unit: str, count: int) -> None:
+        if count > (limit := getattr(self.task.limits, unit)):
+            raise EnvFault(f"{what} holds {count:,} {unit}, and the task's limits.{unit} allows {limit:,}")
 
     def _label(self, phase: str) -> str:
         return f"{self.task.env}.{phase}" + (f" on machine {self._machine.name}" if self._machine else "")

@@ -3,6 +3,8 @@
 import hashlib
 import io
 import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -19,11 +21,8 @@ def with_images_prepared(observation: Observation, settings: Images) -> Observat
 
 def prepare_image(source: Any, settings: Images) -> Image:
     """`source` is a PIL image, an array of bytes, a file's content or its path."""
-    try:
-        opened = _open(source.png if isinstance(source, Image) else source)
+    with _opened(source) as opened:
         picture = opened.convert("RGB")  # a copy, so that the environment may draw on its own again
-    except (OSError, ValueError, TypeError, AttributeError, PIL.Image.DecompressionBombError) as error:
-        raise EnvFault(f"an observation's image ({type(source).__name__}) cannot be read: {describe(error)}") from None
     if not min(picture.size):
         raise EnvFault("an observation's image is empty")
     if settings.max_side:
@@ -33,6 +32,25 @@ def prepare_image(source: Any, settings: Images) -> Image:
     unchanged = (opened.format, opened.mode, opened.size, settings.blank) == ("PNG", "RGB", picture.size, False)
     digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
     return Image(digest, picture.size, source if unchanged and isinstance(source, bytes) else _encode(picture))
+
+
+def count_pixels(sources: Iterable[Any]) -> int:
+    """Reads no more of a file than its header."""
+    total = 0
+    for source in sources:
+        with _opened(source) as opened:
+            total += opened.width * opened.height
+    return total
+
+
+@contextmanager
+def _opened(source: Any) -> Iterator[PIL.Image.Image]:
+    try:
+        opened = _open(source.png if isinstance(source, Image) else source)
+        with nullcontext(opened) if opened is source else opened:
+            yield opened
+    except (OSError, ValueError, TypeError, AttributeError, PIL.Image.DecompressionBombError) as error:
+        raise EnvFault(f"an observation's image ({type(source).__name__}) cannot be read: {describe(error)}") from None
 
 
 def _open(source: Any) -> PIL.Image.Image:

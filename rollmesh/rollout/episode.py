@@ -7,6 +7,7 @@ from typing import Protocol
 
 from rollmesh.config import Task
 from rollmesh.rollout.chat import Chat, ContextFull
+from rollmesh.rollout.history import complete_truncating
 from rollmesh.rollout.render import Message
 from rollmesh.types import Episode, Observation, Opening, Outcome, Stop, Turn
 
@@ -36,6 +37,8 @@ class Attempt:
         deadline = time.monotonic() + self.task.timeouts.episode
         messages = opening_messages(opening)
         prefix = self.task.reply_prefix or opening.reply_prefix
+        kept, truncation = len(messages), self.task.truncation
+        truncates = opening.truncates if truncation is None else truncation == "left"
         stop = Stop.TURN_LIMIT
         for _ in range(max_turns or self.task.max_turns):
             if self.turns and time.monotonic() > deadline:
@@ -43,7 +46,10 @@ class Attempt:
                 break
             messages = _with_recent_images(messages, self.task.images.keep)
             try:
-                message = await self.chat.complete(messages, prefix, opening.tools)
+                if truncates:
+                    message = await complete_truncating(self.chat, messages, kept, prefix, opening.tools)
+                else:
+                    message = await self.chat.complete(messages, prefix, opening.tools)
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break

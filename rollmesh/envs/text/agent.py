@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from rollmesh.config.agents import AgentConfig, agent_config, env_config
 from rollmesh.config.schema import AGENT_KEY
@@ -23,11 +23,14 @@ class Agent(Env):
     """`env` is the instance of `inner` that it plays."""
 
     inner: ClassVar[type[Env]]
+    truncates = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
         self.agent = self._settings(config)
         self.env = self.inner(env_config(config))
+        if isinstance(self.env, Rules):
+            self.env.action_budget = self.agent.action_budget
         self._turns = 0
         self._state = Observation("")
         self._actions_left = self.agent.max_actions_all_turns
@@ -48,17 +51,18 @@ class Agent(Env):
             if last.valid:
                 taken.append(action)
                 effective |= bool(last.info.get("action_is_effective", last.observation != self._state))
+            if last.valid or (isinstance(self.env, Rules) and self.env.counts_invalid):
                 self._actions_left = self._actions_left and self._actions_left - 1
             if last.observation.text or last.observation.images:
                 self._state = last.observation
             if last.done or self._actions_left == 0:
                 break
         penalty = 0.0 if valid else self.agent.format_penalty
-        reward = round(reward + penalty, 12)  # three actions at -0.1 each make -0.3
+        reward += penalty
         done = last.done or self._actions_left == 0 or self._out_of_turns
         info = {**last.info, "actions": taken, "action_is_valid": valid, "action_is_effective": effective}
-        observation = self._shown("" if self.agent.use_custom_prompt else f"Reward: {reward:g}", asking=not done)
-        return Outcome(observation, reward, done, last.success, valid, info, penalty)
+        earned = "" if self.agent.use_custom_prompt else f"Reward: {round(reward, 9) + 0:g}"
+        return Outcome(self._shown(earned, asking=not done), reward, done, last.success, valid, info, penalty)
 
     @property
     def _splits(self) -> bool:
@@ -117,7 +121,7 @@ class Agent(Env):
         # Every run asks this first, so a bad config is refused before anything heavy starts.
         cls._settings(config)
         if issubclass(cls.inner, Rules):
-            cls.inner(env_config(config))
+            cast(Rules, cls(config).env).check()
         return cls.inner.size(env_config(config))
 
     @classmethod

@@ -21,12 +21,21 @@ class Rules(Env):
     splits_answer: ClassVar[bool] = True
     """False makes a whole answer one action, whatever separators it holds."""
 
+    counts_invalid: ClassVar[bool] = False
+    """True makes an invalid action use up one of the episode's actions too."""
+
+    action_budget: int | None = None
+    """The most actions that the agent can take in an episode. Set before `check` and `start`."""
+
+    def check(self) -> None:
+        """Raise if no episode can be played with this config. Called before a run, and may be slow."""
+
     def start(self, seed: int) -> Observation:
         """The first state. With a `size`, the seed is a row index."""
         raise NotImplementedError
 
     def act(self, action: str) -> Outcome:
-        """The state after one action. `valid=False` costs the format penalty, and uses up none of the actions."""
+        """The state after one action. `valid=False` costs the format penalty."""
         raise NotImplementedError
 
     def instructions(self) -> str:

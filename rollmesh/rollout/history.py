@@ -1,0 +1,35 @@
+"""Left truncation: an episode that outgrows the context forgets its oldest turns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollmesh.rollout.chat import Chat, ContextFull
+from rollmesh.rollout.render import Message
+
+_TURN = 2  # messages: a reply, and the observation that answers it
+
+
+async def complete_truncating(
+    chat: Chat, messages: list[Message], kept: int, prefix: str, tools: Sequence[Mapping[str, Any]] | None
+) -> Message:
+    """The next reply, after removing turns from `messages` until it has room for all its tokens.
+
+    The first `kept` messages and the latest turn always stay.
+    """
+    while len(messages) > kept + _TURN:
+        if not _cramped(chat, messages, prefix, tools):
+            try:
+                return await chat.complete(messages, prefix, tools)
+            except ContextFull:  # from a server, which alone knows its limit
+                if tools:  # its client finds earlier tool calls by their place in the chat
+                    raise
+        del messages[kept : kept + _TURN]
+    return await chat.complete(messages, prefix, tools)
+
+
+def _cramped(chat: Chat, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
+    if (renderer := getattr(chat, "_renderer", None)) is None:
+        return False
+    images = [image for message in messages for image in message.images if image]
+    length = renderer.length(renderer.render(messages, prefix, tools), images)
+    return length + chat._spec.max_tokens > renderer.model.context
