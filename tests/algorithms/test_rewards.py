@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -73,3 +74,32 @@ def test_a_filtered_group_gives_no_samples_and_still_counts_in_the_batchs_baseli
     settings = "filter.drop_equal=true", "reward={normalize: mean, grouping: batch}"
     samples, stored = credited([group(5, 5), group(0, 2)], *settings)
     assert ([(one.group, one.advantage) for one in samples], stored) == ([(1, -3), (1, -1)], [None, [[-3], [-1]]])
+
+
+def penalised(reward, penalty):
+    played = episode([reward])
+    (turn,) = played.turns
+    return replace(
+        played, turns=(replace(turn, outcome=replace(turn.outcome, reward=reward + penalty, penalty=penalty)),)
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        (["algorithm.name=grpo"], [-1.25, 0, 1]),
+        (["algorithm.name=gigpo"], [-2.25, 0, 2]),
+        (["algorithm={name: ppo, whiten: false}", "reward.normalize=asym_clip"], [-1.25, 0, 1]),
+        (["algorithm={name: ppo, whiten: false}"], [-0.25, 10, 20]),
+        (["reward.normalize=identity"], [-0.25, 10, 20]),
+    ],
+)
+def test_a_penalty_is_added_after_normalising(settings, expected):
+    groups = [group(penalised(0, -0.25), 10, 20)]
+    found = advantages(groups, *settings, readings=[Reading(values=(0.0,))] * 3)
+    assert np.ravel(found) == pytest.approx(expected, abs=1e-5)
+    assert groups[0].episodes[0].reward == -0.25
+
+
+def test_a_penalty_alone_is_not_scaled_up():
+    assert advantages([group(penalised(0.3, -0.1), 0.3)]) == [-0.1, 0]

@@ -1,8 +1,12 @@
 """Behind its guard, an environment can only answer or fault."""
 
+import io
+import struct
 import time
+import zlib
 
 import numpy as np
+import PIL.Image
 import pytest
 
 from rollmesh import Env, EnvFault, Observation, Outcome
@@ -80,3 +84,29 @@ async def test_only_false_or_an_error_fails_a_probe(guarded):
     await guarded().probe()
     with pytest.raises(EnvFault, match="found the machine unfit"):
         await guarded(probe=classmethod(lambda cls, config: False)).probe()
+
+
+def header_of_a_huge_png():
+    """Decoding it would fail, since it holds the data of one pixel."""
+    PIL.Image.new("RGB", (1, 1)).save(buffer := io.BytesIO(), "PNG")
+    header = b"IHDR" + struct.pack(">II", 9000, 9000) + buffer.getvalue()[24:29]
+    return buffer.getvalue()[:12] + header + struct.pack(">I", zlib.crc32(header)) + buffer.getvalue()[33:]
+
+
+@pytest.mark.parametrize(
+    ("limits", "observation", "message"),
+    [
+        ({}, Observation("x" * 1_000_001), "1,000,001 characters, and the task's limits.characters allows 1,000,000"),
+        ({}, Observation("", [b"unread"] * 65), "65 images"),
+        ({}, Observation("", [header_of_a_huge_png()]), "81,000,000 pixels"),
+        ({"pixels": 7}, Observation("", [np.zeros((2, 2), np.uint8)] * 2), "8 pixels"),
+    ],
+    ids=["text", "images", "header", "sum"],
+)
+async def test_an_observation_past_a_limit_is_refused_unread(guarded, limits, observation, message):
+    with pytest.raises(EnvFault, match=f"mine.reset: an observation holds {message}"):
+        await guarded({"limits": limits}, reset=lambda self, seed: observation).reset(0)
+    env = guarded({"limits": limits}, step=lambda self, reply: Outcome(observation))
+    await env.reset(0)
+    with pytest.raises(EnvFault, match=message):
+        await env.step("go")

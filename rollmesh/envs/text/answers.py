@@ -27,7 +27,9 @@ def answer_in(reply: str, agent: AgentConfig) -> str:
     if end >= 0:
         return reply[start:end].rpartition(ANSWER)[2].strip()
     if agent.use_custom_prompt:  # such a prompt need not ask for tags
-        return reply.rpartition(THINK)[2].rpartition(ANSWER)[2].partition(ANSWER_END)[0].strip()
+        for tag in (THINK, "</think>", ANSWER):
+            reply = reply.rpartition(tag)[2]
+        return reply.partition(ANSWER_END)[0].strip()
     return ""
 
 

@@ -38,6 +38,7 @@ class Blocksworld(Rules):
         "max_actions_all_turns": 20,
     }
     counts_invalid = True
+    acts_at_once = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

@@ -24,6 +24,9 @@ class Rules(Env):
     counts_invalid: ClassVar[bool] = False
     """True makes an invalid action use up one of the episode's actions too."""
 
+    acts_at_once: ClassVar[bool] = False
+    """True promises that `act` never blocks, which saves it the thread."""
+
     action_budget: int | None = None
     """The most actions that the agent can take in an episode. Set before `check` and `start`."""
 
@@ -49,7 +52,7 @@ class Rules(Env):
         return await in_thread(lambda: self.start(seed))
 
     async def step(self, reply: str) -> Outcome:
-        return await in_thread(lambda: self.act(reply))
+        return self.act(reply) if self.acts_at_once else await in_thread(lambda: self.act(reply))
 
     async def close(self) -> None:
         await in_thread(self.release)

@@ -54,6 +54,7 @@ class Sokoban(Rules):
         "max_actions_per_turn": 5,
         "max_actions_all_turns": 10,
     }
+    acts_at_once = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)

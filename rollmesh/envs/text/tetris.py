@@ -41,6 +41,7 @@ class Tetris(Rules):
         "max_actions_per_turn": 5,
         "max_actions_all_turns": 40,
     }
+    acts_at_once = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
