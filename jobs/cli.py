@@ -12,7 +12,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from rollmesh.errors import Fault, InputError, RunError, describe
-from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve
+from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve, with_hydra_flags
 from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
 from rollmesh.jobs.evaluate import evaluate
@@ -76,7 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     status = 0
     try:
-        app(list(arguments), prog_name="rollmesh")
+        app(with_hydra_flags(arguments), prog_name="rollmesh")
     except SystemExit as leaving:
         status = leaving.code if leaving.code in (0, 2) else _report("stopped on request", 1)
     except InputError as error:

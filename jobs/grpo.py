@@ -3,7 +3,6 @@
 import sys
 
 from rollmesh.jobs.cli import main
-from rollmesh.jobs.common import with_hydra_flags
 
 if __name__ == "__main__":
-    main(with_hydra_flags(["train", *sys.argv[1:]]))
+    main(["train", *sys.argv[1:]])

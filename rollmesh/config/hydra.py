@@ -15,11 +15,13 @@ _FLAGS = {
     "--config-dir": "--config-path",
     "-cd": "--config-path",
 }
+TASKS_FILE = "agents.yaml"
+"""In a `defaults` list, this is GRL's file of tasks, and holds no settings."""
+
 _SELF = "_self_"
 _VERL_DEFAULTS = "verl's defaults are not read; docs/recipes.md lists those that are assumed"
 _NOT_READ = {
     "ppo_trainer": _VERL_DEFAULTS,
-    "agents": "give the tasks as tasks=agents.yaml",
     "env_registry": "VAGEN's registry is looked up when a task names one of its environments",
 }
 # These come with the other system, which need not be on this machine.
@@ -66,6 +68,10 @@ def included(path: Path, defaults: Any, without_effect: dict[str, str]) -> list[
             without_effect[f"defaults: {', '.join(map(str, entry))}"] = "Hydra's config groups are not read"
         elif (name := str(entry).removesuffix(".yaml")) in _NOT_READ:
             without_effect[f"defaults: {name}"] = _NOT_READ[name]
+        elif f"{name}.yaml" == TASKS_FILE and not (path.parent / TASKS_FILE).exists():
+            without_effect[f"defaults: {name}"] = (
+                f"there is no {path.parent / TASKS_FILE}; give the tasks as tasks=FILE"
+            )
         else:
             order.append(path.parent / f"{name}.yaml")
     return order if _SELF in defaults else [*order, None]

@@ -132,6 +132,8 @@ def _read_file(path: Path, unread: dict[str, str], within: tuple[Path, ...] = ()
     """The file's layer, among those of the files in its `defaults` list."""
     if path.resolve() in within:
         raise InputError(f"{path}: its defaults lead back to itself")
+    if within and path.name == hydra.TASKS_FILE:
+        return [_with_tasks({"tasks": path.name}, path.parent)]
     layer = read_mapping(path)
     order = hydra.included(path, layer.pop("defaults", None) or [], unread)
     imported = tasks_from(layer.pop("envs"), str(path)) if "envs" in layer else {}

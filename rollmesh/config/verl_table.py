@@ -335,7 +335,7 @@ _without_effect(
         "esi_redundant_time",
     },
 )
-_without_effect("training uploads nothing; `rollmesh export` writes a model", {"": "huggingface_hub"})
+_without_effect("training uploads nothing; `rollmesh export --push` does", {"": "huggingface_hub"})
 _without_effect(
     "verl's profilers do not exist here",
     {

@@ -1,5 +1,7 @@
 """Whole launch lines of VAGEN, AgentGym-RL and GRL: all that each one changes, and all that it cannot."""
 
+import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -8,8 +10,13 @@ import pytest
 import yaml
 
 from rollmesh.config import load_config, resolve_config
+from tests.support.agentgym import Gym
 from tests.support.commands import ROOT
+from tests.support.local import LocalMesh
+from tests.support.models import make_model
 from tests.support.settings import settings
+from tests.support.vision import make_vision_model
+from tests.support.waa import UUID, replaying
 
 ARR = "actor_rollout_ref"
 VAGEN = f"""
@@ -244,6 +251,13 @@ def test_grls_file(files, named, flags):
     }
 
 
+def test_grls_file_takes_the_tasks_beside_it(files, here):
+    here("configs/agents.yaml", "{small: {agent_type: sokobanAgent}, large: {agent_type: tetrisAgent}}")
+    resolved = resolve_config(["configs/base.yaml"])
+    assert {name: task.env for name, task in resolved.config.tasks.items()} == {"small": "sokoban", "large": "tetris"}
+    assert "defaults: agents" not in resolved.without_effect
+
+
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -299,3 +313,43 @@ def test_the_command_prints_our_keys_alone_and_reports_beside_them(files, here, 
     *reports, assumed = done.stderr.splitlines()
     assert reports == [f"rollmesh: no effect: {key}: {reason}" for key, reason in resolved.without_effect.items()]
     assert assumed.startswith("rollmesh: assumed, as in verl: optim.weight_decay=0.01")
+
+
+def test_vagens_line_trains_a_tiny_model_on_a_recorded_vm(files, tmp_path):
+    with (
+        replaying("waa_server.json", unknown="no evaluate route") as vm,
+        replaying("waa_evaluate_server.json", unknown="task id without suffix") as judge,
+    ):
+        # The first answer is for the evaluation before training.
+        judge.script("/evaluate", "true zero", {"success": True, "score": 1.0, "reason": "Score: 1.00"}, "true zero")
+        urls = f"server_url: '{vm.url}', evaluate_url: '{judge.url}'"
+        smaller = [
+            f"tasks.waa.config={{{urls}, task_id: {UUID}, action_wait: 0, setup_wait: 0}}",
+            "tasks.waa={max_turns: 2, max_tokens: 4, system_prompt: Act., images: {max_side: 64}}",
+            f"{ARR}.model.path={make_vision_model(tmp_path / 'model', 'qwen2_5_vl')}",
+            *(f"{ARR}.rollout.name=hf", "engine.cache_gib=0.05", "trainer.total_training_steps=1"),
+        ]
+        config = load_config(overrides=[*VAGEN, *smaller])
+        before, after = asyncio.run(LocalMesh(config).train())
+    assert (before["eval/waa/success_rate"], after["train/success_rate"]) == (0, 0.25)
+    assert after["train/grad_norm"] > 0 and len(judge.sent("/evaluate")) == 1 + 4 + 1
+    stored = resolve_config(["runs/grpo_waa_smoke/config.yaml"])
+    assert (settings(stored.config), stored.without_effect) == (settings(config), {})
+
+
+def test_agentgyms_line_trains_a_tiny_model_on_a_stand_in_server(here, tmp_path):
+    here("AgentItemId/webarena_train.json", json.dumps([{"item_id": f"webarena_{item}"} for item in range(10, 20)]))
+    make_model("models/Qwen2.5-7B-Instruct", max_position_embeddings=32768)
+    with Gym("webarena") as server:
+        smaller = ["data.train_batch_size=1", "rollout.max_tokens=2", "rollout.n=2", "run.steps=1", "eval.every=0"]
+        line = [
+            *AGENTGYM,
+            f"{ARR}.agentgym.env_addr={server.url}",
+            *smaller,
+            "engine={name: transformers, cache_gib: 0.05}",
+        ]
+        (row,) = asyncio.run(LocalMesh(load_config(overrides=line)).train())
+    assert (row["rollout/episode_length"], row["rollout/faults"]) == (8, 0)
+    assert row["train/grad_norm"] > 0
+    assert {one["idx"] for one in server.sent("/reset")} < set(range(10, 20))
+    assert (tmp_path / "saves/test/checkpoints").is_dir()
