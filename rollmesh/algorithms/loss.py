@@ -36,7 +36,7 @@ class Terms:
             count = tokens if mean == "token" else len(lengths) * lengths[one.group, one.episode]
             known = one.reading.reference or 0, one.reading.values or 0, one.returns or 0
             values = 0 if one.probe else 1 / count, one.advantage, one.logprobs, *known, one.stale, not one.probe
-            return np.stack([np.broadcast_to(np.float32(value), len(one.sampled)) for value in values])
+            return np.stack([np.broadcast_to(np.asarray(value, np.float32), len(one.sampled)) for value in values])
 
         table = torch.from_numpy(np.concatenate([np.zeros((8, 0), np.float32), *map(columns, samples)], 1)).to(device)
         return cls(*table[:6], *table[6:].bool())

@@ -100,7 +100,7 @@ class LearnerWorker:
                 critic_norms.append(team.critic.step([critic_lr, head_lr]))
 
         sums, tokens = during.totals(), first["tokens"]
-        means = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
+        means: Metrics = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
         means |= {name: first[name] / tokens for name in ("entropy", "kl", "over_cap") if name in first}
         means |= {"critic_grad_norm": _finite_mean(critic_norms)} if critic_norms else {}
         return {

@@ -29,7 +29,8 @@ class Zero(Backend):
         settings = _settings(config, optim, network.dtype, device)
         self._engine, *_ = self._deepspeed.initialize(model=network, optimizer=self._adam, config=settings)
         # DeepSpeed makes its master copy after casting, and gives access to Adam's state only after a step.
-        self.backward(0 * sum(output.sum() for output in self.forward(Tree.of_one(), torch.tensor([0], device=device))))
+        outputs = self.forward(Tree.of_one(), torch.tensor([0], device=device))
+        self.backward(0 * torch.stack([output.float().sum() for output in outputs]).sum())
         self.step([0.0, 0.0])
         for state in self._adam.state.values():
             state["step"].zero_()
