@@ -6,8 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollmesh.config.explain import explain, nearest
-from rollmesh.config.schema import AGENT_KEY, Count, Name, Number, Section
+from rollmesh.config.schema import AGENT_KEY, Config, Count, Name, Number, Section
 from rollmesh.errors import InputError
+
+_REPLY_TOKENS = 400
 
 
 class AgentConfig(Section):
@@ -40,6 +42,14 @@ def agent_config(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> Agen
         return AgentConfig.model_validate({**defaults, **given})
     except ValidationError as error:
         raise InputError(explain(error, AgentConfig, AGENT_KEY)) from None
+
+
+def with_room_to_think(config: Config) -> Config:
+    """The usual default of `rollout.max_tokens` would cut every reply off before its answer."""
+    played = {entry.task for entry in (*config.data.train, *config.data.eval) if not entry.max_tokens}
+    if not any(name in played and task.has_agent and not task.max_tokens for name, task in config.tasks.items()):
+        return config
+    return config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_tokens": _REPLY_TOKENS})})
 
 
 def env_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from rollmesh import configs
 from rollmesh.config import hydra, verl
+from rollmesh.config.agents import with_room_to_think
 from rollmesh.config.combinations import check_combinations
 from rollmesh.config.explain import explain, nearest
 from rollmesh.config.schema import Config
@@ -87,9 +88,11 @@ def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str
     if isinstance(run, dict) and run["epochs"] and not any("steps" in (layer.get("run") or {}) for layer in layers):
         run["steps"] = None
     try:
-        return Config.model_validate(raw)
+        config = Config.model_validate(raw)
     except ValidationError as error:
         raise InputError(explain(error)) from None
+    limited = any("max_tokens" in (layer.get("rollout") or {}) for layer in layers)
+    return config if limited else with_room_to_think(config)
 
 
 def dump_config(config: Config) -> str:

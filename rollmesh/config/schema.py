@@ -99,6 +99,11 @@ class Task(Section):
     holdout: Share = 0.1
     select: Select | None = None
 
+    @property
+    def has_agent(self) -> bool:
+        """Whether the agent layer plays it, as far as that shows without importing the environment."""
+        return self.env in _AGENT_TYPES.values() or self.env.startswith(AGENT_PREFIX) or AGENT_KEY in self.config
+
     @model_validator(mode="before")
     @classmethod
     def _from_agents_entry(cls, value: Any) -> Any:

@@ -237,3 +237,16 @@ def test_overrides_reach_an_entry_and_survive_being_stored(agents, key, tmp_path
 def test_a_bad_entry_is_named(agents, name, override, message):
     with pytest.raises(InputError, match=message):
         size_of(name, load_config([], [agents, override]).tasks[name])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "tokens"),
+    [
+        (["tasks.a.env=tetris"], 400),
+        (["tasks.a.env=tetris", "rollout.max_tokens=32"], 32),
+        (["tasks.a.env=tetris", "data.max_response_length=50"], 50),
+        (["tasks.a.env=tetris", "data.train=[maze]"], 32),
+    ],
+)
+def test_replies_get_room_to_think_unless_they_are_limited(overrides, tokens):
+    assert load_config([], overrides).rollout.max_tokens == tokens
