@@ -7,8 +7,10 @@ from rollmesh.config import Config
 from rollmesh.console import Console
 from rollmesh.errors import InputError
 from rollmesh.preflight import check_fits
+from rollmesh.store.bucket import is_url
 from rollmesh.store.checkpoints import Checkpoint
-from rollmesh.store.folder import MARKER, find_checkpoint
+from rollmesh.store.files import MARKER
+from rollmesh.store.folder import find_checkpoint
 from rollmesh.store.paths import durable
 
 BASE = "base"
@@ -18,9 +20,11 @@ def as_path(which: str) -> Path | None:
     if which in ("last", "best", BASE) or which.isdecimal():
         return None
     path = durable(which)
-    if not (os.path.exists(path) or os.path.exists(which)):
+    if is_url(which) or os.path.exists(path):
+        return path
+    if not os.path.exists(which):
         raise InputError(f"--checkpoint {which} is none of last, best, base, a step or a checkpoint's folder")
-    return path if os.path.exists(path) else Path(which).absolute()  # the latter in a job's working folder
+    return Path(which).absolute()  # in a job's working folder
 
 
 def run_of(path: Path) -> Path | None:

@@ -17,8 +17,9 @@ from rollmesh.loop import Training
 from rollmesh.preflight import Findings, preflight
 from rollmesh.rollout import pass_rates
 from rollmesh.run import Run
-from rollmesh.store.folder import RunFolder, unused
-from rollmesh.store.paths import run_dir, with_absolute_paths
+from rollmesh.store.bucket import shown
+from rollmesh.store.folder import RunFolder
+from rollmesh.store.paths import run_dir, unused, with_absolute_paths
 from rollmesh.types import BASE_VERSION
 
 if TYPE_CHECKING:
@@ -31,7 +32,7 @@ OnMesh = Callable[["Mesh"], Awaitable[None]]
 
 def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) -> None:
     """Train, or go on from the run folder's last checkpoint."""
-    folder = RunFolder(run_dir(config))
+    folder = RunFolder(run_dir(config), console.warn)
     config = with_absolute_paths(config, folder.path)
     folder.check("train", config)
     address = _find_cluster(config)
@@ -47,14 +48,14 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
         if not resume and folder.rows and (lost := folder.rows[-1]["step"]):
             console.warn(f"the run ended at step {lost}, before its first checkpoint, so it starts again from step 0")
         training = Training(run, resume, start_from)
-        console.say(f"run folder: {folder.path}")
+        console.say(f"run folder: {folder.name}")
         with run.summarised():
             if training.finished:
                 console.say(f"this run is already at step {training.step}; raise run.steps, or choose another run.dir")
                 return
             folder.write_config(config)
             if origin := resume or start_from:
-                console.say(f"{'resuming' if resume else 'starting'} from {origin.path}")
+                console.say(f"{'resuming' if resume else 'starting'} from {shown(origin.path)}")
             _on_mesh(run, found, address, lambda mesh: training.train(mesh, mesh.learner))
     console.say(f"finished {training.step} steps")
 
@@ -71,7 +72,7 @@ def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None,
         path = unused(path / "evals", "{}")
     elif config.run.dir is None:
         path = path.with_name(f"{path.name}-eval")  # the default folder stays free for training
-    folder = RunFolder(path)
+    folder = RunFolder(path, console.warn)
     config = with_absolute_paths(config, path)
     folder.check("eval", config)
     address = _find_cluster(config)
@@ -89,14 +90,14 @@ def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None,
     async def work(mesh: "Mesh") -> None:
         groups = await run.evaluate(mesh, max(version, 0), version)
         pass_rates.write_pass_rates(path / pass_rates.FILE, groups, config.tasks, found.schedule.sizes)
-        console.say(f"pass rates by item: {path / pass_rates.FILE}")
+        console.say(f"pass rates by item: {folder.name}/{pass_rates.FILE}")
 
     with folder.claimed("eval", config):
         pass_rates.set_aside(path)
         on_logs(folder.path / "logs")
         folder.write_config(config)
         model = f"the Policy {config.engine.attach}" if or_served else found.model.name + (f" at {url}" if url else "")
-        console.say(f"evaluating {checkpoint.path if checkpoint else model} into {folder.path}")
+        console.say(f"evaluating {shown(checkpoint.path) if checkpoint else model} into {folder.name}")
         run = Run(config, found.schedule, folder, console, training=False)
         with run.summarised():
             _on_mesh(run, found, address, work, prepare)

@@ -82,7 +82,7 @@ class Mesh:
     async def start(self) -> None:
         limit = self._config.cluster.start_timeout
         if self._served:  # first, so that a run that waits its turn holds no GPU
-            who = f"the {'training run' if self._run.training else 'evaluation'} in {self._run.folder.path}"
+            who = f"the {'training run' if self._run.training else 'evaluation'} in {self._run.folder.name}"
             await self._served.claim(self.name, Claim(self._key, who, self.weights), limit, self._run.console)
         try:
             async with asyncio.timeout(limit):

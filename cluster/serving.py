@@ -6,7 +6,7 @@ import signal
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
-from rollmesh.cluster.choice import choose_checkpoint
+from rollmesh.cluster.choice import BASE, as_path, choose_checkpoint
 from rollmesh.cluster.connect import connected, find_cluster, make_policy_folder
 from rollmesh.cluster.keeper import kept_cluster
 from rollmesh.cluster.launch import OnLogs
@@ -16,6 +16,7 @@ from rollmesh.errors import InputError, Interrupted
 from rollmesh.models import ModelInfo, inspect_model, stand_in_model
 from rollmesh.preflight import check_engine
 from rollmesh.stopping import Stopper
+from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
@@ -28,8 +29,8 @@ def serve(config: Config, name: str, console: Console, on_logs: OnLogs = lambda 
     address = find_cluster(name)
     path = run_dir(config)
     # The default folder may hold any earlier run, and a named one may be for a run that is yet to train.
-    named = config.run.dir or which != "last"
-    run = path if named and RunFolder(path).checkpoints.steps() else None
+    named = not as_path(which) and (config.run.dir or which not in ("last", BASE))
+    run = path if named and RunFolder(path).kind() == "train" and RunFolder(path).checkpoints.steps() else None
     config = with_absolute_paths(config, path)
     config = config.model_copy(update={"engine": config.engine.model_copy(update={"attach": None})})
     checkpoint = choose_checkpoint(config, run, which, console)
@@ -56,7 +57,7 @@ async def _stand(
         asyncio.get_running_loop().add_signal_handler(number, lambda: os._exit(1) if stopper.asked else stopper.ask())
     plan = make_plan(config, cluster_nodes(), training=False)
     policy = StandingPolicy(name, config, model, plan, str(logs))
-    console.say(f"starting {plan.describe()}, with {checkpoint.path if checkpoint else model.name}")
+    console.say(f"starting {plan.describe()}, with {shown(checkpoint.path) if checkpoint else model.name}")
     try:
         with suppress(Interrupted):  # the way to stop it
             offer = await stopper.unless_asked(policy.start(checkpoint))

@@ -21,6 +21,7 @@ from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo
 from rollmesh.serve.policy import PolicyClient, Site
 from rollmesh.stopping import in_thread
+from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import Request
 
@@ -83,7 +84,7 @@ class StandingPolicy:
             # One token from each replica loads the weights now, and shows that they fit.
             client, request = PolicyClient(replicas, config.faults.sample_timeout, key), Request((0,), 1, 0.0, 0)
             await asyncio.gather(*(client.sample(request, affinity=-1 - index) for index in range(len(replicas))))
-            offer = replace(offer, checkpoint=str(checkpoint.path), key=key, version=checkpoint.step)
+            offer = replace(offer, checkpoint=shown(checkpoint.path), key=key, version=checkpoint.step)
         await reply_of("Policy's lock", self._lock.open.remote(offer))
         return offer
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from rollmesh.cluster.connect import connected
+from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
 from rollmesh.doctor.child import Parent, Stage, in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
@@ -22,6 +22,7 @@ async def survey(
     address: str | None, config: Config, gpus: int, machines: Sequence[str]
 ) -> list[Finding | ClusterLock]:
     """In a child process, since Ray ends a process whose cluster stops answering."""
+    address = find_cluster(config.engine.attach) if config.engine.attach else address
     return await in_child("Ray", _survey, address, config, gpus, machines)
 
 
@@ -30,6 +31,8 @@ async def _survey(parent: Parent, address: str | None, config: Config, gpus: int
         from rollmesh.cluster.plan import Node
 
         parent.tell(Finding(Verdict.OK, "Ray", "no cluster to join, so a run starts a private one"))
+        if config.engine.attach:
+            parent.tell(_unserved(config.engine.attach))
         return parent.tell(_plan(config, [Node(os.cpu_count() or 1, gpus)]))
     remedy = "Look at `ray status`. With RAY_ADDRESS=local a run starts a private cluster instead."
     parent.begin(Stage("Ray", _CLUSTER_SECONDS + _LOCK_SECONDS * len(machines), remedy))
@@ -40,6 +43,8 @@ async def _survey(parent: Parent, address: str | None, config: Config, gpus: int
         nodes = cluster_nodes()
         room = f"{sum(node.cpus for node in nodes):g} CPU(s) and {sum(node.gpus for node in nodes)} GPU(s)"
         parent.tell(Finding(Verdict.OK, "Ray", f"a run joins the cluster at {address}, which can have {room}"))
+        if config.engine.attach:
+            parent.tell(_served(config.engine.attach))
         parent.tell(_plan(config, nodes))
         for machine in machines:
             parent.tell(_lock(machine))
@@ -53,6 +58,26 @@ def _plan(config: Config, nodes: Sequence["Node"]) -> Finding:
     except InputError as error:
         remedy = "Change learner.workers, engine.replicas, engine.tensor_parallel or cluster.placement, or add nodes."
         return Finding(Verdict.FAILED, "plan", str(error), remedy)
+
+
+def _served(name: str) -> Finding:
+    import ray
+
+    from rollmesh.actors.machine_lock import NAMESPACE
+    from rollmesh.actors.policy_lock import PREFIX
+
+    try:
+        lock = ray.get_actor(PREFIX + name, NAMESPACE)
+    except ValueError:
+        return _unserved(name)
+    offer, holders = ray.get([lock.offer.remote(), lock.holders.remote()])
+    state = f"{offer.engine}, with {offer.settings or 'the default model'}" if offer else "starting"
+    return Finding(Verdict.OK, f"Policy {name}", state + (f"; in use by {', '.join(holders)}" if holders else ""))
+
+
+def _unserved(name: str) -> Finding:
+    remedy = f"Start `rollmesh serve --name {name}`, or set RAY_ADDRESS to its cluster."
+    return Finding(Verdict.FAILED, f"Policy {name}", "is not served", remedy)
 
 
 def _lock(machine: str) -> ClusterLock:

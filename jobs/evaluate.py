@@ -34,14 +34,15 @@ def evaluate(
 def resolve_for(which: str, files: list[str], overrides: list[str], show: bool, stored: bool = True) -> "Config":
     """The given config, on top of what is known about the weights that `which` picks."""
     from rollmesh.cluster.choice import as_path, run_of
+    from rollmesh.store.bucket import shown
     from rollmesh.store.folder import find_checkpoint
 
     if not files:  # the Policy that a run was trained on is an address of that day, and no part of the run
         overrides = ["engine.attach=null", *overrides]
     if not (path := as_path(which)):
         return resolve(files, overrides, show, stored=stored)
+    found = find_checkpoint(path, lambda _: None)  # first, since this also brings a run's small files from S3
     if run := run_of(path):
-        return resolve([str(run / "config.yaml"), *files], [f"run.dir={run}", *overrides], show)
-    found = find_checkpoint(path, lambda _: None)  # copied out of its run, it still knows its model
-    model = [f"model.path={found.model}"] if found.model else []
+        return resolve([str(run / "config.yaml"), *files], [f"run.dir={shown(run)}", *overrides], show)
+    model = [f"model.path={found.model}"] if found.model else []  # copied out of its run, it still knows its model
     return resolve(files, [*model, *(found.adapter.describe().split() if found.adapter else []), *overrides], show)

@@ -16,8 +16,12 @@ def serve(
     print_config: PrintConfig = False,
 ) -> None:
     """Keep a Policy up until stopped, for training and evaluation to attach to."""
+    from rollmesh.config import load_config
+
     files, overrides = config or [], overrides or []
-    of_a_run = checkpoint not in ("last", "base") or bool(files) or any(one.startswith("run.dir=") for one in overrides)
+    # Unlike `eval`, this takes nothing from the default folder's run unless it is asked for a checkpoint.
+    of_a_run = checkpoint not in ("last", "base") or any(text.startswith("run.dir=") for text in overrides)
+    of_a_run = of_a_run or bool(load_config(files, overrides, training=False).run.dir)
     resolved = resolve_for(checkpoint, files, overrides, print_config, stored=of_a_run)
     from rollmesh.cluster import serving
 

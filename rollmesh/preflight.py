@@ -16,6 +16,7 @@ from rollmesh.rollout.episode import opening_messages
 from rollmesh.rollout.pass_rates import locate, read_pass_rates
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
+from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import Observation, Opening
 
@@ -85,8 +86,9 @@ def check_fits(checkpoint: Checkpoint, config: Config) -> None:
 def _select_rows(config: Config, name: str, schedule: Schedule, console: Console) -> None:
     task, select = config.tasks[name], config.tasks[name].select
     assert select
-    rates, rows = read_pass_rates(name, task, schedule.sizes[name], console.warn), schedule.training_rows(name)
-    measured, path = [row for row in rows if row in rates], locate(select.pass_rates)
+    file = locate(select.pass_rates)
+    rates, rows = read_pass_rates(file, name, task, schedule.sizes[name], console.warn), schedule.training_rows(name)
+    measured, path = [row for row in rows if row in rates], shown(file)
     chosen = [row for row in measured if select.above < rates[row] < select.below]
     between = f"a pass rate above {select.above:g} and below {select.below:g}"
     if not measured:
@@ -97,8 +99,8 @@ def _select_rows(config: Config, name: str, schedule: Schedule, console: Console
     console.say(f"task {name}: training on the {len(chosen)} of {len(rows)} rows that have {between}")
     if unmeasured := len(rows) - len(measured):
         console.warn(f"{path} has no rate for {unmeasured} training row(s) of task {name}, which are left out")
-    if path.is_absolute():  # so that the stored config means the same from any folder
-        config.tasks[name] = task.model_copy(update={"select": select.model_copy(update={"pass_rates": str(path)})})
+    if file.is_absolute():  # so that the stored config means the same from any folder
+        config.tasks[name] = task.model_copy(update={"select": select.model_copy(update={"pass_rates": path})})
 
 
 def _meet_server(config: Config, url: str, console: Console) -> ChatServer:

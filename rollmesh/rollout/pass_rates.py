@@ -12,9 +12,10 @@ from pydantic import BaseModel
 from rollmesh.config import Task
 from rollmesh.config.schema import Share
 from rollmesh.errors import InputError
+from rollmesh.store.bucket import is_url, shown
+from rollmesh.store.copies import fetch_file, refresh
 from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
-from rollmesh.store.folder import unused
-from rollmesh.store.paths import durable
+from rollmesh.store.paths import durable, unused
 from rollmesh.types import Group
 
 FILE = "pass_rates.json"
@@ -62,18 +63,24 @@ def set_aside(folder: Path) -> None:
 
 def locate(given: str) -> Path:
     """The file, or that of an evaluation's folder: where results go, or else in a job's working folder."""
+    if is_url(given):
+        path = durable(given) if given.endswith(".json") else durable(given) / FILE
+        refresh(path.parent)  # or this host's copy could be of an earlier evaluation there
+        fetch_file(path)
+        return path
     path = durable(given) if os.path.exists(durable(given)) else Path(given)
     return path / FILE if os.path.isdir(path) else path
 
 
-def read_pass_rates(name: str, task: Task, size: int | None, warn: Callable[[str], None]) -> dict[int, float]:
-    """The rate of each row that has one in the task's `select.pass_rates`."""
-    assert task.select
-    key, path = f"tasks.{name}.select.pass_rates", locate(task.select.pass_rates)
+def read_pass_rates(
+    file: Path, name: str, task: Task, size: int | None, warn: Callable[[str], None]
+) -> dict[int, float]:
+    """The rate of each row of the task that has one."""
+    key, path = f"tasks.{name}.select.pass_rates", shown(file)
     if size is None:
         raise InputError(f"tasks.{name}.select: {task.env} is no data set, so it has no rows to choose from")
     try:
-        tasks = dict(read_versioned(path)["tasks"])
+        tasks = dict(read_versioned(file)["tasks"])
         if name not in tasks:
             raise InputError(f"{key}: {path} is of task {', '.join(tasks)}, not of {name}")
         results = _Results.model_validate(tasks[name])

@@ -17,12 +17,13 @@ from tests.support.rig import contents
 pytestmark = pytest.mark.slow
 
 
-def start_two_nodes(folders):
+def start_two_nodes(folders, store_bytes=2**28):
     """Each has one logical GPU. `ray start` refuses to join a cluster that is on loopback."""
-    os.environ.update(LOOPBACK)
+    os.environ.update(LOOPBACK, RAY_TMPDIR=folders[0])  # or other commands on this host would find the cluster
     from ray import cluster_utils
 
     node = {"num_cpus": 2, "num_gpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
+    node["object_store_memory"] = store_bytes
     cluster = cluster_utils.Cluster(initialize_head=True, head_node_args={**node, "temp_dir": folders[0]})
     cluster.add_node(**node, temp_dir=folders[1])
     return cluster.address, os.getpid()
@@ -70,9 +71,12 @@ def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
 def test_with_no_cluster_one_trainer_has_the_policy_and_outlives_a_killed_serve(tmp_path, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS")
     attached = ["train", *DRY, "engine.attach=policy", "run.steps=100000", "run.save_every=0", "rollout.groups=1"]
-    with ray_scratch() as scratch, Command("rollmesh", "serve", *DRY, RAY_TMPDIR=scratch) as served:
+    with (
+        ray_scratch() as scratch,
+        Command("rollmesh", "serve", *DRY, "engine.replicas=2", RAY_TMPDIR=scratch) as served,
+    ):
         monkeypatch.setenv("RAY_TMPDIR", scratch)
-        served.wait_to_say("starting 1 Policy")
+        served.wait_to_say("starting 2 Policy")
         with Command("rollmesh", *attached, f"run.dir={tmp_path}/one") as one:
             one.wait_to_say("step      1/")
             output = run("rollmesh", *attached, f"run.dir={tmp_path}/two", "cluster.start_timeout=1", status=1)
