@@ -1,6 +1,6 @@
 """Reads YAML files and key=value arguments into plain mappings."""
 
-import codecs
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,22 +29,31 @@ _PATH_KEYS = {
 # Here a value keeps its spelling, where YAML would read 2026.10 as 2026.1 and 007 as 7.
 _TEXT_KEYS = {*_PATH_KEYS, ("engine", "replies")}
 
+MAX_YAML_BYTES = 4 * 2**20
+_VALUE_BYTES = 200  # what any value counts for when an alias repeats it, beside its text
+
 _TAG = "tag:yaml.org,2002:"
 _NO_BREAK_SPACE = "\xa0"
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int | None = None) -> str:
+    """`limit` is in bytes."""
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        with path.open("rb") as file:
+            data = file.read(-1 if limit is None else limit + 1)
+        if limit is not None and len(data) > limit:
+            raise InputError(f"{path}: the file is larger than {limit / 2**20:g} MiB")
+        return data.decode(json.detect_encoding(data))  # by the BOM, or else by where the zero bytes are
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
-        raise InputError(f"{path}: byte {error.start} is not text in {error.encoding.upper()}") from None
+        line = error.object[: error.start].decode(error.encoding, errors="replace").count("\n") + 1
+        problem = f"byte {error.start} is not text in {error.encoding.upper()}"
+        raise InputError(f"{path}: line {line}: {problem}. Save the file as UTF-8") from None
 
 
 def read_mapping(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    text = read_text(path, MAX_YAML_BYTES)
     try:
         value = _parse(text, ())
     except ValueError as error:
@@ -91,10 +100,34 @@ def _parse(text: str, key: tuple[str, ...]) -> Any:
         loader = loader_class(text)
         if (root := loader.get_single_node()) is None:
             return None
+        _check_aliases(text, loader_class)
         _keep_spelling(root, key)
         return loader.construct_document(root)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ValueError(_problem(error, text)) from None
+
+
+def _check_aliases(text: str, loader_class: Any) -> None:
+    """The loader's own check counts a long text as one value, and comes after our walk through the repeats."""
+    sizes: dict[str | None, int] = {}
+    opened: list[tuple[str | None, int]] = []
+    total = repeated = 0
+    for event in yaml.parse(text, loader_class):
+        if isinstance(event, yaml.AliasEvent):
+            size = sizes.get(event.anchor, MAX_YAML_BYTES + 1)  # one that is still open holds itself
+            total, repeated = total + size, repeated + size
+            if repeated > MAX_YAML_BYTES:
+                line = event.start_mark.line + 1 if event.start_mark else 1
+                raise ValueError(f"line {line}: aliases such as *{event.anchor} expand too far")
+        elif isinstance(event, yaml.ScalarEvent):
+            sizes[event.anchor] = _VALUE_BYTES + len(event.value)
+            total += sizes[event.anchor]
+        elif isinstance(event, yaml.CollectionStartEvent):
+            opened.append((event.anchor, total))
+            total += _VALUE_BYTES
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before = opened.pop()
+            sizes[anchor] = total - before
 
 
 def _keep_spelling(node: yaml.Node, key: tuple[str, ...]) -> None:
@@ -108,9 +141,19 @@ def _keep_spelling(node: yaml.Node, key: tuple[str, ...]) -> None:
 
 
 def _problem(error: Exception, text: str) -> str:
+    if isinstance(error, yaml.reader.ReaderError) and error.character >= 0:
+        line = text.partition(chr(error.character))[0].count("\n") + 1
+        return f"line {line}: YAML does not allow the control character {chr(error.character)!r}"
     if not (isinstance(error, yaml.MarkedYAMLError) and (mark := error.problem_mark)):
         return str(error).splitlines()[0]
     rest = "".join(text.splitlines()[mark.line : mark.line + 1])[mark.column :]
     if rest.startswith("\t"):
         return f"line {mark.line + 1}: a tab stands where YAML needs a space"
+    if "quoted scalar" in str(error.context):
+        if "escape" in str(error.problem) or "hexdecimal" in str(error.problem):
+            return f"line {mark.line + 1}: in double quotes a backslash starts an escape. Use single quotes"
+        if error.context_mark:
+            return f"line {error.context_mark.line + 1}: a quote is not closed"
+    if "another document" in str(error.problem):
+        return f"line {mark.line + 1}: --- starts a second document, and a file holds one"
     return f"line {mark.line + 1}: {error.problem}" + (f", at {rest[:30]!r}" if rest else "")
