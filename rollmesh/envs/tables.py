@@ -19,7 +19,7 @@ from typing import IO, Any
 from rollmesh.errors import InputError
 
 MAX_ROW = 64 * 2**20
-"""Characters in a row of a text file."""
+"""Characters in a row of JSON or a cell of CSV."""
 _CHUNK = 2**16
 _TITLE_LINES = 30
 _DELIMITERS = ",;\t|"
@@ -160,7 +160,9 @@ def _csv_rows(text: IO[str], path: Path, columns: Columns) -> Iterator[Row]:
         try:
             if (cells := next(reader, None)) is None:
                 return
-        except csv.Error:
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise InputError(f"{where}: a cell is longer than {MAX_ROW:,} characters") from None
             raise InputError(f'{where}: a quote is not closed. Inside a quoted cell, write " as ""') from None
         if all(map(_blank, cells)) or list(map(_plain, cells[:width])) == list(map(_plain, header[:width])):
             continue

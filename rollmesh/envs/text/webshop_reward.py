@@ -33,7 +33,7 @@ def match(goal: Goal, product: Product, chosen: Mapping[str, str]) -> Match:
 
 
 def _has_option(name: str | None, wanted: str, product: Product, chosen: Mapping[str, str]) -> bool:
-    groups = [name] if name in product.options else list(product.options)
+    groups = [name] if name and name in product.options else list(product.options)
     picked = [chosen[group] for group in groups if group in chosen]
     if any(wanted in product.options[group] for group in groups):
         return wanted in picked  # x-large is much like large, but no substitute where both are on offer
