@@ -105,14 +105,13 @@ def _select_rows(config: Config, name: str, schedule: Schedule, console: Console
 
 def _meet_server(config: Config, url: str, console: Console) -> ChatServer:
     server = ChatServer.at(url, config.model.path, config.faults.sample_timeout, config.model.chat_template_kwargs)
-    prefixed = [entry.task for entry in config.data.eval if config.tasks[entry.task].reply_prefix]
     temperature = config.data.eval[0].temperature
-    asyncio.run(server.meet(config.eval.temperature if temperature is None else temperature, bool(prefixed)))
+    asyncio.run(server.meet(config.eval.temperature if temperature is None else temperature))
     if config.model.path not in (server.model, load_config().model.path):
         console.warn(f"the server has no model {config.model.path}; its only model, {server.model}, is evaluated")
-    if prefixed and not server.prefills:
+    if not server.prefills:  # an environment may bring a prefix of its own, so no task is known to be without
         console.warn(
-            f"the server cannot continue a reply, so the model is asked to begin with the reply_prefix of task "
-            f"{', '.join(prefixed)}. Its scores may differ from those of a prefilled reply"
+            "the server cannot continue a reply. Where a task has a reply prefix, the model is asked to begin with it, "
+            "and may score differently than with a prefilled reply"
         )
     return server

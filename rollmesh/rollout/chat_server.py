@@ -77,11 +77,11 @@ class ChatServer:
         path = path.removesuffix("/chat/completions") if path else "/v1"
         return cls(parsed.copy_with(path=path), model, timeout, key, template_kwargs)
 
-    async def meet(self, temperature: float, prefill: bool) -> None:
+    async def meet(self, temperature: float) -> None:
         """Settle the model's name and the dialect, with a few short requests."""
         try:
             await self._choose_model()
-            await self._find_dialect(temperature, prefill)
+            await self._find_dialect(temperature)
         except Fault as fault:
             hint = "; check OPENAI_API_KEY" if isinstance(fault, Refused) and fault.status in (401, 403) else ""
             raise InputError(f"engine.url: {fault}{hint}") from None
@@ -125,11 +125,11 @@ class ChatServer:
             hint = nearest(self.model, names) or f". It has {', '.join(names[:8])}{', ...' if names[8:] else ''}"
             raise InputError(f"model.path: {self._name} has no model {self.model}{hint}")
 
-    async def _find_dialect(self, temperature: float, prefill: bool) -> None:
+    async def _find_dialect(self, temperature: float) -> None:
         """Once and on fixed text, so that no episode's own trouble changes how the others are asked."""
         question = [{"role": "user", "content": "Say hello."}, {"role": "assistant", "content": "Hello"}]
         refusals = []
-        dialects = itertools.product([True, False] if prefill else [False], _LIMIT_KEYS, [True, False])
+        dialects = itertools.product([True, False], _LIMIT_KEYS, [True, False])
         for prefills, limit_key, seeds in dialects:
             self.prefills, self.limit_key, self.seeds = prefills, limit_key, seeds
             request = {"messages": question[: 1 + prefills], "temperature": temperature}

@@ -3,6 +3,7 @@
 import base64
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.errors import Fault
@@ -15,11 +16,17 @@ from rollmesh.types import BASE_VERSION, Call, GroupSpec
 _IMAGE_PLACE, _IMAGE_GONE = "<image>", "(image no longer shown)"
 
 
+@dataclass(frozen=True)
+class _Reply(Message):
+    """`calling` is the message as the server gave it, if it calls tools."""
+
+    calling: Mapping[str, Any] | None = None
+
+
 class ServerChat(Chat):
     def __init__(self, server: ChatServer, spec: GroupSpec, member: int) -> None:
         self.calls, self.setbacks = [], []
         self._server, self._spec, self._member = server, spec, member
-        self._tool_calls: dict[int, dict[str, Any]] = {}  # replies that called tools, by their place in the chat
 
     async def complete(
         self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
@@ -42,9 +49,7 @@ class ServerChat(Chat):
         try:
             said = _text(reply.get("content") or reply.get("refusal") or "")
             called = [_spelled(call["function"]) for call in reply.get("tool_calls") or ()]
-            if called:
-                calls = [{key: call[key] for key in ("id", "type", "function")} for call in reply["tool_calls"]]
-                self._tool_calls[len(messages)] = {"role": "assistant", "content": said or None, "tool_calls": calls}
+            calls = [{key: call[key] for key in ("id", "type", "function")} for call in reply.get("tool_calls") or ()]
         except (KeyError, TypeError, AttributeError):
             raise Fault("the server's reply is not a chat message") from None
         images = tuple(image for message in messages for image in message.images if image)
@@ -53,16 +58,18 @@ class ServerChat(Chat):
         text = "\n".join(filter(None, [said, *called]))
         # Some servers give the prefilled text back, and a model that was asked for it has said it.
         echoed = prefix and text.lstrip().startswith(prefix.lstrip())
-        return Message("assistant", prefix, text.lstrip().removeprefix(prefix.lstrip()) if echoed else text)
+        text = text.lstrip().removeprefix(prefix.lstrip()) if echoed else text
+        calling = {"role": "assistant", "content": said or None, "tool_calls": calls} if calls else None
+        return _Reply("assistant", prefix, text, calling=calling)
 
     def _history(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """The protocol wants an answer to each tool call, in text, and no such answer without a call."""
-        chat = []
-        for index, message in enumerate(messages):
-            if index in self._tool_calls:
-                chat.append(self._tool_calls[index])
-            elif index - 1 in self._tool_calls:
-                first, *others = (call["id"] for call in self._tool_calls[index - 1]["tool_calls"])
+        chat: list[dict[str, Any]] = []
+        for message in messages:
+            if isinstance(message, _Reply) and message.calling:
+                chat.append(dict(message.calling))
+            elif chat and "tool_calls" in chat[-1]:
+                first, *others = (call["id"] for call in chat[-1]["tool_calls"])
                 answer = "(see the next message)" if message.images else message.content
                 chat.append({"role": "tool", "tool_call_id": first, "content": answer})
                 chat += [{"role": "tool", "tool_call_id": other, "content": "(see above)"} for other in others]
