@@ -183,7 +183,7 @@ class ModelConfig(Section):
     def adapter(self) -> "Adapter | None":
         if not self.lora_rank:
             return None
-        targets = self.lora_targets and tuple(sorted(self.lora_targets))
+        targets = tuple(sorted(self.lora_targets)) if self.lora_targets else None
         alpha = self.lora_alpha or 2 * self.lora_rank
         return Adapter(rank=self.lora_rank, alpha=alpha, targets=targets, quantization=self.quantization)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any, ClassVar, cast
 
 from rollmesh.config.agents import AgentConfig, agent_config, env_config
@@ -14,7 +13,6 @@ from rollmesh.envs.values import as_observation, as_outcome, awaited
 from rollmesh.types import Observation, Outcome
 
 
-@cache
 def with_agent(inner: type[Env]) -> type[Env]:
     return inner if issubclass(inner, Agent) else type(inner.__name__, (Agent,), {"inner": inner})
 

@@ -88,7 +88,7 @@ class Sokoban(Rules):
         if room := draw_puzzle(seed, settings.held_out, attempts, draw):
             return room
         wanted = f"room of dim_room {list(settings.dim_room)} with {settings.num_boxes} box(es)"
-        if settings.held_out and draw_puzzle(seed, 0, _TRIAL_ATTEMPTS // 10, draw):
+        if draw_puzzle(seed, 0, _TRIAL_ATTEMPTS // 10, draw) is not None and settings.held_out:
             raise InputError(f"it is too hard to find a {wanted} for both training and evaluation; set held_out to 0")
         raise InputError(
             f"found no {wanted} that {moves} moves solve; enlarge it, use fewer boxes, or allow more moves "
