@@ -1,9 +1,16 @@
 # ScalingInter, as AgentGym-RL trains on WebArena: GRPO under a turn limit that grows. Eight 80 GB GPUs, on which
-# sampling and training take turns. It holds no task:
+# sampling and training take turns. It holds no task. Start AgentGym's server, and add one (docs/env-servers.md):
 #
-#   rollmesh train --config scaling_inter tasks=my_tasks.yaml
+#   # webarena.yaml
+#   tasks:
+#     webarena:
+#       env: agentgym
+#       config: {name: webarena, url: "http://127.0.0.1:36005", items: AgentItemId/webarena_train.json}
+#       timeouts: {reset: 600, step: 600}
 #
-# Epochs need a task that is a data set. For any other, add run.epochs=null run.steps=240.
+#   rollmesh train --config scaling_inter --config webarena.yaml
+#
+# Epochs need a task that is a data set. For any other, such as babyai without items, add run.epochs=null run.steps=240.
 model:
   path: Qwen/Qwen2.5-7B-Instruct
   max_context: 14848
