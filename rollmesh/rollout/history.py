@@ -1,6 +1,7 @@
 """Left truncation: an episode that outgrows the context forgets its oldest turns."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from rollmesh.rollout.chat import Chat, ContextFull
@@ -18,11 +19,8 @@ async def complete_truncating(
     """
     while len(messages) > kept + _TURN:
         if not _cramped(chat, messages, prefix, tools):
-            try:
+            with suppress(ContextFull):  # from a server, which alone knows its limit
                 return await chat.complete(messages, prefix, tools)
-            except ContextFull:  # from a server, which alone knows its limit
-                if tools:  # its client finds earlier tool calls by their place in the chat
-                    raise
         del messages[kept : kept + _TURN]
     return await chat.complete(messages, prefix, tools)
 
