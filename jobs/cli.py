@@ -12,11 +12,13 @@ from typing import Annotated, NoReturn
 import typer
 
 from rollmesh.errors import Fault, InputError, RunError, describe
+from rollmesh.jobs.checking import check
 from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve, with_hydra_flags
 from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
 from rollmesh.jobs.evaluate import evaluate
 from rollmesh.jobs.export import export
+from rollmesh.jobs.proxying import proxy
 from rollmesh.jobs.serving import serve
 from rollmesh.jobs.tuning import sweep
 
@@ -62,8 +64,10 @@ def play(
 app.command("eval")(evaluate)
 app.command()(sweep)
 app.command()(serve)
+app.command()(proxy)
 app.command()(export)
 app.command()(doctor)
+app.command()(check)
 app.command()(desktop)
 
 

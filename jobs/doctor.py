@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.errors import InputError, RunError
 from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, resolve
 
@@ -20,23 +21,16 @@ def doctor(
     print_config: PrintConfig = False,
 ) -> None:
     """Check that this config can train here, and show who holds its machines."""
-    if not 0 <= wait <= _MAX_WAIT:
-        raise InputError(f"--wait is {wait:g}; give seconds, from 0 to {_MAX_WAIT}")
+    check_wait(wait)
     resolved = resolve(config, overrides, print_config)
     import asyncio
 
     from rollmesh.cluster.connect import find_cluster
     from rollmesh.cluster.survey import survey
-    from rollmesh.console import printable
     from rollmesh.doctor.examine import Examination
-    from rollmesh.doctor.findings import Finding, Verdict
 
-    counts: Counter[Verdict] = Counter()
-
-    def show(finding: Finding) -> None:
-        counts[finding.verdict] += 1
-        print(printable(str(finding)), file=Terminal.out, flush=True)
-
+    report = Report()
+    show = report.show
     try:
         resolve(config, overrides, False, training=True)
     except InputError as error:
@@ -51,8 +45,28 @@ def doctor(
     except InputError as error:
         show(Finding(Verdict.FAILED, "RAY_ADDRESS", str(error), "Start that cluster, or unset the variable."))
     asyncio.run(Examination(resolved, show, partial(survey, address), joining=address is not None).run(reply, wait))
+    report.conclude()
 
-    skipped = f", {counts[Verdict.SKIPPED]} skipped" if counts[Verdict.SKIPPED] else ""
-    if counts[Verdict.FAILED]:
-        raise RunError(f"{counts[Verdict.FAILED]} check(s) failed{skipped}")
-    print(f"no check failed{skipped}", file=Terminal.out)
+
+def check_wait(wait: float) -> None:
+    if not 0 <= wait <= _MAX_WAIT:
+        raise InputError(f"--wait is {wait:g}; give seconds, from 0 to {_MAX_WAIT}")
+
+
+class Report:
+    """Findings on the terminal, and the exit status that follows from them."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[Verdict] = Counter()
+
+    def show(self, finding: Finding) -> None:
+        from rollmesh.console import printable
+
+        self._counts[finding.verdict] += 1
+        print(printable(str(finding)), file=Terminal.out, flush=True)
+
+    def conclude(self) -> None:
+        skipped = f", {self._counts[Verdict.SKIPPED]} skipped" if self._counts[Verdict.SKIPPED] else ""
+        if self._counts[Verdict.FAILED]:
+            raise RunError(f"{self._counts[Verdict.FAILED]} check(s) failed{skipped}")
+        print(f"no check failed{skipped}", file=Terminal.out)

@@ -1,4 +1,4 @@
-"""The child process of `rollmesh doctor`."""
+"""The child process of `rollmesh doctor` and `rollmesh check`."""
 
 from rollmesh.doctor.child import serve
 

@@ -50,12 +50,12 @@ class Parent:
             self._pipe.write(pickle.dumps(item).hex().encode() + b"\n")
 
 
-async def in_child(what: str, work: Callable[..., Awaitable[None]], *args: Any) -> list[Any]:
+async def in_child(what: str, work: Callable[..., Awaitable[None]], *args: Any, **variables: str) -> list[Any]:
     """All that `work(parent, *args)` tells. If it does not end well, a failure of its last stage follows."""
     stage, told = Stage(what, _START_SECONDS, "Check that this Python can import rollmesh and the task's `env`."), []
-    pipe = asyncio.subprocess.PIPE
+    pipe, command = asyncio.subprocess.PIPE, [sys.executable, "-P", "-m", "rollmesh.doctor"]
     child = await asyncio.create_subprocess_exec(
-        sys.executable, "-P", "-m", "rollmesh.doctor", stdin=pipe, stdout=pipe, limit=_LINE_BYTES
+        *command, stdin=pipe, stdout=pipe, limit=_LINE_BYTES, env=os.environ | variables
     )
     assert child.stdin and child.stdout
     process = LocalProcess.of(child.pid)

@@ -13,7 +13,7 @@ from rollmesh.envs.hostlock import HostLock, HostView, MachineBusy
 from rollmesh.envs.registry import find_env
 from rollmesh.types import Outcome
 
-_IDLE_REMEDY = (
+IDLE_REMEDY = (
     "The scoring pays for doing nothing, or for what an earlier episode left: fix it, or give the machine a `restore` "
     "hook that undoes an episode."
 )
@@ -90,7 +90,7 @@ async def check_episodes(parent: Parent, trial: Trial) -> None:
     reward, success = sum(one.reward for one in outcomes), any(one.success for one in outcomes)
     detail = f"scored {reward:g}" + ", as a success" * success
     if reward > 0 or success:
-        parent.tell(Finding(Verdict.FAILED, parent.stage.what, detail, _IDLE_REMEDY))
+        parent.tell(Finding(Verdict.FAILED, parent.stage.what, detail, IDLE_REMEDY))
     else:
         parent.tell(Finding(Verdict.NOTE if reward else Verdict.OK, parent.stage.what, detail))
     if lock:
