@@ -65,7 +65,7 @@ def make_app(seats: Seats, access: Access) -> FastAPI:
         """Wait for a machine, if the task has any, and reset an environment. Disconnecting gives up the place."""
         seat = seats.open(body.task, body.seed, body.wait)
         disconnect = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
-        disconnect.add_done_callback(lambda done: done.cancelled() or seat.leave())
+        disconnect.add_done_callback(lambda done: None if done.cancelled() else seat.leave())
         try:
             opening = await seat.opened()
         except BaseException:
@@ -151,7 +151,7 @@ def _stop(progress: Progress) -> Any:
     return progress.stop and progress.stop.value
 
 
-def _problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+def _problems(*statuses: int | str) -> dict[int | str, dict[str, Any]]:
     return {status: {"model": schema.Problem, "description": _PROBLEMS[status]} for status in (*statuses, "default")}
 
 

@@ -54,7 +54,7 @@ class Observation(Schema):
 
     @classmethod
     def of(cls, seen: types.Observation) -> "Observation":
-        return cls(**vars(seen) | {"images": [Image.of(image) for image in seen.images]})
+        return cls(text=seen.text, images=list(map(Image.of, seen.images)), role=seen.role, state_key=seen.state_key)
 
 
 class Outcome(Schema):

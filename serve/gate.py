@@ -51,7 +51,7 @@ class Access:
         try:
             listener = socket.create_server((self.host, port), family=family)
         except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
-            why = os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else error
+            why = str(error).partition(" (while attempting")[0]
             raise InputError(f"cannot listen on {self.host}:{port} ({why}); give another --port or --host") from None
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each body waits 40 ms behind its headers
         return listener

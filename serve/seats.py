@@ -19,6 +19,7 @@ from rollmesh.rollout.episode import Session
 from rollmesh.types import Opening, Outcome, Stop
 
 log = logging.getLogger(__name__)
+_FAULT_CODES: dict[type, str] = {EnvCrash: "crash", EnvTimeout: "timeout"}
 
 
 class Refusal(Exception):
@@ -139,8 +140,7 @@ class Seat:
                 self._settle(refusal)
             except (Fault, InputError, RunError) as fault:
                 log.warning("task %s, seed %d: %s", self.offered.name, self.seed, fault)
-                code = {EnvCrash: "crash", EnvTimeout: "timeout"}.get(type(fault), "fault")
-                self._settle(Refusal(502, code, str(fault)))
+                self._settle(Refusal(502, _FAULT_CODES.get(type(fault), "fault"), str(fault)))
         await self._called()  # the machine is back, and the last answer stays for a client that missed it
 
     async def _play(self, session: Session) -> None:

@@ -77,7 +77,7 @@ class Played:
     def transcript(self, images: bool = True) -> Transcript:
         """`info` is left out, since it may hold times and ids."""
         parts = {"reset": vars(self.opening), **{f"step {n}": vars(one) for n, one in enumerate(self.steps, 1)}}
-        seen = {}
+        seen: Transcript = {}
         for call, fields in (parts | {"finish": vars(self.final or Outcome(Observation("")))}).items():
             shown = fields["observation"]
             values = vars(shown) | fields | {"images": [image.digest for image in shown.images if images]}
@@ -220,7 +220,7 @@ class Watched(GuardedEnv):
 
 
 def _inspect(outcome: Outcome) -> None:
-    if not (isinstance(outcome.reward, numbers.Number | np.bool_) and math.isfinite(outcome.reward)):  # type: ignore[arg-type]
+    if not (isinstance(outcome.reward, numbers.Number | np.bool_) and math.isfinite(outcome.reward)):
         remedy = "Give a finite float; look for a division by zero. Where scoring itself fails, raise EnvFault."
         raise Defect(f"the reward {outcome.reward!r:.80}", remedy)
     for flag in ("done", "success", "valid"):

@@ -159,8 +159,8 @@ async def _odd_replies(bench: Bench) -> Passed:
             if bench.fenced:
                 break
     if failures:
-        (kind, defect), others = failures[0], ", ".join(kind for kind, _ in failures[1:])
-        raise Defect(f"given {kind}, {defect!s:.400}" + (f"; also given {others}" if others else ""), defect.remedy)
+        (kind, first), others = failures[0], ", ".join(kind for kind, _ in failures[1:])
+        raise Defect(f"given {kind}, {first!s:.400}" + (f"; also given {others}" if others else ""), first.remedy)
     return Passed(f"{len(ODD_REPLIES)} kinds, from empty to huge, caused no fault")
 
 

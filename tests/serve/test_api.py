@@ -19,6 +19,7 @@ from rollmesh.config import Task
 from rollmesh.envs.guard import GuardedEnv
 from rollmesh.envs.registry import find_env
 from rollmesh.errors import InputError
+from rollmesh.jobs import proxying
 from rollmesh.serve import gate
 from rollmesh.serve.api import make_app, serving
 from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, Access
@@ -53,7 +54,7 @@ class Till(Env):
         if reply in ("fault", "crash"):
             raise {"fault": EnvFault, "crash": KeyError}[reply]("gone")
         reward, won = float("nan") if reply == "nan" else 1.0, reply == "win"
-        return Outcome(Observation(f"{reply}\udfff"), reward, won, won, info={"odd": "\ud800"})
+        return Outcome(Observation(f"{reply:.9}\udfff"), reward, won, won, info={"odd": "\ud800"})
 
     async def finish(self):
         await self.note("finish")
@@ -234,12 +235,13 @@ async def test_an_abandoned_session_expires_but_not_during_a_call(start):
 
 
 async def test_polling_keeps_a_session_only_within_its_time_limit(start):
-    session = await (proxy := await start(idle=0.4, timeouts={"episode": 0.3})).open()
-    opened = asyncio.get_running_loop().time()
+    proxy = await start(idle=0.4, timeouts={"episode": 0.3})
+    began = asyncio.get_running_loop().time()
+    session = await proxy.open()
     async with asyncio.timeout(30):
         while (await proxy.get(session)).status_code == 200:
             await asyncio.sleep(0.03)
-    assert asyncio.get_running_loop().time() - opened > 0.55
+    assert asyncio.get_running_loop().time() - began > 0.65
 
 
 async def test_a_client_that_leaves_or_tires_gives_up_its_place(start):
@@ -361,6 +363,13 @@ def test_any_host_but_loopback_needs_a_token_which_leaves_the_variables(host, mo
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
     access = Access.at(host)
     assert access.token == TOKEN and TOKEN not in repr(access) and TOKEN_VARIABLE not in os.environ
+
+
+def test_the_command_refuses_such_a_host_before_it_listens(monkeypatch):
+    monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
+    monkeypatch.setattr(Access, "listen", lambda *_: pytest.fail("it went on to listen"))
+    with pytest.raises(InputError, match="needs a token"):
+        proxying.proxy(host="0.0.0.0")
 
 
 def test_a_port_that_is_taken_is_bad_input():
