@@ -20,6 +20,7 @@ pytestmark = pytest.mark.slow
 def start_two_nodes(folders, store_bytes=2**28):
     """Each has one logical GPU. `ray start` refuses to join a cluster that is on loopback."""
     os.environ.update(LOOPBACK, RAY_TMPDIR=folders[0])  # or other commands on this host would find the cluster
+    Path(folders[0], "ray").mkdir()
     from ray import cluster_utils
 
     node = {"num_cpus": 2, "num_gpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
