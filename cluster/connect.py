@@ -96,7 +96,13 @@ def connected(address: str | None) -> Iterator[Cluster]:
     if address is None:
         context = ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
     else:
-        context = ray.init(address, log_to_driver=False)
+        try:
+            context = ray.init(address, log_to_driver=False)
+        except ray.exceptions.AuthenticationError:
+            raise InputError(
+                f"the Ray cluster at {address} needs its token, in ~/.ray/auth_token or RAY_AUTH_TOKEN. "
+                "With RAY_ADDRESS=local a run starts a private cluster instead"
+            ) from None
     own = ray._private.worker._global_node.all_processes.values()
     reaper = start_reaper(one.process.pid for kind in own for one in kind) if address is None else None
     try:

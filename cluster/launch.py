@@ -93,7 +93,6 @@ def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None,
         console.say(f"pass rates by item: {folder.name}/{pass_rates.FILE}")
 
     with folder.claimed("eval", config):
-        pass_rates.set_aside(path)
         on_logs(folder.path / "logs")
         folder.write_config(config)
         model = f"the Policy {config.engine.attach}" if or_served else found.model.name + (f" at {url}" if url else "")

@@ -128,7 +128,7 @@ cluster:
   start_timeout: 1200        # seconds for each part to get its resources and load the model
 
 run:
-  dir: null                  # null is runs/<tasks>-seed<seed>
+  dir: null                  # a folder or s3://bucket/prefix; null is runs/<tasks>-seed<seed>
   steps: 12
   epochs: null               # passes over the training rows, in place of steps; given both, the run ends at the first
   seed: 0

@@ -21,6 +21,7 @@ from rollmesh.learner.optim import learning_rate
 from rollmesh.metrics import batch_metrics
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.run import Batches, Run, Started
+from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import PARTS, Checkpoint
 from rollmesh.types import BASE_VERSION, Group, Metrics, Reading, Request, Sample
 from rollmesh.weights import Chunk
@@ -187,7 +188,7 @@ class Training:
                 model = self.config.model
                 await checkpoints.save(self.step, model.path if self._learner else None, self._state, model.adapter)
             self._prune()
-            self.run.console.say(f"saved {checkpoints.path(self.step)}")
+            self.run.console.say(f"saved {shown(checkpoints.path(self.step))}")
 
     async def _state(self, part: str) -> AsyncIterator[Chunk]:
         if self._learner:

@@ -120,6 +120,11 @@ class Task(Section):
             agent = config[AGENT_KEY] = _mapping(task, AGENT_KEY) | _mapping(config, AGENT_KEY)
             if "max_turns" in task:
                 agent["max_turns"] = task["max_turns"]
+        seconds, timeouts = config.get("step_timeout_seconds"), task.get("timeouts") or {}
+        if task.get("env") == "bird" and isinstance(seconds, int | float) and isinstance(timeouts, dict):
+            # A slow query should meet the environment's own limit, which is scored, before ours, which is a fault.
+            least = {key: max(getattr(Timeouts(), key), seconds + 60) for key in ("step", "reset")}
+            task["timeouts"] = least | timeouts
         return task | {"config": config}
 
 

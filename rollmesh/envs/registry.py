@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from rollmesh.config import Task
+from rollmesh.config.agents import env_config
 from rollmesh.config.explain import nearest
 from rollmesh.config.load import merge_settings
 from rollmesh.config.schema import AGENT_PREFIX, Machine
@@ -82,6 +83,13 @@ def size_of(name: str, task: Task) -> int | None:
         return None if size is None else int(size)
 
     return _asking(name, ask)
+
+
+def rows_of(task: Task) -> object:
+    """Equal for tasks that read the same rows, however their agent plays them or whatever seeds they ignore."""
+    config = own_config(task.config)
+    seeds = seeds_of(task.config)
+    return task.env, env_config(config), seeds if seeds and find_env(task.env).size(config) is None else ()
 
 
 def seed_for(task: Task, item: int) -> int:

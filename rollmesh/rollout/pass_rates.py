@@ -15,7 +15,7 @@ from rollmesh.errors import InputError
 from rollmesh.store.bucket import is_url, shown
 from rollmesh.store.copies import fetch_file, refresh
 from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
-from rollmesh.store.paths import durable, unused
+from rollmesh.store.paths import durable
 from rollmesh.types import Group
 
 FILE = "pass_rates.json"
@@ -49,16 +49,6 @@ def write_pass_rates(
         task = tasks[name]
         results[name] = _Results(env=task.env, size=sizes[name], config=_digest(task), items=items).model_dump()
     write_atomically(path, to_json({"format": FORMAT, "tasks": results}, indent=2))
-
-
-def set_aside(folder: Path) -> None:
-    """Put the file of an earlier evaluation in this folder with that one's other results, which have just moved."""
-    if (folder / FILE).exists():
-        numbers = [int(path.name) for path in folder.glob("earlier/*") if path.name.isdecimal()]
-        place = folder / "earlier" / str(max(numbers, default=1)) / FILE
-        place = unused(folder / "earlier", "{}") / FILE if place.exists() else place
-        place.parent.mkdir(parents=True, exist_ok=True)
-        (folder / FILE).rename(place)
 
 
 def locate(given: str) -> Path:

@@ -35,7 +35,7 @@ from rollmesh.types import Group, Metrics
 log = logging.getLogger(__name__)
 
 _LOCK = ".lock"
-_RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "episodes", "images", "traces", "logs")
+_RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "pass_rates.json", "episodes", "images", "traces", "logs")
 
 
 class RunFolder:

@@ -151,3 +151,9 @@ def test_a_plan_that_can_never_be_scheduled_fails_at_once(cluster, tmp_path):
     with cluster.train(*DRY, "engine.replicas=30", f"run.dir={tmp_path}/run") as command:
         assert command.status() == 2
         assert "3 in all, and the cluster can have 2" in command.output
+
+
+def test_a_wrong_token_is_bad_input(cluster, tmp_path):
+    with cluster.train(*DRY, f"run.dir={tmp_path}/run", RAY_AUTH_TOKEN="another") as command:
+        assert command.status() == 2
+        assert "needs its token" in command.output

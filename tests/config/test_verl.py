@@ -201,3 +201,15 @@ def test_validation_is_never_on_a_training_row(here, difference, name, trained, 
     assert [[one.task for one in side] for side in (config.data.train, config.data.eval)] == [["walk"], [name]]
     assert len({schedule.training(step)[0].item for step in range(1, 41)}) == trained
     assert len(schedule.evaluation()) == evaluated
+
+
+def test_other_seeds_do_not_make_an_environments_own_rows_unseen(here):
+    entry = {"name": "tests.support.plugins:Parity", "data_source": "own", "n_envs": 20, "seed": [1, 20, 1]}
+    here("train.yaml", yaml.safe_dump({"envs": [entry]}))
+    here("val.yaml", yaml.safe_dump({"envs": [entry | {"seed": [21, 40, 1]}]}))
+    line = ["data.train_files=train.yaml", "data.val_files=val.yaml", "engine={name: scripted, replies: [a]}"]
+    with pytest.raises(InputError, match="no held-out row"):
+        preflight(load_config(overrides=line), training=True)
+    schedule = preflight(load_config(overrides=[*line, "tasks.own.holdout=0.25"]), training=True).schedule
+    trained = {spec.item for step in range(1, 41) for spec in schedule.training(step)}
+    assert (len(trained), len({spec.item for spec in schedule.evaluation()} - trained)) == (30, 10)

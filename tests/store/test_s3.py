@@ -13,10 +13,12 @@ import pytest
 import torch
 from safetensors.torch import load
 
+from rollmesh.cluster.choice import as_path, run_of
 from rollmesh.config import dump_config, load_config
 from rollmesh.doctor.findings import Verdict
 from rollmesh.doctor.host import check_run_folder
 from rollmesh.errors import InputError, RunError
+from rollmesh.rollout.pass_rates import locate
 from rollmesh.store import claims, mirror
 from rollmesh.store.bucket import Bucket, shown
 from rollmesh.store.folder import RunFolder, find_checkpoint
@@ -372,6 +374,17 @@ def test_evaluations_from_several_hosts_keep_each_others_results(s3, host, url):
     train(rig_for(url, "run.steps=2"))
     assert {"evals/1/summary.json", "evals/2/episodes/eval-000000.jsonl"} <= {*s3.contents(url)}
     assert {"episodes/eval-000000.jsonl", "earlier/1/episodes/eval-000000.jsonl"} <= {*s3.contents(f"{url}-eval")}
+
+
+def test_a_url_names_a_checkpoint_or_pass_rates(s3, host, url):
+    train(rig_for(url))
+    s3.put(f"{url}/pass_rates.json", b"{}")
+    host("b")
+    path = as_path(f"{url}/checkpoints/step-000001")
+    assert shown(run_of(path)) == url and (path / "checkpoint.json").exists()
+    for name, given in [("c", url), ("d", f"{url}/pass_rates.json")]:
+        host(name)
+        assert locate(given).read_bytes() == b"{}"
 
 
 def test_a_stored_config_names_the_url_and_no_secret(s3, url):

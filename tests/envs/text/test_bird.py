@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from rollmesh.config import Task
 from rollmesh.envs.text.bird import Bird
 from rollmesh.errors import EnvFault, InputError
 from tests.support.data_tasks import play, sample, wins, write_lines
@@ -112,6 +113,11 @@ async def test_a_query_past_a_limit_scores_nothing_and_is_no_fault(pets, sql, li
     _, (outcome,) = await play("bird", 0, fenced(sql), **pets(), **limit)
     assert message in outcome.observation.text
     assert (outcome.reward, outcome.done) == (0, False)
+
+
+def test_a_querys_limit_comes_before_the_tasks():
+    task = Task(agent_type="birdAgent", env_config={"step_timeout_seconds": 180}, timeouts={"close": 5})
+    assert (task.timeouts.step, task.timeouts.reset, task.timeouts.close) == (240, 300, 5)
 
 
 async def test_closing_ends_a_query_and_a_killed_query_is_a_fault(pets):
