@@ -39,7 +39,7 @@ def sweep(
 ) -> None:
     """Run the trials that the folder does not hold yet, and rank them all."""
     unsettled = _unsettled(folder.trials(candidates), options)
-    address = find_cluster() if unsettled else None
+    address = find_cluster(unsettled[0].config.engine.attach) if unsettled else None
     steps = _check(unsettled)
 
     with folder.claimed():
