@@ -8,7 +8,8 @@ from rollmesh.config import Config, load_config
 from rollmesh.config.schema import Machine
 from rollmesh.console import Console
 from rollmesh.engines import vllm_build
-from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
+from rollmesh.envs.registry import find_env, machines_of, size_of, with_turn_limit
+from rollmesh.envs.text.agent import Agent
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo, check_models, inspect_model, stand_in_model
 from rollmesh.rollout.chat_server import ChatServer
@@ -44,6 +45,10 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
     for name in (entry.task for entry in config.data.train if training and config.tasks[entry.task].select):
         _select_rows(config, name, schedule, console)
     machines = {name: machines_of(name, task) for name, task in tasks.items()}
+    for name, task in tasks.items():  # reading the config imports no class, and so missed this one's layer
+        unseen = issubclass(find_env(task.env), Agent) and not (task.has_agent or task.max_tokens)
+        if unseen and config.rollout.max_tokens == load_config().rollout.max_tokens:
+            console.warn(f"task {name} asks for thoughts and an answer, which its max_tokens may cut off; raise that")
     if config.engine.url:
         server = _meet_server(config, config.engine.url, console)
         return Findings(replace(stand_in_model(config.model), name=server.model), schedule, machines, server)

@@ -16,7 +16,7 @@ from rollmesh.config import hydra, verl
 from rollmesh.config.agents import with_room_to_think
 from rollmesh.config.combinations import check_combinations
 from rollmesh.config.explain import explain, nearest
-from rollmesh.config.schema import Config
+from rollmesh.config.schema import AGENT_KEY, Config
 from rollmesh.config.sources import parse_override, read_mapping
 from rollmesh.config.vagen import tasks_from
 from rollmesh.errors import InputError
@@ -160,7 +160,19 @@ def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
             raise InputError(f"{path}: holds no task")
     if not isinstance(tasks, dict):
         raise InputError("tasks: should map names to tasks, or be the path of a file that does")
-    return {**layer, "tasks": {str(name): task for name, task in tasks.items()}}
+    return {**layer, "tasks": {str(name): _in_one_spelling(task) for name, task in tasks.items()}}
+
+
+def _in_one_spelling(task: Any) -> Any:
+    """GRL's two mappings go into `config` before layers merge, so that the later one wins in either spelling."""
+    if not isinstance(task, dict) or not isinstance(task.get("config", {}), dict):
+        return task
+    task, moved = dict(task), {}
+    if isinstance(task.get("env_config"), dict):
+        moved |= task.pop("env_config")
+    if isinstance(task.get(AGENT_KEY), dict):
+        moved[AGENT_KEY] = task.pop(AGENT_KEY)
+    return task | {"config": merge_settings(moved, task.get("config", {}))} if moved else task
 
 
 def _merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:

@@ -102,12 +102,12 @@ class Task(Section):
     @property
     def has_agent(self) -> bool:
         """Whether the agent layer plays it, as far as that shows without importing the environment."""
-        return self.env in _AGENT_TYPES.values() or self.env.startswith(AGENT_PREFIX) or AGENT_KEY in self.config
+        return _has_layer(self.env) or AGENT_KEY in self.config
 
     @model_validator(mode="before")
     @classmethod
     def _from_agents_entry(cls, value: Any) -> Any:
-        """GRL's three keys as ours. This follows the merge, so that an override may use either spelling."""
+        """GRL's three keys as ours, and the limits that follow from them."""
         if not isinstance(value, dict):
             return value
         task = dict(value)
@@ -116,7 +116,7 @@ class Task(Section):
         if not isinstance(task.get("config", {}), dict):
             return task
         config = _mapping(task, "env_config") | task.get("config", {})
-        if AGENT_KEY in task or AGENT_KEY in config:
+        if AGENT_KEY in task or AGENT_KEY in config or ("max_turns" in task and _has_layer(str(task.get("env")))):
             agent = config[AGENT_KEY] = _mapping(task, AGENT_KEY) | _mapping(config, AGENT_KEY)
             if "max_turns" in task:
                 agent["max_turns"] = task["max_turns"]
@@ -126,6 +126,10 @@ class Task(Section):
             least = {key: max(getattr(Timeouts(), key), seconds + 60) for key in ("step", "reset")}
             task["timeouts"] = least | timeouts
         return task | {"config": config}
+
+
+def _has_layer(env: str) -> bool:
+    return env in _AGENT_TYPES.values() or env.startswith(AGENT_PREFIX)
 
 
 def _mapping(holder: dict[Any, Any], key: str) -> dict[Any, Any]:

@@ -72,7 +72,7 @@ def parse_override(text: str) -> dict[str, Any]:
     if not equals or not all(parts):
         raise InputError(f"{text!r} is not key=value. Give a file with --config")
     value: Any = source
-    as_typed = parts[-1] in _PROMPT_KEYS or parts in _PATH_KEYS
+    as_typed = parts[-1] in _PROMPT_KEYS or parts in _PATH_KEYS or parts[-2:] == ("agent_config", "prompt")
     if not as_typed or source == "null" or source.startswith(("'", '"')):
         try:
             value = _parse(source, parts)

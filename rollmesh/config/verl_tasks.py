@@ -48,7 +48,7 @@ def val_files(files: list[str], line: Line) -> Effect:
         if task != trained.get(name):
             while (name := f"{name}-val") in trained | found:
                 pass
-            tasks[name] = task
+            tasks[name] = task | {"holdout": 1}
         rows = None if line.own("eval.episodes", after="data.val_files") else task["config"][SEEDS_KEY]["n_envs"]
         entries.append({"task": name, "groups": rows})
     # Rows are held back from training only where evaluation draws on the same ones.

@@ -129,7 +129,12 @@ class Source(Section):
         splits, split = subsets[subset], self.split or "train"
         if not (files := splits.get(split) or splits.get(_split_of(split) or "")):
             raise InputError(f"{self.dataset_path} has no split {split!r}{nearest(split, splits)}")
-        best = min((_suffix(file) for file in files), key=_SUFFIXES.index)  # the same rows may come in two formats
+        # The same rows may come in two formats: under one name, or as the hub's own conversion to Parquet.
+        best = min((_suffix(file) for file in files), key=_SUFFIXES.index)
+        stems = {os.path.basename(file).partition(".")[0] for file in files if _suffix(file) == best}
+        for file in files:
+            if os.path.basename(file).partition(".")[0] not in stems and best != ".parquet":
+                raise InputError(f"{self.dataset_path} mixes {best} files with {file}; name the files by a pattern")
         return [file for file in files if _suffix(file) == best]
 
 

@@ -44,6 +44,7 @@ class GuardedEnv:
             "probe", self.task.timeouts.step, lambda: find_env(self.task.env).probe(self._config)
         )
         if healthy is False:
+            self.answered = False  # so that the machine keeps its mark, and its next holder probes it too
             raise EnvFault(f"{self._label('probe')} found the machine unfit")
 
     async def reset(self, seed: int) -> Opening:

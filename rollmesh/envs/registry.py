@@ -15,11 +15,11 @@ from rollmesh.config import Task
 from rollmesh.config.agents import env_config
 from rollmesh.config.explain import nearest
 from rollmesh.config.load import merge_settings
-from rollmesh.config.schema import AGENT_PREFIX, Machine
+from rollmesh.config.schema import AGENT_KEY, AGENT_PREFIX, Machine
 from rollmesh.config.vagen import own_config, seeds_of
 from rollmesh.envs import vagen
 from rollmesh.envs.base import Env
-from rollmesh.envs.text.agent import with_agent
+from rollmesh.envs.text.agent import Agent, with_agent
 from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError, describe
 
@@ -75,6 +75,8 @@ def find_env(name: str) -> type[Env]:
 
 def size_of(name: str, task: Task) -> int | None:
     def ask() -> int | None:
+        if AGENT_KEY in task.config and not issubclass(find_env(task.env), Agent):
+            raise ValueError(f"{AGENT_KEY} is for the agent layer; to add that, give agent_type in place of env")
         size = find_env(task.env).size(own_config(task.config))
         if size is None and len(seeds := seeds_of(task.config)) > 1:
             return len(seeds)
@@ -85,11 +87,21 @@ def size_of(name: str, task: Task) -> int | None:
     return _asking(name, ask)
 
 
-def rows_of(task: Task) -> object:
-    """Equal for tasks that read the same rows, however their agent plays them or whatever seeds they ignore."""
-    config = own_config(task.config)
-    seeds = seeds_of(task.config)
-    return task.env, env_config(config), seeds if seeds and find_env(task.env).size(config) is None else ()
+def same_rows(task: Task, size: int, trained: Task) -> bool:
+    """Whether a task of this size may read the rows that another is trained on.
+
+    Nobody knows which of an environment's settings choose its rows, so an equal size counts as the same rows, unless
+    the task's settings differ and it is held out whole.
+    """
+    if task.env != trained.env or task.config == trained.config:
+        return task.env == trained.env
+    alike = env_config(own_config(task.config)) == env_config(own_config(trained.config))
+    if seeds_of(task.config) and find_env(task.env).size(own_config(task.config)) is None:
+        return alike and seeds_of(task.config) == seeds_of(trained.config)
+    try:
+        return alike or (task.holdout < 1 and size_of("", trained) == size)
+    except InputError:  # an evaluation needs no training data
+        return False
 
 
 def seed_for(task: Task, item: int) -> int:

@@ -155,6 +155,7 @@ def _csv_rows(text: IO[str], path: Path, columns: Columns) -> Iterator[Row]:
     width = max(place for place, name in enumerate(header) if name.strip()) + 1
     text.seek(0)
     reader = csv.reader(itertools.islice(text, above, None), delimiter=delimiter, skipinitialspace=True, strict=True)
+    overlong, regular = None, False  # blank cells past the header are padding only if every row has them
     while True:
         where = f"{path}: line {above + reader.line_num + 1}"
         try:
@@ -163,10 +164,18 @@ def _csv_rows(text: IO[str], path: Path, columns: Columns) -> Iterator[Row]:
         except csv.Error as error:
             if "field limit" in str(error):
                 raise InputError(f"{where}: a cell is longer than {MAX_ROW:,} characters") from None
-            raise InputError(f'{where}: a quote is not closed. Inside a quoted cell, write " as ""') from None
+            problem = (
+                "text follows a quote that opened a cell"
+                if "expected" in str(error).split()
+                else "a quote is not closed"
+            )
+            raise InputError(f'{where}: {problem}. Put such a cell in quotes, and write " as "" inside it') from None
         if all(map(_blank, cells)) or list(map(_plain, cells[:width])) == list(map(_plain, header[:width])):
             continue
-        if not all(map(_blank, cells[width:])):
+        overlong = overlong or (where if len(cells) > len(header) else None)
+        regular |= len(cells) <= len(header)
+        if (filled := not all(map(_blank, cells[width:]))) or (overlong and regular):
+            where = where if filled else overlong or where
             raise InputError(
                 f"{where}: the row has more cells than the header's {width}. Put quotes around one with {delimiter!r}"
             )

@@ -10,7 +10,7 @@ import numpy as np
 
 from rollmesh.config import Config
 from rollmesh.config.schema import TrainEntry
-from rollmesh.envs.registry import rows_of
+from rollmesh.envs.registry import same_rows
 from rollmesh.errors import InputError
 from rollmesh.types import GroupSpec
 
@@ -136,6 +136,6 @@ class Schedule:
             return min(math.ceil(round(size * share, 6)), size if share == 1 else size - 1)
 
         # Tasks that read the same rows must not evaluate on each other's training rows.
-        twins = [task for task in trained.values() if rows_of(task) == rows_of(tasks[name])]
+        twins = [task for task in trained.values() if same_rows(tasks[name], size, task)]
         unseen = min((held(task.holdout) for task in twins), default=size)
         return order[held(tasks[name].holdout) :], order[:unseen]

@@ -83,7 +83,8 @@ async def test_an_episode_cannot_change_the_tasks_config(guarded):
 async def test_only_false_or_an_error_fails_a_probe(guarded):
     await guarded().probe()
     with pytest.raises(EnvFault, match="found the machine unfit"):
-        await guarded(probe=classmethod(lambda cls, config: False)).probe()
+        await (unfit := guarded(probe=classmethod(lambda cls, config: False))).probe()
+    assert not unfit.answered
 
 
 def header_of_a_huge_png():

@@ -42,9 +42,10 @@ class Agent(Env):
         self._turns += 1
         actions = actions_in(reply, self.agent, self._splits)
         last, reward, valid, taken, effective = Outcome(self._state), 0.0, bool(actions), [], False
+        passed_on = 0.0
         for action in actions:
             last = as_outcome(await awaited(self.env.step(action)))
-            reward += last.reward
+            reward, passed_on = reward + last.reward, passed_on + last.penalty
             valid &= last.valid
             if last.valid:
                 taken.append(action)
@@ -60,7 +61,8 @@ class Agent(Env):
         done = last.done or self._actions_left == 0 or self._out_of_turns
         info = {**last.info, "actions": taken, "action_is_valid": valid, "action_is_effective": effective}
         earned = "" if self.agent.use_custom_prompt else f"Reward: {round(reward, 9) + 0:g}"
-        return Outcome(self._shown(earned, asking=not done), reward, done, last.success, valid, info, penalty)
+        shown = self._shown(earned, asking=not done)
+        return Outcome(shown, reward, done, last.success, valid, info, penalty + passed_on)
 
     @property
     def _splits(self) -> bool:

@@ -27,6 +27,7 @@ class Settings(Source):
 class Problem:
     question: str
     answer: Fraction
+    mark: str
 
 
 class Gsm8k(Rules):
@@ -55,7 +56,7 @@ class Gsm8k(Rules):
 
     def act(self, action: str) -> Outcome:
         self._attempts += 1
-        number = last_number(action)
+        number = last_number(action, self._problem.mark)
         if number == self._problem.answer:
             return Outcome(Observation("That is right."), RIGHT, done=True, success=True)
         done = self._attempts == self.settings.max_steps
@@ -82,7 +83,9 @@ def problems_of(settings: Settings) -> Sequence[Problem]:
         else:
             meanings = " or ".join(f"{float(value):.15g}" for value in sorted(values.values()))
             raise InputError(f"{row.where}: the answer {text} may mean {meanings}. Set decimal to '.' or ','")
-        problems.append(Problem(row.text("question"), values[mark]))
+        problems.append(
+            Problem(row.text("question"), values[mark], settings.decimal or ("," if shown == {","} else "."))
+        )
     return problems
 
 

@@ -12,6 +12,9 @@ _UNSIGNED = rf"(?:\d{{1,3}}(?:,\d{{3}}(?!\d))+(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.]
 _NUMBER = re.compile(
     rf"(?P<sign>(?<![\w)\]])-[{_CURRENCY}]?)?(?<![\d^])(?P<top>{_UNSIGNED})(?: ?/ ?(?P<bottom>{_UNSIGNED}))?"
 )
+_WITH_COMMA = re.compile(r"(?<![\d.])(?:[1-9]\d{0,2}(?:\.\d{3}(?!\d))+(?:,\d+)?|\d+,\d+)")
+# Before a word, or before "1. Word", the hashes start a Markdown heading.
+_MARKER = re.compile(rf"\\boxed|####(?=[\s*+{_CURRENCY}-]{{0,9}}\.?\d)(?! *\d{{1,2}}[.)] +[^\W\d])")
 _SPELLINGS = {
     mark: re.compile(
         rf"(?P<whole>[1-9]\d{{0,2}}(?P<gap>[{gaps} '\u2019_])(?:\d{{2,3}}(?P=gap))*\d{{3}}|\d*)"
@@ -21,10 +24,12 @@ _SPELLINGS = {
 }
 
 
-def last_number(reply: str) -> Fraction | None:
-    """The last number, unless `\\boxed{}` or `####` singles one out."""
+def last_number(reply: str, mark: str = ".") -> Fraction | None:
+    """The last number, unless `\\boxed{}` or `####` singles one out. Where the `mark` is a comma, 2.5 is still read."""
     text = _plain(reply)
-    marked = re.split(r"\\boxed|####", text)
+    if mark == ",":
+        text = _WITH_COMMA.sub(lambda found: found[0].replace(".", "").replace(",", "."), text)
+    marked = _MARKER.split(text)
     found = _NUMBER.search(marked[-1]) if len(marked) > 1 else None
     if not (found := found or next(reversed(list(_NUMBER.finditer(text))), None)) or len(found[0]) > _LONGEST:
         return None
