@@ -10,7 +10,7 @@ from rollmesh.preflight import check_fits
 from rollmesh.store.bucket import is_url
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.files import MARKER
-from rollmesh.store.folder import find_checkpoint
+from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import durable
 
 BASE = "base"
@@ -38,6 +38,8 @@ def choose_checkpoint(config: Config, run: Path | None, which: str, console: Con
     path = as_path(which)
     if which == BASE or config.dry_run:
         return None
+    if run and config.run.init_from and not RunFolder(run).checkpoints.steps():
+        run = None
     source = path or run or (Path(config.run.init_from) if config.run.init_from else None)
     if source is None:
         if which != "last":

@@ -57,6 +57,8 @@ class SweepFolder:
             if not trial.settled:
                 RunFolder(trial.folder).check("train", trial.config)
             trials.append(trial)
+        if changes & _LENGTH:
+            warn("the trials' length has changed; one that is already longer is ranked by its last score")
         if changes := changes - _LENGTH:
             warn(f"{', '.join(sorted(changes))} changed since earlier trials ran; their results still count")
         return trials

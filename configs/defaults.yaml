@@ -3,7 +3,7 @@
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # a name on the Hugging Face hub, or a folder
   dtype: auto                # auto | float32 | bfloat16; auto is bfloat16 on GPUs. Master weights are always float32
-  max_context: null          # tokens; null is the model's own limit
+  max_context: null          # tokens; the model's own limit applies too
   stop_tokens: null          # tokens that end a reply; null is the model's own
   chat_template_kwargs: {}   # handed to the chat template
   processor_kwargs: {}       # handed to a vision model's processor, such as {size: {longest_edge: 512}}

@@ -21,7 +21,7 @@ rollout:
   turn_limits: [8, 12, 15]
   turn_limit_every: 80
 engine: {replicas: 8, gpu_memory_utilization: 0.7}
-algorithm: {name: grpo, entropy_coef: 0.001, epochs: 2, minibatch_episodes: 16}
+algorithm: {name: grpo, entropy_coef: 0.001, minibatch_episodes: 16}
 kl: {coef: 0.001, where: loss, estimator: low_var_kl}
 optim: {lr: 1.0e-6, weight_decay: 0.01}
 learner: {workers: 8, gradient_checkpointing: true}

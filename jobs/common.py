@@ -59,7 +59,7 @@ def resolve(
 
 
 def report(resolved: "Resolved") -> None:
-    """Say what became of verl-style keys, where that is not what they ask for."""
+    """Say what became of the given keys, where that is not what they ask for."""
     for key, reason in resolved.without_effect.items():
         _tell(f"no effect: {key}: {reason}")
     if resolved.assumed:

@@ -161,8 +161,6 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         stop_ids = {_single_token(backend, token) for token in config.stop_tokens}
 
     limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
-    if limit and config.max_context and config.max_context > limit:
-        raise InputError(f"model.max_context is {config.max_context}, but {config.path} takes {limit} tokens at most")
     if config.adapter:
         lora_targets(empty_model(folder), config.adapter.targets)
     if config.quantization != "none" and not find_spec("bitsandbytes"):
@@ -174,7 +172,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         template=tokenizer.get_chat_template(),
         template_vars={**tokenizer.special_tokens_map, **config.chat_template_kwargs},
         stop_ids=tuple(sorted(stop_ids)),
-        context=config.max_context or limit or _UNSTATED_CONTEXT,
+        context=min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT),
         dtype=config.dtype,
         image_token=processor and processor.image_token,
         processor_kwargs={**VISION_MODELS.get(architecture.model_type, {}), **config.processor_kwargs},

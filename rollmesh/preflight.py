@@ -56,6 +56,8 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
         check_engine(config)
 
     model = stand_in_model(config.model) if config.dry_run else inspect_model(config.model)
+    if (config.model.max_context or 0) > model.context:
+        console.warn(f"model.max_context is {config.model.max_context}, but {model.name} takes {model.context} at most")
     if training and not config.dry_run:
         check_models(config, model)
     renderer = Renderer(model)

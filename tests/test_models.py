@@ -29,15 +29,12 @@ def test_a_model_states_its_template_stop_tokens_and_context(copy):
     assert model.template_vars == {"eos_token": "<|im_end|>", "think": False}
     model = inspect(copy, "model.max_context=100", "model.stop_tokens=[<|im_start|>]")
     assert (model.stop_ids, model.context) == ((0,), 100)
+    assert inspect(copy, "model.max_context=513").context == 512
 
 
-@pytest.mark.parametrize(
-    ("override", "message"),
-    [("model.max_context=513", "takes 512 tokens at most"), ("model.stop_tokens=[zq]", "'zq' is 2 tokens")],
-)
-def test_a_setting_that_the_model_cannot_meet_is_refused(tiny, override, message):
-    with pytest.raises(InputError, match=message):
-        inspect(tiny, override)
+def test_a_stop_token_that_the_model_lacks_is_refused(tiny):
+    with pytest.raises(InputError, match="'zq' is 2 tokens"):
+        inspect(tiny, "model.stop_tokens=[zq]")
 
 
 @pytest.mark.parametrize(

@@ -33,10 +33,10 @@ def _add_turn_terms(values: list[list[float]], members: Sequence[Scored], config
 
 
 def _returns(one: Scored, gamma: float) -> list[float]:
-    """Penalties are left out, since these returns get normalised. The episode term holds them."""
+    """Penalties and KL are left out, since these returns get normalised. The episode term holds them."""
     returns, ahead = [], 0.0
-    for reward, costs in reversed(list(zip(turn_rewards(one.episode, penalties=False), one.costs, strict=True))):
-        returns.append(reward - sum(costs) + ahead)
+    for reward in reversed(turn_rewards(one.episode, penalties=False)):
+        returns.append(reward + ahead)
         ahead = gamma * returns[-1]
     return returns[::-1]
 

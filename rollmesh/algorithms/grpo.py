@@ -13,11 +13,11 @@ def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config:
 
 
 def advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> list[list[list[float]]]:
-    totals = [[one.episode.reward - sum(map(sum, one.costs)) for one in own] for own in scored]
-    return [
-        [
-            [score * config.reward.turn_discount**later for later in reversed(range(len(episode.calls)))]
-            for episode, score in zip(group.episodes, own, strict=True)
-        ]
-        for group, own in zip(groups, scores(groups, totals, config), strict=True)
-    ]
+    """KL is charged after normalising. Before, it would be all that parts equal episodes, and be scaled up to 1."""
+
+    def by_call(one: Scored, score: float) -> list[float]:
+        score -= sum(map(sum, one.costs))
+        return [score * config.reward.turn_discount**later for later in reversed(range(len(one.episode.calls)))]
+
+    totals = [[episode.reward for episode in group.episodes] for group in groups]
+    return [list(map(by_call, *pair)) for pair in zip(scored, scores(groups, totals, config), strict=True)]

@@ -1,6 +1,7 @@
-"""Settings that are each valid, and cannot work together."""
+"""Settings that are each valid, and together cannot work or have no effect."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rollmesh.config.explain import nearest
 from rollmesh.config.schema import MIN_TEMPERATURE, Config
@@ -13,6 +14,31 @@ def check_combinations(config: Config, training: bool) -> None:
     for check in checks:
         for problem in check(config):
             raise InputError(problem)
+
+
+def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
+    """Keys that were changed and that nothing reads, each with the reason. They stay valid, so that recipes combine."""
+    name, method = config.algorithm.name, config.reward.normalize
+    scaled = name == "gigpo" or (name, method) == ("grpo", "auto")
+    pooled = method != "identity" and (name, method) != ("ppo", "auto")
+    unread = {
+        f"{name} has no critic": name != "ppo" and ["algorithm.lam", "algorithm.whiten", "critic"],
+        "grpo discounts by reward.turn_discount": name == "grpo" and ["algorithm.gamma"],
+        "it is for gigpo": name != "gigpo" and ["algorithm.step_weight"],
+        "reward.normalize decides": not scaled and ["algorithm.scale_by_std"],
+        "rewards are not normalised": not pooled and ["reward.grouping"],
+        "it is for learner.backend=deepspeed": config.learner.backend != "deepspeed" and ["learner.zero_stage"],
+        "it is for engine.name=scripted": not config.dry_run and ["engine.replies"],
+        "it is for vLLM": config.engine.name == "transformers" and ["engine.vllm"],
+    }
+    values = config.model_dump()
+    return {
+        f"{section}.{field}": reason
+        for reason, keys in unread.items()
+        for section, _, only in (key.partition(".") for key in keys or ())
+        for field, value in values[section].items()
+        if only in ("", field) and value != defaults[section][field]
+    }
 
 
 def _data(config: Config) -> Iterator[str]:

@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from rollmesh import configs
 from rollmesh.config import hydra, verl
 from rollmesh.config.agents import with_room_to_think
-from rollmesh.config.combinations import check_combinations
+from rollmesh.config.combinations import check_combinations, idle_keys
 from rollmesh.config.explain import explain, nearest
 from rollmesh.config.schema import AGENT_KEY, Config
 from rollmesh.config.sources import parse_override, read_mapping
@@ -36,7 +36,7 @@ class _Verbatim:
 
 @dataclass(frozen=True)
 class Resolved:
-    """A config, with what its user should be told about the verl-style keys in it."""
+    """A config, with what its user should be told about the keys that were given."""
 
     config: Config
     without_effect: dict[str, str]  # the reason for each key
@@ -74,7 +74,8 @@ def resolve_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, 
 
     used = {*own_tasks, *(entry.task for entry in (*config.data.train, *config.data.eval))}
     config = config.model_copy(update={"tasks": {name: task for name, task in config.tasks.items() if name in used}})
-    return Resolved(config, unread | translation.without_effect, translation.assumed)
+    idle = idle_keys(config, defaults) if training else {}
+    return Resolved(config, unread | translation.without_effect | idle, translation.assumed)
 
 
 def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str]) -> Config:

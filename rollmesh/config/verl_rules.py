@@ -19,6 +19,9 @@ def assumed(line: Line) -> Settings:
         return {}
     config = line.config
     settings: Settings = {"optim.lr": 1e-6, "optim.weight_decay": 0.01, "learner.gradient_checkpointing": True}
+    if config.model.max_context is None:  # vLLM would want cache for a model's whole context, often 128k tokens
+        turn = line.get("data.max_prompt_length", 0) + line.get("data.max_response_length", 0)
+        settings["model.max_context"] = max(16384, turn)
     if config.algorithm.name == "ppo":
         settings |= {"rollout.n": 1, "algorithm.gamma": 1.0, "algorithm.lam": 1.0, "critic.clip": 0.5}
     if separate_critic(line):

@@ -47,10 +47,14 @@ def create_engine(config: EngineConfig, model: ModelInfo, gpu: bool, shared_gpu:
 
         return ScriptedEngine(config.replies, model)
 
-    from rollmesh.hardware import pick_device
+    from rollmesh.hardware import dtype_name, pick_device, pick_dtype
 
     device = pick_device(0 if gpu else None)
     has_vllm = vllm_build() == device.type
+    if model.adapter and device.type == "cuda" and dtype_name(pick_dtype(model.dtype, device)) == "float32":
+        if config.name == "vllm" or config.tensor_parallel > 1:
+            raise InputError("on GPUs vLLM runs LoRA only in bfloat16; set model.dtype, or engine.name=transformers")
+        has_vllm = False
     if config.name == "vllm" or (config.name == "auto" and (has_vllm or config.tensor_parallel > 1)):
         if not has_vllm:
             raise InputError(f"engine: the Policy runs on {device.type}, and no vLLM built for that is installed there")

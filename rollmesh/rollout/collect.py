@@ -13,7 +13,7 @@ from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.server_chat import ServerChat
-from rollmesh.types import Completion, Episode, Group, GroupSpec, Request, Stop
+from rollmesh.types import Completion, Episode, Group, GroupSpec, Request
 
 log = logging.getLogger(__name__)
 
@@ -80,8 +80,6 @@ class Collection:
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
                 episode = await self._play(attempt, spec, isolated)
-                if episode.stop is Stop.TIME_LIMIT and attempt.chat.setbacks:
-                    raise Fault(f"an episode's time ran out after it was held up: {attempt.chat.setbacks[-1]}")
                 faults += attempt.chat.setbacks
                 return episode
             except Fault as fault:

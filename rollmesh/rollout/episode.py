@@ -33,7 +33,8 @@ class Attempt:
 
     async def play(self, session: Session, item: int, max_turns: int | None = None) -> Episode:
         opening = self.opening = await session.reset(item)
-        # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored.
+        # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored. Replies do
+        # not count against it: they wait for other episodes, for new weights and for replicas that restart.
         deadline = time.monotonic() + self.task.timeouts.episode
         messages = opening_messages(opening)
         prefix = self.task.reply_prefix or opening.reply_prefix
@@ -45,6 +46,7 @@ class Attempt:
                 stop = Stop.TIME_LIMIT
                 break
             messages = _with_recent_images(messages, self.task.images.keep)
+            asked = time.monotonic()
             try:
                 if truncates:
                     message = await complete_truncating(self.chat, messages, kept, prefix, opening.tools)
@@ -53,6 +55,7 @@ class Attempt:
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
+            deadline += time.monotonic() - asked
             message = replace(message, suffix=self.task.reply_suffix)
             reply = self.acting = message.content + message.sampled_text + message.suffix
             outcome = await session.step(reply)

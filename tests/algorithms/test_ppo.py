@@ -60,6 +60,12 @@ def test_rounding_is_not_whitened_into_a_signal():
     assert advantages(groups, PPO, readings=[Reading((0,))] * 2) == [(0,), (0,)]
 
 
+def test_kl_alone_is_not_whitened_into_a_signal():
+    readings = [Reading((0,), (-1.01,)), Reading((0,), (-0.99,))]
+    found = advantages([group(0, 0)], PPO, "kl={coef: 0.1, where: reward, estimator: kl}", readings=readings)
+    assert [value for (value,) in found] == pytest.approx([-1e-3, 1e-3])
+
+
 @pytest.mark.parametrize(
     ("method", "expected"), [("auto", [2, 0, 1.5, 3]), ("identity", [1, 2, 1.5, 3]), ("mean", [-0.25, -0.5, 0.25, 0.5])]
 )

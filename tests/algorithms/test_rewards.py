@@ -44,12 +44,11 @@ def test_earlier_turns_get_a_discounted_share():
 
 @pytest.mark.parametrize("name", ["grpo", "gigpo"])
 @pytest.mark.parametrize(("estimator", "cost"), [("kl", 2), ("low_var_kl", math.exp(-2) + 1)])
-def test_kl_in_the_reward_is_charged_before_comparing(name, estimator, cost):
-    settings = f"algorithm={{name: {name}, scale_by_std: false}}", f"kl={{coef: 0.1, estimator: {estimator}}}"
+def test_kl_in_the_reward_keeps_its_size_in_an_equal_group(name, estimator, cost):
+    settings = f"algorithm.name={name}", f"kl={{coef: 0.1, estimator: {estimator}}}"
     readings = [Reading(reference=(-3, -3)), Reading(reference=(-1,))]
     groups = [group(episode([1], [2]), episode([1]))]
-    each = 0.1 * cost * (2 if name == "gigpo" else 1)
-    assert advantages(groups, *settings, "kl.where=reward", readings=readings) == pytest.approx([-each, each])
+    assert advantages(groups, *settings, "kl.where=reward", readings=readings) == pytest.approx([-0.2 * cost, 0])
     assert advantages(groups, *settings, "kl.where=loss", readings=readings) == [0, 0]
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from rollmesh.config import load_config
+from rollmesh.config.load import resolve_config
 from rollmesh.errors import InputError
 from rollmesh.models import check_models, inspect_model
 from tests.support.models import make_model
@@ -46,6 +47,20 @@ def test_groups_of_one_where_nothing_compares_within_a_group(setting):
 @pytest.mark.parametrize(("arguments", "steps"), [(["run.epochs=2"], None), (["run.steps=12", "run.epochs=2"], 12)])
 def test_epochs_replace_the_default_steps_alone(arguments, steps):
     assert load_config([], arguments).run.steps == steps
+
+
+@pytest.mark.parametrize(
+    ("arguments", "idle"),
+    [
+        ("learner.zero_stage=3 critic.clip=1 algorithm.gamma=1", "learner.zero_stage critic.clip algorithm.gamma"),
+        ("learner.zero_stage=3 critic.clip=1 algorithm.gamma=1 algorithm.name=ppo learner.backend=deepspeed", ""),
+        ("algorithm.name=ppo reward.grouping=batch", "reward.grouping"),
+        ("algorithm.scale_by_std=false reward.normalize=mean_std", "algorithm.scale_by_std"),
+        ("engine.replies=[a] engine.name=transformers engine.vllm.seed=1", "engine.replies engine.vllm"),
+    ],
+)
+def test_a_key_that_nothing_reads_is_reported(arguments, idle):
+    assert resolve_config([], arguments.split()).without_effect.keys() == set(idle.split())
 
 
 def check(folder, *arguments):

@@ -117,6 +117,7 @@ def test_vagens_line(files):
     resolved = resolve_config(overrides=VAGEN)
     assert changes(resolved.config) == {
         "model.path": "Qwen/Qwen2.5-VL-3B-Instruct",
+        "model.max_context": 16384,
         "data.train": ["waa"],
         "data.eval": [{"task": "waa", "groups": 1}],
         "rollout.n": 4,
@@ -154,7 +155,7 @@ def test_vagens_line(files):
         "trainer.project_name",
         "trainer.logger=wandb",
     ]
-    assert resolved.assumed == {"optim.weight_decay": 0.01}
+    assert resolved.assumed == {"optim.weight_decay": 0.01, "model.max_context": 16384}
 
 
 def test_agentgyms_line(here):
@@ -287,7 +288,7 @@ def test_overrides_over_grls_file(files, overrides, expected):
 @pytest.mark.parametrize(
     ("recipe", "line", "elsewhere"),
     [
-        ("scaling_inter", AGENTGYM, {"model.path", "run.dir"}),
+        ("scaling_inter", AGENTGYM, {"model.path", "run.dir", "algorithm.epochs"}),
         (
             "grl_ppo",
             ["--config-name=base", "tasks=agents.yaml"],

@@ -173,7 +173,7 @@ def test_a_rate_limit_is_waited_out_and_counted_but_spends_no_time_budget(server
     group = play(server, lambda body: limited if len(server.requests) == 1 else completion("go"))
     assert (replies(group), len(group.faults)) == (["go", "go"], 1)
     group = play(server, in_turn(limited, completion("go")), "tasks.a.timeouts.episode=0.2")
-    assert not group.episodes and "held up" in group.faults[-1] and time.monotonic() - started > 0.6
+    assert replies(group) == ["go", "go"] and time.monotonic() - started > 0.6
 
 
 def test_the_key_is_sent_and_never_shown(server, monkeypatch):

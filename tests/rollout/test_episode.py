@@ -1,6 +1,5 @@
 """How an episode ends, and what it is then worth."""
 
-import itertools
 from types import SimpleNamespace
 
 import PIL.Image
@@ -22,10 +21,10 @@ async def test_finish_is_called_once_and_then_close(max_turns, turns, stop, rewa
     assert (episode.stop, episode.reward, episode.success) == (stop, reward, success)
 
 
-async def test_a_spent_time_budget_is_scored(monkeypatch):
-    clock = itertools.count(step=60)
-    monkeypatch.setattr("rollmesh.rollout.episode.time", SimpleNamespace(monotonic=lambda: next(clock)))
+async def test_a_spent_time_budget_is_scored_and_waiting_for_replies_spends_none(monkeypatch):
     rig = Rig(configure("tasks.walk.timeouts.episode=100", "tasks.walk.config.sights=[a, b, c, d, e]"))
+    clock = SimpleNamespace(monotonic=lambda: 60 * len(rig.seen("step")) + 1000 * len(rig.seen("generate")))
+    monkeypatch.setattr("rollmesh.rollout.episode.time", clock)
     group = await rig.group()
     assert [(episode.stop, episode.reward) for episode in group.episodes] == [(Stop.TIME_LIMIT, 2.5)]
     assert (group.faults, len(rig.seen("finish"))) == ((), 1)
