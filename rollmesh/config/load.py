@@ -168,7 +168,8 @@ def _in_one_spelling(task: Any) -> Any:
     """GRL's two mappings go into `config` before layers merge, so that the later one wins in either spelling."""
     if not isinstance(task, dict) or not isinstance(task.get("config", {}), dict):
         return task
-    task, moved = dict(task), {}
+    task = dict(task)
+    moved: dict[Any, Any] = {}
     if isinstance(task.get("env_config"), dict):
         moved |= task.pop("env_config")
     if isinstance(task.get(AGENT_KEY), dict):
