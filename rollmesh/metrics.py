@@ -27,7 +27,7 @@ def eval_metrics(groups: Sequence[Group]) -> Metrics:
     metrics: Metrics = {}
     for task in dict.fromkeys(group.spec.task for group in groups):
         own = [group for group in groups if group.spec.task == task]
-        metrics |= _scores(f"eval/{task}", own) | _counts(f"eval/{task}", own)
+        metrics |= _scores(f"eval/{task}", own) | _counts(f"eval/{task}", own) | _actions(f"eval/{task}", own)
         if any(len(group.episodes) > 1 for group in own):
             metrics |= {f"eval/{task}/pass@{k}": value for k, value in pass_at_k(own).items()}
     return metrics
@@ -85,6 +85,20 @@ def _counts(prefix: str, groups: Sequence[Group]) -> Metrics:
         f"{prefix}/episodes": sum(len(group.episodes) for group in groups),
         f"{prefix}/faults": sum(len(group.faults) for group in groups),
         f"{prefix}/dropped": sum(group.dropped for group in groups),
+    }
+
+
+def _actions(prefix: str, groups: Sequence[Group]) -> Metrics:
+    """What the agent layer says of each turn, as a mean over episodes."""
+    episodes = [[turn.outcome.info for turn in episode.turns] for group in groups for episode in group.episodes]
+    flags = "action_is_valid", "action_is_effective"
+    episodes = [infos for infos in episodes if infos and all({"actions", *flags} <= set(info) for info in infos)]
+    if not episodes:
+        return {}
+    counts = [sum(len(info["actions"]) for info in infos) for infos in episodes]
+    return {f"{prefix}/num_actions": statistics.fmean(counts)} | {
+        f"{prefix}/{flag}": statistics.fmean(statistics.fmean(info[flag] for info in infos) for infos in episodes)
+        for flag in flags
     }
 
 

@@ -33,6 +33,12 @@ class Chat:
         self._version = version
         self._last: tuple[int, ...] = ()
 
+    def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
+        """Whether the context leaves the next reply fewer tokens than it may have."""
+        images = [image for message in messages for image in message.images if image]
+        length = self._renderer.length(self._renderer.render(messages, prefix, tools), images)
+        return length + self._spec.max_tokens > self._renderer.model.context
+
     async def complete(
         self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
     ) -> Message:

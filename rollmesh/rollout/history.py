@@ -18,16 +18,8 @@ async def complete_truncating(
     The first `kept` messages and the latest turn always stay.
     """
     while len(messages) > kept + _TURN:
-        if not _cramped(chat, messages, prefix, tools):
+        if not chat.cramped(messages, prefix, tools):
             with suppress(ContextFull):  # from a server, which alone knows its limit
                 return await chat.complete(messages, prefix, tools)
         del messages[kept : kept + _TURN]
     return await chat.complete(messages, prefix, tools)
-
-
-def _cramped(chat: Chat, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
-    if (renderer := getattr(chat, "_renderer", None)) is None:
-        return False
-    images = [image for message in messages for image in message.images if image]
-    length = renderer.length(renderer.render(messages, prefix, tools), images)
-    return length + chat._spec.max_tokens > renderer.model.context

@@ -12,10 +12,7 @@ from rollmesh.config import Config
 from rollmesh.config.schema import TrainEntry
 from rollmesh.envs.registry import same_rows
 from rollmesh.errors import InputError
-from rollmesh.types import GroupSpec
-
-# Without a size, training seeds lie below this and evaluation seeds from it up. Both fit a signed 32-bit integer.
-FIRST_EVAL_SEED = 2**30
+from rollmesh.types import FIRST_EVAL_SEED, GroupSpec
 
 
 def derive_seed(*parts: int | str) -> int:

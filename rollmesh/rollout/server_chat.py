@@ -28,6 +28,10 @@ class ServerChat(Chat):
         self.calls, self.setbacks = [], []
         self._server, self._spec, self._member = server, spec, member
 
+    def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
+        """Only the server knows, and says so by refusing."""
+        return False
+
     async def complete(
         self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
     ) -> Message:

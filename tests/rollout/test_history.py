@@ -7,6 +7,7 @@ from rollmesh import Observation, Outcome
 from rollmesh.rollout.chat import ContextFull
 from rollmesh.rollout.history import complete_truncating
 from rollmesh.rollout.render import Message
+from rollmesh.rollout.server_chat import ServerChat
 from rollmesh.types import Stop
 from tests.support.rig import Rig, configure
 
@@ -56,6 +57,8 @@ async def test_an_image_leaves_with_its_turn():
 
 async def test_a_server_is_asked_again_with_less():
     class Server:
+        cramped = ServerChat.cramped
+
         async def complete(self, messages, prefix, tools):
             if len(messages) > 3:
                 raise ContextFull

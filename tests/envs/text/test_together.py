@@ -35,6 +35,7 @@ def test_one_run_trains_on_three_tasks_and_validates_each(tmp_path):
     last = {key: value for row in rows for key, value in row.items()}
     assert [last[f"eval/{task}/episodes"] for task in ("boxes", "rows", "sums")] == [3, 2, 1]
     assert {"eval/boxes/success_rate", "eval/rows/pass@2", "eval/sums/reward_mean"} <= set(last)
+    assert (last["eval/boxes/num_actions"], last["eval/boxes/action_is_valid"]) == (0, 0)
     assert (last["rollout/episodes"], last["rollout/faults"]) == (6, 0)
     assert last["train/grad_norm"] > 0 and last["train/logprob_gap"] < 1e-4
 
