@@ -1,7 +1,5 @@
 """A sweep's folder. With the trials' own run folders inside it, it holds all that resuming needs."""
 
-import fcntl
-import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,12 +10,11 @@ from rollmesh.cluster.sweep_results import Status, Trial, rows_in
 from rollmesh.cluster.sweep_space import Candidate, Point
 from rollmesh.config import Config, dump_config, load_config
 from rollmesh.errors import InputError
-from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
+from rollmesh.store.files import FORMAT, LOCK, held, read_versioned, to_json, write_atomically
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import durable, run_dir, unused, with_absolute_paths
 
 MARKER = "sweep.json"
-_LOCK = ".lock"
 _LENGTH = {"run.steps", "run.epochs"}
 # Length, resources and addresses. After any other change, earlier trials would not compare with later ones.
 _MAY_CHANGE = re.compile(
@@ -66,23 +63,12 @@ class SweepFolder:
     @contextmanager
     def claimed(self) -> Iterator[None]:
         """Hold the folder for one command, making it if need be."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
-        try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run.dir: another command is running in {self.path}") from None
+        with held(self.path, str(self.path)):
             self._records = self._read()
             self.record([])
             for folder in (self.logs, self.path / "configs"):
                 folder.mkdir(exist_ok=True)
             yield
-        finally:
-            os.close(fd)
 
     def record(self, trials: Sequence[Trial]) -> None:
         """Trials of earlier commands keep their records, and so their names."""
@@ -127,7 +113,7 @@ class SweepFolder:
 
     def _read(self) -> dict[str, dict[str, Any]]:
         try:
-            names = {path.name for path in self.path.iterdir()} - {_LOCK, f".{MARKER}.partial"}
+            names = {path.name for path in self.path.iterdir()} - {LOCK, f".{MARKER}.partial"}
         except FileNotFoundError:
             return {}
         except OSError as error:

@@ -1,9 +1,11 @@
 """Writes that a kill or a power cut cannot leave half done."""
 
+import fcntl
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,25 @@ FORMAT = 1
 
 MARKER = "run.json"
 MANIFEST = "checkpoint.json"
+LOCK = ".lock"
+
+
+@contextmanager
+def held(folder: Path, name: str) -> Iterator[None]:
+    """Keep other commands out of the folder, making it if need be. `name` is what the user calls it."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        fd = os.open(folder / LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise InputError(f"run.dir: cannot write to {folder}: {error.strerror}") from None
+    try:
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"run.dir: another command is running in {name}") from None
+        yield
+    finally:
+        os.close(fd)
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:

@@ -1,13 +1,12 @@
 """The run folder. Only the driver writes it, so a cluster needs no shared disk."""
 
-import fcntl
 import logging
 import os
 import re
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,11 @@ from rollmesh.store.copies import WorkingCopy, fetch, refresh
 from rollmesh.store.episodes import GroupAdvantages, episode_records, images_in
 from rollmesh.store.files import (
     FORMAT,
+    LOCK,
     MANIFEST,
     MARKER,
     append_line,
+    held,
     read_lines,
     read_versioned,
     to_json,
@@ -34,7 +35,6 @@ from rollmesh.types import Group, Metrics
 
 log = logging.getLogger(__name__)
 
-_LOCK = ".lock"
 _RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "pass_rates.json", "episodes", "images", "traces", "logs")
 
 
@@ -75,16 +75,8 @@ class RunFolder:
     def claimed(self, kind: str, config: Config) -> Iterator[None]:
         """Hold the folder for one command, making it if need be."""
         self.check(kind, config)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            fd = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise InputError(f"run.dir: cannot write to {self.path}: {error.strerror}") from None
-        try:
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"run.dir: another command is running in {self.name}") from None
+        with held(self.path, self.name), ExitStack() as leaving:
+            leaving.callback(self._drop_mirror)
             if self._bucket:
                 copy = WorkingCopy(self.path, self._bucket, self.warn)
                 self._mirror = self.checkpoints.mirror = Mirror(copy, config.faults.patience, self.warn)
@@ -98,9 +90,9 @@ class RunFolder:
                     (self.path / name).mkdir(exist_ok=True)
                 self._flush()
                 yield
-        finally:
-            self._mirror = self.checkpoints.mirror = None
-            os.close(fd)
+
+    def _drop_mirror(self) -> None:
+        self._mirror = self.checkpoints.mirror = None
 
     def rewind(self, step: int) -> None:
         """Forget what was done after the checkpoint of this step, since it will be done again."""
@@ -176,7 +168,7 @@ class RunFolder:
         if self._bucket:
             return refresh(self.path, self.warn)
         try:
-            return {path.name for path in self.path.iterdir()} - {_LOCK, f".{MARKER}.partial"}
+            return {path.name for path in self.path.iterdir()} - {LOCK, f".{MARKER}.partial"}
         except FileNotFoundError:
             return set()
         except OSError as error:
