@@ -166,7 +166,9 @@ class Mesh:
         if served:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
         client = PolicyClient(self._policies, config.faults.sample_timeout, self._key if served else None)
-        connecting = self._collector.connect.remote(EnvProxyClient(proxy, config.tasks), self._server or client)
+        connecting = self._collector.connect.remote(
+            EnvProxyClient(proxy, config.tasks, brisk=True), self._server or client
+        )
         await reply_of("Collector", connecting)
         self._waiting_for.remove(part)
         if engines:

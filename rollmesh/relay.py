@@ -17,12 +17,18 @@ GATHER_SECONDS = 0.001
 
 
 class Relay:
-    """The caller's side. If `send` itself fails, each unanswered call raises what `lost` makes of the error."""
+    """The caller's side. If `send` itself fails, each unanswered call raises what `lost` makes of the error.
+
+    Where calls come `singly`, none waits for company.
+    """
 
     def __init__(
-        self, send: Callable[[list[Any]], AsyncIterator[Answers]], lost: Callable[[BaseException], Exception]
+        self,
+        send: Callable[[list[Any]], AsyncIterator[Answers]],
+        lost: Callable[[BaseException], Exception],
+        singly: bool = False,
     ) -> None:
-        self._send, self._lost = send, lost
+        self._send, self._lost, self._singly = send, lost, singly
         self._waiting: list[tuple[Any, asyncio.Future[Any]]] = []
         self._travelling: set[asyncio.Task[None]] = set()
 
@@ -39,7 +45,8 @@ class Relay:
         return result
 
     async def _travel(self) -> None:
-        await asyncio.sleep(GATHER_SECONDS)
+        if not self._singly:
+            await asyncio.sleep(GATHER_SECONDS)
         batch, self._waiting = [(call, future) for call, future in self._waiting if not future.done()], []
         failure: BaseException = ConnectionError("the answers ended early")
         try:

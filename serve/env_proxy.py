@@ -1,6 +1,7 @@
 """The EnvProxy: the one way to every environment, and the client that the Collector uses."""
 
 import asyncio
+import logging
 import os
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -23,6 +24,8 @@ from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
 from rollmesh.serve.machines import Machines
 from rollmesh.types import Opening, Outcome
+
+log = logging.getLogger(__name__)
 
 OPEN_POLL_SECONDS = 5
 PROXY_SECONDS = 120
@@ -62,12 +65,13 @@ class EnvProxy(Batched):
         self._stopping = False
         pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
         self._hosts = Hosts(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
-        self._machines = Machines(self._start_host, tasks, machines)
+        self._machines = Machines(lambda: self._start_host(singly=True), tasks, machines)
 
     async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
         """Each call is "open", "reset", "step", "finish" or "close", a session id of the caller's choice, and more.
 
-        "keep" takes the ids of all the sessions that the caller still uses.
+        "keep" takes the ids of all the sessions that the caller still uses. "begin" is "open" and "reset", and "end"
+        is "finish" and "close": each saves a round trip in which a machine would stand idle.
         """
         async for answers in answer(calls, lambda call: self._dispatch(*call)):
             yield answers
@@ -85,6 +89,16 @@ class EnvProxy(Batched):
             return None
         if operation == "open":
             return await self._place(session, *args)
+        if operation == "begin":
+            *where, seed = args
+            return await self._dispatch("reset", session, seed) if await self._place(session, *where) else None
+        if operation == "end":
+            outcome = await self._dispatch("finish", session)
+            try:
+                await self._close(session)
+            except Fault as fault:  # the score stands
+                log.warning("%s", fault)
+            return outcome
         if operation == "close":
             return await self._close(session)
         entry = self._open.get(session)
@@ -159,8 +173,8 @@ class EnvProxy(Batched):
         label = f"{self._tasks[task].env}.{operation}" + (f" on machine {place.machine.name}" if place.machine else "")
         return await place.host.call(label, time_limit(self._tasks[task], place.machine, operation), operation, *args)
 
-    def _start_host(self) -> Host:
-        return Host(Session.options(**on_node(this_node())).remote(*self._session_args))  # type: ignore[attr-defined]
+    def _start_host(self, singly: bool = False) -> Host:
+        return Host(Session.options(**on_node(this_node())).remote(*self._session_args), singly)  # type: ignore[attr-defined]
 
 
 def share_home() -> list[Any]:
@@ -169,15 +183,17 @@ def share_home() -> list[Any]:
 
 
 class EnvProxyClient:
-    """`Sessions`, through the proxy."""
+    """`Sessions`, through the proxy. A `brisk` session waits for its place in `reset`, and closes in `finish`."""
 
-    def __init__(self, handle: Any, tasks: Mapping[str, Task]) -> None:
-        self._handle, self._tasks = handle, tasks
+    def __init__(self, handle: Any, tasks: Mapping[str, Task], brisk: bool = False) -> None:
+        self._handle, self._tasks, self._brisk = handle, tasks, brisk
         self._in_use: set[str] = set()
         self._keeping: asyncio.Task[None] | None = None
 
     async def open(self, task: str, isolated: bool) -> "RemoteSession":
         self._keeping = self._keeping or asyncio.create_task(self._keep())
+        if self._brisk:
+            return _BriskSession(self._relay, self._tasks[task], self._in_use, (task, isolated))
         session = RemoteSession(self._relay, self._tasks[task], self._in_use)
         try:
             while not await session.call("open", OPEN_POLL_SECONDS, task, isolated):
@@ -232,3 +248,25 @@ class RemoteSession:
                 return await self._relay.call((operation, self._id, *args))
         except TimeoutError:
             raise Fault(f"the EnvProxy gave no answer to {operation} within {limit + PROXY_SECONDS:g} s") from None
+
+
+class _BriskSession(RemoteSession):
+    def __init__(self, relay: Relay, task: Task, in_use: set[str], where: tuple[str, bool]) -> None:
+        super().__init__(relay, task, in_use)
+        self._where, self._closed = where, False
+
+    async def reset(self, seed: int) -> Opening:
+        limit = OPEN_POLL_SECONDS + self._limits.restore + self._limits.reset
+        while not (opening := await self.call("begin", limit, *self._where, seed)):
+            pass
+        return opening
+
+    async def finish(self) -> Outcome | None:
+        outcome = await self.call("end", self._limits.finish + self._limits.close)
+        self._closed = True
+        return outcome
+
+    async def close(self) -> None:
+        self.abandon()
+        if not self._closed:
+            await super().close()

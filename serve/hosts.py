@@ -24,11 +24,11 @@ MAX_ISOLATED_RETRIES = 8
 class Host:
     """One Session actor, on the EnvProxy's own node."""
 
-    def __init__(self, actor: Any) -> None:
+    def __init__(self, actor: Any, singly: bool = False) -> None:
         self.alive = True
         self._actor = actor
         self._process: Process | None = None
-        self._relay = Relay(self._send, self._lost)
+        self._relay = Relay(self._send, self._lost, singly)
         self._loaded: dict[str, asyncio.Task[None]] = {}
 
     async def load(self, task: str) -> None:
