@@ -20,10 +20,8 @@ train: .venv/.train
 
 install: .venv/.install
 
-# pytest exits with 5 where ARGS leaves it no test.
 test: install
-	$(BIN)/pytest -m "not alone" -n 2 --dist loadfile --no-loadscope-reorder $(ARGS); first=$$?; \
-	$(BIN)/pytest -m alone $(ARGS); case $$first$$? in 00|05|50) ;; *) exit 1;; esac
+	$(BIN)/pytest $(ARGS)
 
 test-fast: install
 	$(BIN)/pytest -m "not slow" -n 2 $(ARGS)

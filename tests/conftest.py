@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from tests.support.models import make_model
 from tests.support.vision import KINDS, make_vision_model
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+# A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # tiny models gain nothing from threads, which crawl on a busy machine
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

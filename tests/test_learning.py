@@ -4,7 +4,6 @@ from tests.support.commands import rows_of, run
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_the_default_run_learns(tmp_path):
     run("rollmesh", "train", "engine.name=transformers", f"run.dir={tmp_path}/run", "run.steps=8")
     first, *_, last = rows = rows_of(tmp_path / "run")

@@ -95,6 +95,7 @@ async def test_the_learner_trains_on_exactly_what_was_sampled(mesh_of, temperatu
     ],
     ids=["grpo", "ppo with a critic", "ppo with lora"],
 )
+@pytest.mark.slow
 async def test_resuming_at_each_step_equals_an_unbroken_run(mesh_of, tmp_path, settings):
     unbroken = mesh_of(*SCHEDULED, *settings)
     await unbroken.train()

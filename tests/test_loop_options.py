@@ -43,6 +43,7 @@ def before_each_step(monkeypatch, action):
 
 
 @pytest.mark.parametrize("critic", ["head", "separate"])
+@pytest.mark.slow
 async def test_ppo_learns_from_one_rollout_an_update(mesh_of, critic):
     settings = "algorithm.name=ppo", f"critic={{kind: {critic}, head_lr: 3e-3}}", "rollout={n: 1, groups: 1}"
     rows = await mesh_of(LETTERS, *settings, "run={steps: 80, save_every: 0}").train()
@@ -60,6 +61,7 @@ async def test_the_critic_alone_learns_in_its_warm_up(mesh_of, critic):
 
 
 @pytest.mark.parametrize(("where", "estimator"), [("loss", "low_var_kl"), ("reward", "kl")])
+@pytest.mark.slow
 async def test_kl_holds_the_policy_near_its_reference(mesh_of, tmp_path, where, estimator):
     async def drift(coef):
         settings = (

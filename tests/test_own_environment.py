@@ -18,6 +18,7 @@ def test_each_command_prints_what_the_page_shows(block, tmp_path):
     command, *shown = block.removeprefix("$ ").splitlines()
     with ray_scratch() as scratch:
         variables = {**os.environ, **LOOPBACK, "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "RAY_TMPDIR": scratch}
+        variables.pop("PYTEST_ADDOPTS", None)
         done = subprocess.run(command, shell=True, cwd=tmp_path, env=variables, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     printed = iter(done.stdout.splitlines())

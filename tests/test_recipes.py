@@ -45,6 +45,7 @@ def desktop():
 
 
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.slow
 def test_a_recipe_trains_for_a_step(name, request, tmp_path):
     recipe = load_config([name])
     ((task, played),) = recipe.tasks.items()

@@ -12,7 +12,6 @@ from tests.support.machine import FakeMachine, Work, interleavings
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_two_jobs_of_a_cluster_and_a_visitor_never_meet_on_a_machine(tmp_path):
     with Chaos.started(tmp_path, seed=1) as chaos:
         for fault in "freeze before sending", "late request", "freeze proxy", "freeze collector", "freeze play":
@@ -24,7 +23,6 @@ def test_two_jobs_of_a_cluster_and_a_visitor_never_meet_on_a_machine(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.alone
 def test_a_frozen_private_cluster_loses_the_machine_to_another(tmp_path):
     with Chaos.started(tmp_path, private=True, seed=1) as chaos:
         chaos.play(["freeze cluster"])

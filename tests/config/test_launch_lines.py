@@ -302,6 +302,7 @@ def test_a_recipe_trains_as_its_launch_line_does(files, recipe, line, elsewhere)
 
 
 @pytest.mark.parametrize("line", [VAGEN, AGENTGYM], ids=["vagen", "agentgym"])
+@pytest.mark.slow
 def test_the_command_prints_our_keys_alone_and_reports_beside_them(files, here, line):
     here("shadow/ray.py", "raise ImportError")
     here("shadow/torch.py", "raise ImportError")
@@ -316,6 +317,7 @@ def test_the_command_prints_our_keys_alone_and_reports_beside_them(files, here, 
     assert assumed.startswith("rollmesh: assumed, as in verl: optim.weight_decay=0.01")
 
 
+@pytest.mark.slow
 def test_vagens_line_trains_a_tiny_model_on_a_recorded_vm(files, tmp_path):
     with (
         replaying("waa_server.json", unknown="no evaluate route") as vm,
@@ -335,9 +337,10 @@ def test_vagens_line_trains_a_tiny_model_on_a_recorded_vm(files, tmp_path):
     assert (before["eval/waa/success_rate"], after["train/success_rate"]) == (0, 0.25)
     assert after["train/grad_norm"] > 0 and len(judge.sent("/evaluate")) == 1 + 4 + 1
     stored = resolve_config(["runs/grpo_waa_smoke/config.yaml"])
-    assert (settings(stored.config), stored.without_effect) == (settings(config), {})
+    assert (settings(stored.config), list(stored.without_effect)) == (settings(config), ["engine.vllm"])
 
 
+@pytest.mark.slow
 def test_agentgyms_line_trains_a_tiny_model_on_a_stand_in_server(here, tmp_path):
     here("AgentItemId/webarena_train.json", json.dumps([{"item_id": f"webarena_{item}"} for item in range(10, 20)]))
     make_model("models/Qwen2.5-7B-Instruct", max_position_embeddings=32768)

@@ -75,6 +75,7 @@ def test_a_frozen_towers_features_outlive_every_load_but_the_first(seeing):
         assert largest_gap(model, REQUESTS, readable(engine, REQUESTS)) < 2e-4
 
 
+@pytest.mark.slow
 def test_gigpo_trains_from_pictures_that_are_stored_once(seeing, tmp_path):
     task = "tasks.parity={env: tests.support.plugins:Slides, max_turns: 3, images: {keep: 2, max_side: 80}}"
     # Hot, so that the image token itself is sampled now and then.

@@ -15,6 +15,7 @@ LORA, SEPARATE = "model.lora_rank=4", "critic.kind=separate"
 
 @pytest.mark.parametrize("layout", ["token_budget=4096", "token_budget=1", "gradient_checkpointing=true"])
 @pytest.mark.parametrize("models", [[], [SEPARATE], [LORA], [LORA, SEPARATE]], ids=str)
+@pytest.mark.slow
 def test_readings_and_gradient_match_float64(tiny, models, layout):
     plain = Plain(tiny, [*EVERYTHING, *models, f"learner.{layout}"])
     batch = plain.batch()

@@ -381,6 +381,7 @@ def test_a_url_names_a_checkpoint_or_pass_rates(s3, host, url):
     s3.put(f"{url}/pass_rates.json", b"{}")
     host("b")
     path = as_path(f"{url}/checkpoints/step-000001")
+    assert find_checkpoint(path, print).step == 1
     assert shown(run_of(path)) == url and (path / "checkpoint.json").exists()
     for name, given in [("c", url), ("d", f"{url}/pass_rates.json")]:
         host(name)

@@ -1,6 +1,7 @@
 """Groups made from plain rewards, and the path that the loop takes from them to samples."""
 
 from dataclasses import replace
+from functools import cache
 
 from rollmesh.algorithms import estimate, to_samples
 from rollmesh.algorithms.rewards import chosen
@@ -21,9 +22,14 @@ def group(*episodes, task="task"):
     return Group(GroupSpec(task, 0, 0, len(made), 1, 1.0), made)
 
 
+@cache
+def _config(settings):
+    return load_config([], settings)
+
+
 def credited(groups, *settings, readings=None):
     """The samples, and the advantages as they are stored."""
-    config = load_config([], settings)
+    config = _config(settings)
     samples = to_samples(groups, chosen(groups, config.filter), version=0)
     if readings:
         samples = [replace(sample, reading=reading) for sample, reading in zip(samples, readings, strict=True)]
