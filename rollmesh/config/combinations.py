@@ -20,13 +20,12 @@ def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
     """Keys that were changed and that nothing reads, each with the reason. They stay valid, so that recipes combine."""
     name, method = config.algorithm.name, config.reward.normalize
     scaled = name == "gigpo" or (name, method) == ("grpo", "auto")
-    pooled = method != "identity" and (name, method) != ("ppo", "auto")
     unread = {
         f"{name} has no critic": name != "ppo" and ["algorithm.lam", "algorithm.whiten", "critic"],
         "grpo discounts by reward.turn_discount": name == "grpo" and ["algorithm.gamma"],
         "it is for gigpo": name != "gigpo" and ["algorithm.step_weight"],
         "reward.normalize decides": not scaled and ["algorithm.scale_by_std"],
-        "rewards are not normalised": not pooled and ["reward.grouping"],
+        "rewards are not normalised": not _centred(config) and ["reward.grouping"],
         "it is for learner.backend=deepspeed": config.learner.backend != "deepspeed" and ["learner.zero_stage"],
         "it is for engine.name=scripted": not config.dry_run and ["engine.replies"],
         "it is for vLLM": config.engine.name == "transformers" and ["engine.vllm"],
@@ -39,6 +38,12 @@ def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
         for field, value in values[section].items()
         if only in ("", field) and value != defaults[section][field]
     }
+
+
+def _centred(config: Config) -> bool:
+    """Whether an episode's reward is compared with others'."""
+    method = config.reward.normalize
+    return method != "identity" and (config.algorithm.name, method) != ("ppo", "auto")
 
 
 def _data(config: Config) -> Iterator[str]:
@@ -90,7 +95,7 @@ def _sampling(config: Config) -> Iterator[str]:
 def _objective(config: Config) -> Iterator[str]:
     algorithm, reward, critic = config.algorithm, config.reward, config.critic
     ppo = algorithm.name == "ppo"
-    centred = reward.normalize != "identity" and not (ppo and reward.normalize == "auto")
+    centred = _centred(config)
     sizes = []
     for entry in config.data.train:
         n = entry.n or config.rollout.n
