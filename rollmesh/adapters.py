@@ -1,6 +1,7 @@
 """LoRA and 4-bit base weights. Sampler, learner and export all load the model here, and so hold the same one."""
 
 from collections.abc import Iterable, Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -85,5 +86,10 @@ def save_adapter(out: Path, folder: str, adapter: Adapter, chunks: Iterable[Chun
 def _lora_config(folder: str, adapter: Adapter) -> Any:
     from peft import LoraConfig
 
-    targets = lora_targets(empty_model(folder), adapter.targets)
-    return LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=targets)
+    return LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=list(_targets(folder, adapter.targets)))
+
+
+@cache
+def _targets(folder: str, wanted: tuple[str, ...] | None) -> tuple[str, ...]:
+    """Finding them builds the model's layers, and vLLM takes a new adapter at every step."""
+    return tuple(lora_targets(empty_model(folder), wanted))
