@@ -46,7 +46,7 @@ class Mesh:
         config = self._config = run.config
         self.name = f"rollmesh-{re.sub(r'[^A-Za-z0-9_-]', '_', run.folder.path.name)[:40]}-{uuid.uuid4().hex[:6]}"
         self._logs = str(run.folder.path / "logs")
-        self._close_limit = max(task.timeouts.close for task in config.tasks.values()) + 10
+        self._close_limit = config.close_limit
 
         here = on_node(this_node())
         self.weights = StoredWeights(_start(WeightStore, here))

@@ -22,6 +22,10 @@ class Node:
     cpus: float
     gpus: int = 0
 
+    @classmethod
+    def of(cls, resources: dict[str, float]) -> "Node":
+        return cls(resources.get("CPU", 0), int(resources.get("GPU", 0)))
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -40,12 +44,16 @@ class Plan:
     def learner_threads(self) -> int:
         return self._threads(self.workers)
 
+    @property
+    def gpus(self) -> int:
+        apart = self.replicas * self.tensor_parallel + self.workers
+        return {"cpu": 0, "apart": apart, "colocated": self.workers}[self.placement]
+
     def describe(self) -> str:
         counts = {"Policy replica(s)": self.replicas, "Learner worker(s)": self.workers}
         parts = " and ".join(f"{count} {part}" for part, count in counts.items() if count) or "the environments"
-        gpus = {"apart": self.replicas * self.tensor_parallel + self.workers, "colocated": self.workers}
         how = ", taking turns" if self.placement == "colocated" else ""
-        return f"{parts} on CPUs" if self.placement == "cpu" else f"{parts} on {gpus[self.placement]} GPU(s){how}"
+        return f"{parts} on CPUs" if self.placement == "cpu" else f"{parts} on {self.gpus} GPU(s){how}"
 
     def sites(self, learner_gpus: Sequence[tuple[str, str]] = ()) -> list[Site]:
         """A site for each replica. Colocated ones need the node and device id of each Learner worker."""
@@ -132,15 +140,11 @@ def too_slow(parts: str, limit: float) -> RunError:
 
 def cluster_nodes() -> list[Node]:
     """The cluster's nodes; with an autoscaler, all that it may start."""
-    running = [_node(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    running = [Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     scaling = ray._private.state.state.get_cluster_config()
     possible = [
-        _node(dict(group.resources))
+        Node.of(dict(group.resources))
         for group in (scaling.node_group_configs if scaling else ())
         for _ in range(_UNBOUNDED_NODES if group.max_count < 0 else min(group.max_count, _UNBOUNDED_NODES))
     ]
     return max(running, possible, key=lambda nodes: (sum(n.gpus for n in nodes), sum(n.cpus for n in nodes)))
-
-
-def _node(resources: dict[str, float]) -> Node:
-    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)))

@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import signal
 import socket
 import uuid
 from collections.abc import AsyncIterator, Mapping
@@ -39,7 +37,7 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
             on_logs(logs)
 
             async def main() -> None:
-                stopper = _stopper()
+                stopper = Stopper.on_signals()
                 async with (
                     _seats(config, offered, idle, cluster, logs, stopper) as seats,
                     serving(make_app(seats, access), listener) as server,
@@ -51,7 +49,7 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
                     try:
                         await stopper.unless_asked(asyncio.shield(server))
                     finally:
-                        await seats.stop(_GRACE_SECONDS, _close_limit(config))
+                        await seats.stop(_GRACE_SECONDS, config.close_limit)
 
             with suppress(Interrupted):  # the way to stop it
                 asyncio.run(main())
@@ -68,7 +66,7 @@ async def _seats(
     from rollmesh.cluster.app import App, close_environments, remove_app, start_janitor
     from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 
-    name, node, limit = logs.parent.name, this_node(), _close_limit(config)
+    name, node, limit = logs.parent.name, this_node(), config.close_limit
     # It stays empty: it is the actor of the driver's whose death the janitor waits for.
     weights = StoredWeights(WeightStore.options(**on_node(node)).remote())  # type: ignore[attr-defined]
     machines = {task: one.machines for task, one in offered.items()}
@@ -92,17 +90,6 @@ async def _seats(
             await asyncio.wait_for(in_thread(lambda: remove(name, limit)), limit + 30)
         except Exception:
             log.warning("while stopping", exc_info=True)
-
-
-def _stopper() -> Stopper:
-    stopper = Stopper()
-    for number in (signal.SIGINT, signal.SIGTERM):  # a second one is as safe as a kill
-        asyncio.get_running_loop().add_signal_handler(number, lambda: os._exit(1) if stopper.asked else stopper.ask())
-    return stopper
-
-
-def _close_limit(config: Config) -> float:
-    return max(task.timeouts.close for task in config.tasks.values()) + 10
 
 
 def _url(listener: socket.socket) -> str:

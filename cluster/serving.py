@@ -1,8 +1,6 @@
 """`rollmesh serve` from start to end: checks, cluster, Policy and teardown."""
 
 import asyncio
-import os
-import signal
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -52,9 +50,7 @@ async def _stand(
     from rollmesh.cluster.plan import cluster_nodes, make_plan
     from rollmesh.cluster.standing import StandingPolicy
 
-    stopper = Stopper()
-    for number in (signal.SIGINT, signal.SIGTERM):  # a second one is as safe as a kill: the janitor cleans up
-        asyncio.get_running_loop().add_signal_handler(number, lambda: os._exit(1) if stopper.asked else stopper.ask())
+    stopper = Stopper.on_signals()
     plan = make_plan(config, cluster_nodes(), training=False)
     policy = StandingPolicy(name, config, model, plan, str(logs))
     console.say(f"starting {plan.describe()}, with {shown(checkpoint.path) if checkpoint else model.name}")

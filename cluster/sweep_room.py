@@ -23,16 +23,16 @@ def fits(plan: Plan, free: Sequence[Node], starting: Sequence[Plan]) -> bool:
         return False
     if _wide(plan) and sum(node.gpus // plan.tensor_parallel for node in free) < plan.replicas:
         return False
-    usable = [node for node in free if node.gpus or not _gpus(plan)]
+    usable = [node for node in free if node.gpus or not plan.gpus]
     places = sum(int(node.cpus / CPU_RESERVATION + 1e-6) for node in usable)
     parts = sum(one.replicas + one.workers for one in plans)
-    return parts <= places and sum(map(_gpus, plans)) <= sum(node.gpus for node in free)
+    return parts <= places and sum(one.gpus for one in plans) <= sum(node.gpus for node in free)
 
 
 def free_nodes() -> list[Node]:
     """What is free on each node; and, whole, the nodes that an autoscaler may yet start."""
-    running = Counter(_node(node["Resources"]) for node in ray.nodes() if node["Alive"])
-    free = map(_node, ray._private.state.available_resources_per_node().values())
+    running = Counter(Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"])
+    free = map(Node.of, ray._private.state.available_resources_per_node().values())
     return [*free, *(Counter(cluster_nodes()) - running).elements()]
 
 
@@ -40,15 +40,6 @@ def host_has_memory(trials: int) -> bool:
     return psutil.virtual_memory().available >= trials * _DRIVER_BYTES
 
 
-def _gpus(plan: Plan) -> int:
-    apart = plan.replicas * plan.tensor_parallel + plan.workers
-    return {"cpu": 0, "apart": apart, "colocated": plan.workers}[plan.placement]
-
-
 def _wide(plan: Plan) -> bool:
     """Whether it needs several GPUs on one node."""
     return plan.placement != "cpu" and plan.tensor_parallel > 1
-
-
-def _node(resources: dict[str, float]) -> Node:
-    return Node(resources.get("CPU", 0), int(resources.get("GPU", 0)))

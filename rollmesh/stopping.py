@@ -1,6 +1,8 @@
 """Stopping on request, between the things that must not be cut short."""
 
 import asyncio
+import os
+import signal
 import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -16,6 +18,14 @@ _CALLS: WeakSet[Future[Any]] = WeakSet()
 class Stopper:
     def __init__(self) -> None:
         self._asked = asyncio.Event()
+
+    @classmethod
+    def on_signals(cls) -> "Stopper":
+        """Ctrl-C or SIGTERM asks it. A second one ends the process, for commands that a kill does not harm."""
+        stopper, loop = cls(), asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, lambda: os._exit(1) if stopper.asked else stopper.ask())
+        return stopper
 
     @property
     def asked(self) -> bool:

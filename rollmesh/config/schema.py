@@ -357,6 +357,11 @@ class Config(Section):
         """Scripted replies stand in for the model: none is loaded, and nothing is learned."""
         return self.engine.name == "scripted"
 
+    @property
+    def close_limit(self) -> float:
+        """Seconds to wait for all open environments to close."""
+        return max(task.timeouts.close for task in self.tasks.values()) + 10
+
     def temperature(self, entry: TrainEntry) -> float:
         return self.rollout.temperature if entry.temperature is None else entry.temperature
 
