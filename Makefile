@@ -47,5 +47,5 @@ $(BIN)/uv:
 
 .venv/.install: $(PINS) | $(BIN)/uv
 	@echo "installing rollmesh, with all that tests and benchmarks need, into .venv"
-	@$(PIP) -e $(PACKAGE) -e '.[4bit,deepspeed]' --group dev --override requirements/dev-overrides.txt $(TEST_VLLM)
+	@$(PIP) -e $(PACKAGE) -e '.[4bit,deepspeed,wandb]' --group dev --override requirements/dev-overrides.txt $(TEST_VLLM)
 	@touch $@ .venv/.train
