@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 import uuid
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
@@ -14,10 +13,10 @@ from rollmesh.config import Config
 from rollmesh.console import Console
 from rollmesh.errors import Interrupted, RunError
 from rollmesh.models import stand_in_model
-from rollmesh.serve.api import make_app, serving
-from rollmesh.serve.gate import Access
+from rollmesh.serve.api import make_app
 from rollmesh.serve.seats import Offered, Seats
 from rollmesh.stopping import Stopper, in_thread
+from rollmesh.web import Access, serving, url_of
 
 log = logging.getLogger(__name__)
 _GRACE_SECONDS = 2
@@ -43,8 +42,8 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
                     serving(make_app(seats, access), listener) as server,
                 ):
                     console.say(
-                        f"EnvProxy ready at {_url(listener)} with task(s) {', '.join(offered)}\n"
-                        f"API: {_url(listener)}/openapi.json\nlogs: {logs}\nCtrl-C stops it"
+                        f"EnvProxy ready at {url_of(listener)} with task(s) {', '.join(offered)}\n"
+                        f"API: {url_of(listener)}/openapi.json\nlogs: {logs}\nCtrl-C stops it"
                     )
                     try:
                         await stopper.unless_asked(asyncio.shield(server))
@@ -90,8 +89,3 @@ async def _seats(
             await asyncio.wait_for(in_thread(lambda: remove(name, limit)), limit + 30)
         except Exception:
             log.warning("while stopping", exc_info=True)
-
-
-def _url(listener: socket.socket) -> str:
-    host, port, *_ = listener.getsockname()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

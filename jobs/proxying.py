@@ -22,9 +22,9 @@ def proxy(
     if not 0 < idle <= _MAX_IDLE:
         raise InputError(f"--idle is {idle:g}; give seconds, above 0 and up to {_MAX_IDLE}")
     resolved = resolve(config, overrides, print_config)
-    from rollmesh.serve.gate import Access
+    from rollmesh.serve.gate import proxy_access
 
-    access = Access.at(host)
+    access = proxy_access(host)
     from rollmesh.cluster import proxying
 
     proxying.proxy(resolved, access, port, idle, console_for(resolved), Terminal.divert)

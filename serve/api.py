@@ -1,20 +1,17 @@
 """The EnvProxy's HTTP API. It runs in the command's process, since Serve's HTTP proxy is one for a whole cluster."""
 
 import asyncio
-import socket
-from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from typing import Any
 
-import uvicorn
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
 from rollmesh.serve import api_schema as schema
-from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, Access, Gate, Json, problem
-from rollmesh.serve.seats import Progress, Refusal, Seats
+from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, Gate, Json, problem
+from rollmesh.serve.seats import Progress, Seats
+from rollmesh.web import Access, Refusal
 
 _DESCRIPTION = (
     "Open a session, step it, finish it for its score, and close it, under the machine locks that training uses. "
@@ -28,7 +25,6 @@ _PROBLEMS: dict[int | str, str] = {
     503: "`busy`: nothing came free in time. `closed`: the session or the proxy is closing.",
     "default": "`unauthorized` (401), `forbidden` (403), `too_slow` (408), `too_large` (413) or `not_json` (415).",
 }
-_SHUTDOWN_SECONDS = 2
 
 
 def make_app(seats: Seats, access: Access) -> FastAPI:
@@ -118,33 +114,6 @@ def make_app(seats: Seats, access: Access) -> FastAPI:
         await asyncio.wait([seat.life])
 
     return app
-
-
-@asynccontextmanager
-async def serving(app: FastAPI, listener: socket.socket) -> AsyncIterator[asyncio.Task[None]]:
-    """Serves for the length of the block. The task ends before that only if the server fails."""
-    config = uvicorn.Config(
-        app,
-        http="h11",  # unlike httptools, it bounds the size of a request's headers
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,  # its lines would hold session ids
-        timeout_keep_alive=60,  # longer than clients keep an idle connection, so that none is closed as they send
-        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-    )
-    server = _Server(config)
-    running = asyncio.create_task(server.serve([listener]))
-    try:
-        yield running
-    finally:
-        server.should_exit = True
-        await running
-
-
-class _Server(uvicorn.Server):
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # they are the command's, which has more to stop
 
 
 def _stop(progress: Progress) -> Any:

@@ -1,23 +1,16 @@
 """Who may reach the HTTP API, and with how much. All of it is decided before a request is parsed."""
 
 import asyncio
-import ipaddress
 import json
-import os
-import re
-import secrets
-import socket
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
 from fastapi.responses import JSONResponse
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rollmesh.errors import InputError
-from rollmesh.serve.seats import Refusal
+from rollmesh.web import Access, Refusal
 
 TOKEN_VARIABLE = "ROLLMESH_PROXY_TOKEN"
 MAX_BODY_BYTES = 2**20
@@ -25,49 +18,8 @@ BODY_SECONDS = 30
 _LINGER_SECONDS = 1
 
 
-@dataclass(frozen=True)
-class Access:
-    """Where the server listens, and the bearer token that it asks for."""
-
-    host: str = "127.0.0.1"
-    token: str = field(default="", repr=False)
-
-    @classmethod
-    def at(cls, host: str) -> "Access":
-        """Takes the token out of this process's variables, which Ray and every environment would get."""
-        token = os.environ.pop(TOKEN_VARIABLE, "").strip()
-        host = "127.0.0.1" if host.lower() == "localhost" else host.strip("[]")
-        if token and not re.fullmatch(r"[!-~]{16,}", token):
-            raise InputError(f"{TOKEN_VARIABLE} should be 16 or more ASCII characters, without spaces")
-        if not (token or _is_loopback(host)):
-            raise InputError(
-                f"--host {host} lets other hosts drive your environments, so it needs a token: "
-                f"export {TOKEN_VARIABLE}=$(openssl rand -hex 32)"
-            )
-        return cls(host, token)
-
-    def listen(self, port: int) -> socket.socket:
-        family = socket.AF_INET6 if ":" in self.host else socket.AF_INET
-        try:
-            listener = socket.create_server((self.host, port), family=family)
-        except (OSError, TypeError) as error:  # TypeError: a name that cannot be encoded
-            why = str(error).partition(" (while attempting")[0]
-            raise InputError(f"cannot listen on {self.host}:{port} ({why}); give another --port or --host") from None
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # or each body waits 40 ms behind its headers
-        return listener
-
-    def admit(self, headers: Headers) -> None:
-        if _is_loopback(self.host):
-            # A web page can reach loopback. It cannot hide its Origin, nor a name of its own that it has rebound.
-            name = re.sub(r":\d*$", "", headers.get("host", "")).strip("[]").lower()
-            if not (name == "localhost" or _is_loopback(name)):
-                raise Refusal(403, "forbidden", "the Host header should be localhost or a loopback address")
-            if "origin" in headers:
-                raise Refusal(403, "forbidden", "requests from web pages are refused")
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        right = scheme.lower() == "bearer" and secrets.compare_digest(token.strip().encode(), self.token.encode())
-        if self.token and not right:
-            raise Refusal(401, "unauthorized", f"send 'Authorization: Bearer' and the server's {TOKEN_VARIABLE}")
+def proxy_access(host: str) -> Access:
+    return Access.at(host, TOKEN_VARIABLE, "drive your environments")
 
 
 class Json(JSONResponse):
@@ -136,10 +88,3 @@ class _Body:
         message = await self._receive()
         self._more, self.abandoned = message.get("more_body", False), message["type"] == "http.disconnect"
         return message.get("body", b"")
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

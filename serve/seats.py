@@ -17,17 +17,10 @@ from rollmesh.errors import EnvCrash, EnvTimeout, Fault, InputError, RunError
 from rollmesh.rollout.collect import Sessions
 from rollmesh.rollout.episode import Session
 from rollmesh.types import Opening, Outcome, Stop
+from rollmesh.web import Refusal
 
 log = logging.getLogger(__name__)
 _FAULT_CODES: dict[type, str] = {EnvCrash: "crash", EnvTimeout: "timeout"}
-
-
-class Refusal(Exception):
-    """An error for the client: an HTTP status, a word to act on, and a sentence to read."""
-
-    def __init__(self, status: int, code: str, detail: str) -> None:
-        super().__init__(detail)
-        self.status, self.code = status, code
 
 
 @dataclass(frozen=True)

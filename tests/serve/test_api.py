@@ -21,9 +21,10 @@ from rollmesh.envs.registry import find_env
 from rollmesh.errors import InputError
 from rollmesh.jobs import proxying
 from rollmesh.serve import gate
-from rollmesh.serve.api import make_app, serving
-from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, Access
+from rollmesh.serve.api import make_app
+from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, proxy_access
 from rollmesh.serve.seats import Offered, Seats
+from rollmesh.web import Access, serving
 from tests.support.pages import blocks, write_files
 
 TOKEN = "0123456789abcdef"
@@ -105,7 +106,7 @@ async def start(monkeypatch):
 
         async def started(name="till", idle=60, token="", **keys):
             offered = Offered.of(name, Task(**{"env": f"{__name__}:Till", "config": {"key": "secret"}, **keys}))
-            access, machine = Access(token=token), OneMachine(offered.task)
+            access, machine = Access(token=token, variable=TOKEN_VARIABLE), OneMachine(offered.task)
             seats, listener = Seats({name: offered}, machine, idle), stack.enter_context(access.listen(0))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             await stack.enter_async_context(serving(make_app(seats, access), listener))
@@ -353,15 +354,15 @@ async def test_a_token_guards_every_path(start):
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "", "192.0.2.1", "gpu-box.example"])
 def test_any_host_but_loopback_needs_a_token_which_leaves_the_variables(host, monkeypatch):
-    """`Access.at` opens no socket."""
+    """`proxy_access` opens no socket."""
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
     with pytest.raises(InputError, match="needs a token"):
-        Access.at(host)
+        proxy_access(host)
     monkeypatch.setenv(TOKEN_VARIABLE, "short")
     with pytest.raises(InputError, match="16 or more"):
-        Access.at(host)
+        proxy_access(host)
     monkeypatch.setenv(TOKEN_VARIABLE, TOKEN)
-    access = Access.at(host)
+    access = proxy_access(host)
     assert access.token == TOKEN and TOKEN not in repr(access) and TOKEN_VARIABLE not in os.environ
 
 
@@ -374,4 +375,4 @@ def test_the_command_refuses_such_a_host_before_it_listens(monkeypatch):
 
 def test_a_port_that_is_taken_is_bad_input():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(InputError, match="already in use"):
-        Access.at("localhost").listen(taken.getsockname()[1])
+        proxy_access("localhost").listen(taken.getsockname()[1])
