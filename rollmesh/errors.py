@@ -24,6 +24,10 @@ class Interrupted(RunError):
 class Fault(Exception):
     """Infrastructure failed during an episode, which is retried and never scored."""
 
+    # Of a reset that failed, as in `Opening`.
+    machine: str | None = None
+    reset_seconds = 0.0
+
 
 class EnvFault(Fault):
     """Raise this from an environment when what it depends on has failed, through no doing of the agent."""

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 
@@ -58,13 +58,15 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Opening:
-    """Everything that an environment says before the first reply."""
+    """Everything that an environment says before the first reply; and where and how quickly it was reset."""
 
     observation: Observation
     system_prompt: str | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     reply_prefix: str = ""
     truncates: bool = False
+    machine: str | None = field(default=None, compare=False)
+    reset_seconds: float = field(default=0.0, compare=False)
 
 
 FIRST_EVAL_SEED = 2**30
@@ -137,6 +139,21 @@ class Stop(StrEnum):
     CRASH = "crash"
 
 
+class Span(NamedTuple):
+    """A phase of an episode: waiting, resetting, generating, stepping or scoring. `start` is in epoch seconds."""
+
+    name: str
+    start: float
+    seconds: float
+
+
+class Mishap(str):
+    """A fault's message, which also tells where and when its attempt ran."""
+
+    machine: str | None = None
+    spans: tuple[Span, ...] = ()
+
+
 @dataclass(frozen=True)
 class Episode:
     """A scored episode. `final` is the environment's final scoring, if it has any."""
@@ -146,6 +163,11 @@ class Episode:
     turns: tuple[Turn, ...]
     stop: Stop
     final: Outcome | None = None
+    spans: tuple[Span, ...] = field(default=(), compare=False)
+
+    @property
+    def machine(self) -> str | None:
+        return self.opening.machine
 
     @property
     def reward(self) -> float:
@@ -193,7 +215,7 @@ class Group:
 
     spec: GroupSpec
     episodes: tuple[Episode, ...]
-    faults: tuple[str, ...] = ()
+    faults: tuple[Mishap, ...] = ()
 
     @property
     def dropped(self) -> int:

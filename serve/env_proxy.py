@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import time
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -109,12 +110,17 @@ class EnvProxy(Batched):
             args = entry.task, place.machine, *args
         place.clean = False
         entry.calls += 1
+        started = time.monotonic()
         try:
             return await self._call(entry.task, place, operation, session, *args)
-        except SessionLost as error:
-            if place.fenced and await place.fenced():  # then the death is not the action's doing
-                raise EnvFault(f"{error}; it had lost its lease") from None
-            raise
+        except Fault as error:
+            fault = error
+            if isinstance(error, SessionLost) and place.fenced and await place.fenced():
+                fault = EnvFault(f"{error}; it had lost its lease")  # so the death is not the action's doing
+            if operation == "reset":
+                fault.machine = place.machine.name if place.machine else None
+                fault.reset_seconds = time.monotonic() - started
+            raise fault from None
         finally:
             entry.calls -= 1
 

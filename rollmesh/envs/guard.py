@@ -61,9 +61,11 @@ class GuardedEnv:
                 raise EnvFault(f"reply_prefix() should give text, not {type(prefix).__name__}")
             return Opening(observation, prompt, plain(await awaited(env.tools())), prefix, bool(env.truncates))
 
+        started = time.monotonic()
         if (machine := self._machine) and machine.restore:
             await self._call("restore", self.task.timeouts.restore, lambda: restore(machine))
-        return await self._call("reset", self.task.timeouts.reset, start)
+        opening = await self._call("reset", self.task.timeouts.reset, start)
+        return replace(opening, machine=machine.name if machine else None, reset_seconds=time.monotonic() - started)
 
     async def step(self, reply: str) -> Outcome:
         async def act() -> Outcome:

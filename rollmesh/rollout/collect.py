@@ -13,7 +13,7 @@ from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.server_chat import ServerChat
-from rollmesh.types import Completion, Episode, Group, GroupSpec, Request
+from rollmesh.types import Completion, Episode, Group, GroupSpec, Mishap, Request
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class Collection:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         """Play every spec with weights no older than `version`."""
-        faults: list[list[str]] = [[] for _ in specs]
+        faults: list[list[Mishap]] = [[] for _ in specs]
         try:
             async with asyncio.TaskGroup() as playing:
                 members = [
@@ -71,7 +71,7 @@ class Collection:
         except Fault as fault:
             raise RunError(f"the sampler could not be compared with the learner: {fault}") from None
 
-    async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[str]) -> Episode | None:
+    async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[Mishap]) -> Episode | None:
         """One episode, retried with the same seeds. None if it had to be dropped."""
         task = self._tasks[spec.task]
         isolated = task.isolated
@@ -80,10 +80,10 @@ class Collection:
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
                 episode = await self._play(attempt, spec, isolated)
-                faults += attempt.chat.setbacks
+                faults += map(Mishap, attempt.chat.setbacks)
                 return episode
             except Fault as fault:
-                faults += [*attempt.chat.setbacks, str(fault)]
+                faults += [*map(Mishap, attempt.chat.setbacks), attempt.timeline.mishap(str(fault))]
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # A shared process may have died of a neighbour, so only a death alone can convict the action.
                 own_doing = isinstance(fault, EnvCrash) or (isinstance(fault, SessionLost) and isolated)

@@ -9,6 +9,7 @@ from rollmesh.config import Task
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.history import complete_truncating
 from rollmesh.rollout.render import Message
+from rollmesh.rollout.timeline import Timeline
 from rollmesh.types import Episode, Observation, Opening, Outcome, Stop, Turn
 
 
@@ -30,9 +31,10 @@ class Attempt:
         self.opening = Opening(Observation(""))
         self.turns: list[Turn] = []
         self.acting: str | None = None
+        self.timeline = Timeline()
 
     async def play(self, session: Session, item: int, max_turns: int | None = None) -> Episode:
-        opening = self.opening = await session.reset(item)
+        opening = self.opening = await self.timeline.opened(session.reset(item))
         # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored. Replies do
         # not count against it: they wait for other episodes, for new weights and for replicas that restart.
         deadline = time.monotonic() + self.task.timeouts.episode
@@ -48,24 +50,28 @@ class Attempt:
             messages = _with_recent_images(messages, self.task.images.keep)
             asked = time.monotonic()
             try:
-                if truncates:
-                    message = await complete_truncating(self.chat, messages, kept, prefix, opening.tools)
-                else:
-                    message = await self.chat.complete(messages, prefix, opening.tools)
+                with self.timeline.phase("generating"):
+                    if truncates:
+                        message = await complete_truncating(self.chat, messages, kept, prefix, opening.tools)
+                    else:
+                        message = await self.chat.complete(messages, prefix, opening.tools)
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
             deadline += time.monotonic() - asked
             message = replace(message, suffix=self.task.reply_suffix)
             reply = self.acting = message.content + message.sampled_text + message.suffix
-            outcome = await session.step(reply)
+            with self.timeline.phase("stepping"):
+                outcome = await session.step(reply)
             self.acting = None
             self.turns.append(Turn(reply, outcome))
             if outcome.done:
                 stop = Stop.DONE
                 break
             messages += [message, _shown(outcome.observation)]
-        return Episode(opening, tuple(self.chat.calls), tuple(self.turns), stop, await session.finish())
+        with self.timeline.phase("scoring"):
+            final = await session.finish()
+        return self._episode(self.turns, stop, final)
 
     @property
     def actions(self) -> tuple[str, ...] | None:
@@ -75,7 +81,10 @@ class Attempt:
     def as_failure(self, cause: str) -> Episode:
         """The episode as lost through the action that crashed it. Rewards earned before that stand."""
         crash = Outcome(Observation(""), done=True, valid=False, info={"crash": cause})
-        return Episode(self.opening, tuple(self.chat.calls), (*self.turns, Turn(self.acting or "", crash)), Stop.CRASH)
+        return self._episode([*self.turns, Turn(self.acting or "", crash)], Stop.CRASH)
+
+    def _episode(self, turns: Sequence[Turn], stop: Stop, final: Outcome | None = None) -> Episode:
+        return Episode(self.opening, tuple(self.chat.calls), tuple(turns), stop, final, tuple(self.timeline.spans))
 
 
 def opening_messages(opening: Opening) -> list[Message]:

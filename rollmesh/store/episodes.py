@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmesh.store.files import FORMAT
-from rollmesh.types import Group, Image, Outcome
+from rollmesh.types import Group, Image, Outcome, Span
 
 GroupAdvantages = Sequence[Sequence[Sequence[Any]] | None]
 """By group, episode and call. None stands for a group that is not trained on."""
@@ -28,14 +28,11 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
         for index, episode in enumerate(group.episodes):
             by_call = by_episode[index] if by_episode else [None] * len(episode.calls)
             yield {
-                "format": FORMAT,
-                "step": step,
-                "task": group.spec.task,
-                "item": group.spec.item,
-                "group": number,
+                **_heading(step, number, group),
                 "reward": episode.reward,
                 "success": episode.success,
                 "stop": episode.stop,
+                **_whereabouts(episode.machine, episode.spans),
                 "system_prompt": episode.opening.system_prompt,
                 "tools": episode.opening.tools,
                 "observation": episode.opening.observation.text,
@@ -53,12 +50,29 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
             }
 
 
+def fault_records(step: int, groups: Sequence[Group]) -> Iterator[dict[str, Any]]:
+    for number, group in enumerate(groups):
+        for fault in group.faults:
+            yield {**_heading(step, number, group), "message": fault, **_whereabouts(fault.machine, fault.spans)}
+
+
 def images_in(groups: Sequence[Group]) -> set[Image]:
     images: set[Image] = set()
     for episode in (episode for group in groups for episode in group.episodes):
         outcomes = [*(turn.outcome for turn in episode.turns), *filter(None, [episode.final])]
         images.update(episode.opening.observation.images, *(outcome.observation.images for outcome in outcomes))
     return images
+
+
+def _heading(step: int, number: int, group: Group) -> dict[str, Any]:
+    return {"format": FORMAT, "step": step, "task": group.spec.task, "item": group.spec.item, "group": number}
+
+
+def _whereabouts(machine: str | None, spans: Sequence[Span]) -> dict[str, Any]:
+    return {
+        "machine": machine,
+        "spans": [{"name": one.name, "start": round(one.start, 6), "seconds": round(one.seconds, 6)} for one in spans],
+    }
 
 
 def _names(images: Sequence[Image]) -> list[str]:

@@ -15,7 +15,7 @@ from rollmesh.errors import InputError
 from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
 from rollmesh.store.checkpoints import Checkpoint, Checkpoints
 from rollmesh.store.copies import WorkingCopy, fetch, refresh
-from rollmesh.store.episodes import GroupAdvantages, episode_records, images_in
+from rollmesh.store.episodes import GroupAdvantages, episode_records, fault_records, images_in
 from rollmesh.store.files import (
     FORMAT,
     LOCK,
@@ -102,7 +102,7 @@ class RunFolder:
         write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
         remote = self._bucket.files("episodes") if self._bucket else {}
         for path in {*(self.path / "episodes").iterdir(), *(self.path / name for name in remote)}:
-            match = re.fullmatch(r"(?:train|eval)-(\d+)\.jsonl", path.name)
+            match = re.fullmatch(r"(?:faults-)?(?:train|eval)-(\d+)\.jsonl", path.name)
             if match and not 0 < step >= int(match[1]):
                 path.unlink(missing_ok=True)
                 if self._mirror:
@@ -135,6 +135,8 @@ class RunFolder:
                 write_atomically(path, image.png)
         records = episode_records(step, groups, advantages)
         write_atomically(self.path / "episodes" / f"{side}-{step:06d}.jsonl", to_lines(records))
+        if faults := to_lines(fault_records(step, groups)):
+            write_atomically(self.path / "episodes" / f"faults-{side}-{step:06d}.jsonl", faults)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.path / "summary.json", to_json({"format": FORMAT, **summary}, indent=2))

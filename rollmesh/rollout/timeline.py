@@ -1,0 +1,49 @@
+"""Where one attempt at an episode spends its time."""
+
+import time
+from collections.abc import Awaitable, Iterator
+from contextlib import contextmanager
+
+from rollmesh.errors import Fault
+from rollmesh.types import Mishap, Opening, Span
+
+
+class Timeline:
+    """It starts when the attempt begins to wait for a place."""
+
+    def __init__(self) -> None:
+        self.spans: list[Span] = []
+        self.machine: str | None = None
+        self._began = time.time()
+
+    @contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        start = time.time()
+        try:
+            yield
+        finally:
+            self.spans.append(Span(name, start, max(time.time() - start, 0)))
+
+    async def opened(self, resetting: Awaitable[Opening]) -> Opening:
+        """One call may both wait for a place and reset, so it is the far side that tells how long the reset took."""
+        try:
+            opening = await resetting
+        except Fault as fault:
+            self._placed(fault.machine, fault.reset_seconds)
+            raise
+        self._placed(opening.machine, opening.reset_seconds)
+        return opening
+
+    def mishap(self, message: str) -> Mishap:
+        if not self.spans:
+            self._placed(None, 0)
+        mishap = Mishap(message)
+        mishap.machine, mishap.spans = self.machine, tuple(self.spans)
+        return mishap
+
+    def _placed(self, machine: str | None, reset_seconds: float) -> None:
+        waited = max(time.time() - self._began - reset_seconds, 0)
+        self.machine = machine
+        self.spans.append(Span("waiting", self._began, waited))
+        if reset_seconds:
+            self.spans.append(Span("resetting", self._began + waited, reset_seconds))
