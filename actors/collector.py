@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import ray
 
+from rollmesh import tracing
 from rollmesh.actors.common import log_to
 from rollmesh.config import Task
 from rollmesh.models import ModelInfo
@@ -26,8 +27,10 @@ class Collector:
         """Apart from the constructor, so that this process starts while the Serve app does."""
         self._collection = Collection(self._tasks, sessions, sampler, self._renderer, self._retries)
 
-    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
-        return await self._collection.collect(specs, version)
+    async def collect(self, specs: Sequence[GroupSpec], version: int) -> tuple[list[Group], list[tracing.Event]]:
+        with tracing.span("batch", version=version, groups=len(specs)):
+            groups = await self._collection.collect(specs, version)
+        return groups, tracing.drain()
 
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         return await self._collection.probe(request, replicas)

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from rollmesh import tracing
 from rollmesh.console import divert_output
 from rollmesh.envs.process import LocalProcess
 from rollmesh.errors import InputError, RunError, describe
@@ -25,7 +26,8 @@ def this_node() -> str:
 
 
 def log_to(folder: str, name: str) -> None:
-    """Log into the run folder where this node has it. Elsewhere Ray's own log files keep the output."""
+    """Trace under this name, and log into the run folder where this node has it. Else Ray's log files keep that."""
+    tracing.start(name)
     if os.path.isdir(folder):
         divert_output(Path(folder) / f"{name}.log")
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import ray
 
+from rollmesh import tracing
 from rollmesh.actors.common import Process, log_to
 from rollmesh.actors.lease import Lease
 from rollmesh.actors.machine_lock import lock_client
@@ -66,7 +67,8 @@ class Session:
         return answers
 
     async def _dispatch(self, call: tuple[Any, ...]) -> Any:
-        return await getattr(self, f"_{call[0]}")(*call[1:])
+        with tracing.span(call[0]):
+            return await getattr(self, f"_{call[0]}")(*call[1:])
 
     async def _load(self, task: str) -> None:
         """Import the environment now, so that the time is not counted against a reset."""

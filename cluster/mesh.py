@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
+from rollmesh import tracing
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.policy_lock import BASE_KEY, Claim
@@ -136,7 +137,9 @@ class Mesh:
             # A batch is bounded by the deadlines of its calls, for as long as the Collector is there to keep them.
             while not (await asyncio.wait([groups], timeout=5))[0]:
                 await reply_of("Collector", self._collector.ping.remote(), max(15, self._config.faults.patience))
-            return groups.result()
+            played, events = groups.result()
+            tracing.adopt(events)
+            return played
         finally:
             if groups.cancel():
                 ray.cancel(collecting, recursive=False)

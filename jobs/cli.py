@@ -20,6 +20,7 @@ from rollmesh.jobs.evaluate import evaluate
 from rollmesh.jobs.export import export
 from rollmesh.jobs.proxying import proxy
 from rollmesh.jobs.serving import serve
+from rollmesh.jobs.trace import trace
 from rollmesh.jobs.tuning import sweep
 
 app = typer.Typer(
@@ -66,6 +67,7 @@ app.command()(sweep)
 app.command()(serve)
 app.command()(proxy)
 app.command()(export)
+app.command()(trace)
 app.command()(doctor)
 app.command()(check)
 app.command()(desktop)

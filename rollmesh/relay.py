@@ -8,10 +8,12 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import Any
 
+from rollmesh import tracing
 from rollmesh.errors import Fault, InputError, RunError
 
 Answers = list[tuple[int, Any]]
-"""Results or exceptions, each with the position of its call."""
+"""Results or exceptions, each with the position of its call; and at position `TRACE`, the callee's trace events."""
+TRACE = -1
 
 GATHER_SECONDS = 0.001
 
@@ -53,7 +55,9 @@ class Relay:
             if batch:
                 async for answers in self._send([call for call, _ in batch]):
                     for index, result in answers:
-                        if not batch[index][1].done():
+                        if index == TRACE:
+                            tracing.adopt(result)
+                        elif not batch[index][1].done():
                             batch[index][1].set_result(result)
         except Exception as error:
             failure = error
@@ -83,4 +87,5 @@ async def answer(calls: Sequence[Any], handle: Callable[[Any], Awaitable[Any]]) 
             await asyncio.sleep(GATHER_SECONDS)
         done += [ready.get_nowait() for _ in range(ready.qsize())]
         left -= len(done)
-        yield [task.result() for task in done]
+        events = tracing.drain()
+        yield [*([(TRACE, events)] if events else []), *(task.result() for task in done)]

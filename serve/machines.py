@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollmesh import tracing
 from rollmesh.actors.machine_lock import LockClient, Party, View, lock_client
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
@@ -108,7 +109,8 @@ class Machines:
         ticket = _Ticket(lock_client(name, self._tasks[task].timeouts.silence))
         renewing = asyncio.create_task(ticket.keep_renewing())
         try:
-            await self._lease(host, name, task, ticket)
+            with tracing.span("lease", machine=name):
+                await self._lease(host, name, task, ticket)
             if await self._lend(host, name, ticket):
                 await host.wait(f"releasing machine {name}", ticket.lock.limit, ticket.lock.silence, "release")
                 released = True

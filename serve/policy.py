@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+from rollmesh import tracing
 from rollmesh.actors.common import brief, log_to
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines import create_engine
@@ -62,7 +63,8 @@ class Policy(Batched):
             raise self._runner.failure
 
     async def _sample(self, call: Any) -> Completion:
-        return await self._runner.sample(call)
+        with tracing.span("sample", prompt_tokens=len(call.prompt), version=call.min_version):
+            return await self._runner.sample(call)
 
 
 class PolicyClient:

@@ -71,7 +71,7 @@ def to_lines(values: Iterable[Any]) -> str:
     return "".join(map(to_json, values))
 
 
-def read_lines(path: Path) -> list[dict[str, Any]]:
+def read_lines(path: Path, skip_damaged: bool = False) -> list[dict[str, Any]]:
     """The objects in a JSON Lines file, if it exists, less a last line that was being written."""
     lines = path.read_bytes().split(b"\n") if path.exists() else []
     values = []
@@ -82,7 +82,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
                     raise ValueError("not an object")
                 values.append(value)
         except ValueError:
-            if number < len(lines):
+            if number < len(lines) and not skip_damaged:
                 raise InputError(f"{path}: line {number} is damaged") from None
     return values
 

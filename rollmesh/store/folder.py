@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from rollmesh import tracing
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
 from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
@@ -142,13 +143,20 @@ class RunFolder:
         write_atomically(self.path / "summary.json", to_json({"format": FORMAT, **summary}, indent=2))
 
     @contextmanager
-    def span(self, name: str, step: int) -> Iterator[None]:
-        """Record how long something took, as an event in Chrome's trace format."""
-        started = time.time_ns() // 1000
+    def span(self, name: str, step: int, metrics: Metrics | None = None) -> Iterator[None]:
+        """Record how long something took, also in `metrics`; and with it, what the other processes have reported."""
+        began, started = time.time(), time.monotonic()
         yield
-        event = {"name": name, "ph": "X", "ts": started, "dur": time.time_ns() // 1000 - started}
-        with (self.path / "traces" / "driver.jsonl").open("a") as file:
-            file.write(to_json({**event, "pid": os.getpid(), "tid": 0, "args": {"step": step}}))
+        seconds = time.monotonic() - started
+        if metrics is not None:
+            metrics[f"time/{name}"] = seconds
+        self._trace("driver", [_event(name, began, seconds, {"step": step}) | {"pid": os.getpid(), "tid": 0}])
+        self._trace("parts", [_event(*event[1:]) | {"process": event[0]} for event in tracing.drain()])
+
+    def _trace(self, name: str, events: Sequence[dict[str, Any]]) -> None:
+        if events:
+            with (self.path / "traces" / f"{name}.jsonl").open("a") as file:
+                file.write(to_lines(events))
 
     def _flush(self) -> None:
         if self._mirror:
@@ -218,6 +226,11 @@ class RunFolder:
 
 
 _SCORES = ("success_rate", "reward_mean")
+
+
+def _event(name: str, start: float, seconds: float, details: dict[str, Any]) -> dict[str, Any]:
+    """In Chrome's trace format."""
+    return {"name": name, "ph": "X", "ts": round(start * 1e6), "dur": round(seconds * 1e6), "args": details}
 
 
 def _identity(config: Config) -> dict[str, Any]:

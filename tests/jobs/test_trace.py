@@ -1,0 +1,62 @@
+import asyncio
+from collections import Counter
+
+import pytest
+
+from rollmesh import tracing
+from rollmesh.errors import EnvFault
+from rollmesh.relay import Relay, answer
+from tests.support.rig import Rig, configure, first
+from tests.support.terminal import rollmesh
+from tests.support.traces import slices_by_process
+
+
+@pytest.fixture
+async def run(tmp_path):
+    rig = Rig(configure(f"run.dir={tmp_path}/run", "run.steps=3", "rollout.n=4"))
+    await rig.trouble("step", EnvFault("down"), first(1)).trouble("step", lambda: asyncio.sleep(0.002)).train()
+    return tmp_path / "run"
+
+
+def counts(path, role):
+    found = slices_by_process(path)
+    return Counter(one["name"] for name in found if name.startswith(role) for one in found[name])
+
+
+def test_a_trace_has_every_step_episode_and_fault_even_after_a_torn_line(run, tmp_path):
+    phases = run / "traces" / "driver.jsonl"
+    phases.write_text('{"name": "upd\n' + phases.read_text() + '{"name": "coll')
+    assert rollmesh(tmp_path, "trace", str(run), "--out", str(out := tmp_path / "all.json"))[0] == 0
+    assert counts(out, "driver")["collect"] == 3
+    assert counts(out, "episodes").items() >= {"episode of walk": 12, "fault of walk": 1, "scoring": 12}.items()
+    assert rollmesh(tmp_path, "trace", str(run), "--steps", "2-3", "--out", str(out := tmp_path / "some.json"))[0] == 0
+    assert (counts(out, "driver")["collect"], counts(out, "episodes")["episode of walk"]) == (2, 8)
+
+
+def test_refusals(run, tmp_path):
+    for arguments, message in [
+        ([tmp_path], "holds no run"),
+        ([run, "--steps", "3-1"], "--steps should be"),
+        ([run, "--steps", "9", "--out", tmp_path / "none.json"], "has recorded nothing"),
+        ([run, "--out", run / "summary.json"], "already exists"),
+    ]:
+        status, _, err = rollmesh(tmp_path, "trace", *map(str, arguments))
+        assert status == 2 and message in err
+
+
+async def test_a_callee_s_events_reach_the_caller_with_its_answers(monkeypatch):
+    monkeypatch.setattr(tracing, "_process", "callee")
+    in_transit = []
+
+    async def double(number):
+        with tracing.span("double", number=number):
+            return 2 * number
+
+    async def send(calls):
+        async for answers in answer(calls, double):
+            in_transit.extend(tracing.drain())
+            yield answers
+
+    relay = Relay(send, EnvFault)
+    assert await asyncio.gather(relay.call(1), relay.call(2)) == [2, 4]
+    assert not in_transit and [event[4]["number"] for event in tracing.drain()] == [1, 2]
