@@ -73,10 +73,11 @@ class Training:
 
     async def _take_step(self, batches: Batches) -> None:
         config, step, started = self.config, self.step + 1, time.monotonic()
-        with self.folder.span("collect", step):
+        times: Metrics = {}
+        with self.folder.span("collect", step, times):
             groups = await self._collect(batches, step)
         kept = chosen(groups, config.filter)
-        samples = await self._read(algorithms.to_samples(groups, kept, self._version), step)
+        samples = await self._read(algorithms.to_samples(groups, kept, self._version), step, times)
         samples, advantages = algorithms.estimate(groups, samples, config)
         metrics = batch_metrics(groups) | self._supply_metrics(groups, kept)
         self.folder.write_episodes("train", step, groups, advantages)
@@ -84,11 +85,11 @@ class Training:
 
         self._savable = False
         if self._learner:
-            with self.folder.span("update", step):
+            with self.folder.span("update", step, times):
                 metrics |= await self._update(self._learner, samples, step)
-            with self.folder.span("publish", step):
+            with self.folder.span("publish", step, times):
                 await self._learner.publish(step)
-        metrics["time/step"] = time.monotonic() - started
+        metrics |= times | {"time/step": time.monotonic() - started}
         self.folder.record(step, metrics)
         self.step, self._savable = step, True
 
@@ -109,11 +110,11 @@ class Training:
             task.cancel()
         await asyncio.gather(*playing, return_exceptions=True)
 
-    async def _read(self, samples: list[Sample], step: int) -> list[Sample]:
+    async def _read(self, samples: list[Sample], step: int, times: Metrics) -> list[Sample]:
         """Add the critic's values and the reference's log-probs, where the run has those."""
         if not (self._learner and samples and (self.config.algorithm.name == "ppo" or self.config.kl.coef)):
             return samples
-        with self.folder.span("read", step):
+        with self.folder.span("read", step, times):
             readings = await self._learner.read(samples)
         return [replace(sample, reading=reading) for sample, reading in zip(samples, readings, strict=True)]
 

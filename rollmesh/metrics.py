@@ -5,7 +5,10 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rollmesh.types import Group, Metrics
+from rollmesh.diagnoses import out_of_memory
+from rollmesh.types import Group, Metrics, Stop
+
+_PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
 
 
 def batch_metrics(groups: Sequence[Group]) -> Metrics:
@@ -17,6 +20,14 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["train/reward_std"] = statistics.pstdev(rewards)
         metrics["train/reward_max"] = max(rewards)
         metrics["rollout/episode_length"] = statistics.fmean(len(episode.turns) for episode in episodes)
+        metrics["rollout/at_turn_limit"] = statistics.fmean(episode.stop is Stop.TURN_LIMIT for episode in episodes)
+        for name, phases in _PHASES.items():
+            seconds = sum(span.seconds for episode in episodes for span in episode.spans if span.name in phases)
+            metrics[f"time/episode_{name}"] = seconds / len(episodes)
+    if compared := [[episode.reward for episode in group.episodes] for group in groups if len(group.episodes) > 1]:
+        metrics["train/varied_groups"] = statistics.fmean(not math.isclose(min(one), max(one)) for one in compared)
+    if count := sum(out_of_memory(fault) for group in groups for fault in group.faults):
+        metrics["rollout/out_of_memory"] = count
     if turns := [turn for episode in episodes for turn in episode.turns]:
         metrics["rollout/valid_actions"] = statistics.fmean(turn.outcome.valid for turn in turns)
         metrics["rollout/cut_replies"] = statistics.fmean(call.cut for episode in episodes for call in episode.calls)

@@ -8,9 +8,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+from rollmesh import diagnoses
 from rollmesh.config import Config
 from rollmesh.console import Console
-from rollmesh.errors import Disagreement, InputError, Interrupted, Outage, describe
+from rollmesh.errors import Disagreement, InputError, Interrupted, Outage
 from rollmesh.metrics import eval_metrics, totals
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.stopping import Stopper
@@ -45,6 +46,7 @@ class Run:
     training: bool = True
     stopper: Stopper = field(default_factory=Stopper)
     _unrecorded: list[Group] = field(default_factory=list, init=False)
+    _diagnosed: set[str] = field(default_factory=set, init=False)
 
     async def collect(
         self,
@@ -96,10 +98,12 @@ class Run:
         summary = totals(self.folder.rows, self.training)
         summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
         summary["dropped"] += sum(group.dropped for group in self._unrecorded)
-        name = "outage" if isinstance(error, Outage) else "disagreement" if isinstance(error, Disagreement) else "error"
-        diagnoses = [{"name": name, "message": describe(error)}] if error else []
+        summary["time"] = diagnoses.time_shares(self.folder.rows)
+        summary["diagnoses"] = [{**one._asdict(), "remedy": one.remedy} for one in self._diagnose(error)]
         status = status or ("stopped" if self.stopper.asked else "running")
-        self.folder.write_summary({"status": status, **summary, "diagnoses": diagnoses})
+        self.folder.write_summary({"status": status, **summary})
+        if status == "finished" and summary["time"]:
+            self.console.say("time: " + ", ".join(f"{share:.0%} {name}" for name, share in summary["time"].items()))
 
     @contextmanager
     def summarised(self) -> Iterator[None]:
@@ -117,6 +121,20 @@ class Run:
                 self.console.warn("summary.json could not be updated")
             raise
         self.summarise("finished")
+
+    def _diagnose(self, error: BaseException | None) -> list[diagnoses.Diagnosis]:
+        """The console gets each as it appears. The command prints an error itself, so that gets its remedy alone."""
+        found = diagnoses.of_steps(self.folder.rows, self.config, self.schedule.steps) if self.training else []
+        for one in found:
+            if one.name not in self._diagnosed:
+                self.console.warn(f"{one.message} ({one.name}). {one.remedy}")
+        self._diagnosed = {one.name for one in found}
+        if error is None:
+            return found
+        cause = diagnoses.of_error(error)
+        if cause.name != "error":
+            self.console.warn(f"the run has failed ({cause.name}). {cause.remedy}")
+        return [cause, *found]
 
     async def _await_recovery(self, batches: Batches, task: str, version: int, cause: str) -> None:
         deadline = time.monotonic() + self.config.faults.patience

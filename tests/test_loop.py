@@ -48,7 +48,8 @@ def state(mesh):
 
 def results(mesh):
     rows = map(json.loads, (mesh.run.folder.path / "metrics.jsonl").read_text().splitlines())
-    return [pytest.approx({**row, "time/step": 0}, rel=1e-3, abs=1e-5) for row in rows]
+    untimed = ({key: value for key, value in row.items() if not key.startswith("time/")} for row in rows)
+    return [pytest.approx(row, rel=1e-3, abs=1e-5) for row in untimed]
 
 
 async def test_the_run_folder_follows_the_contract(mesh_of):
@@ -63,7 +64,8 @@ async def test_the_run_folder_follows_the_contract(mesh_of):
     train = ["reward_mean", "reward_std", "reward_max", "success_rate", "entropy", "grad_norm", "logprob_gap"]
     others = {"rollout/episode_length", "rollout/valid_actions", "rollout/faults", "time/step"}
     assert rows[1].keys() >= {f"train/{name}" for name in train} | others
-    expected = {"status": "finished", "steps": 3, "episodes": 24, "faults": 0, "success_rate": 0, "diagnoses": []}
+    expected = {"status": "finished", "steps": 3, "episodes": 24, "faults": 0, "success_rate": 0}
+    assert [one["name"] for one in summary(mesh)["diagnoses"]] == ["turn_limit"]
     assert summary(mesh).items() >= expected.items()
     assert summary(mesh)["reward_mean"] == pytest.approx(sum(row["train/reward_mean"] for row in rows[1:]) / 3)
     assert load_config([str(mesh.run.folder.path / "config.yaml")]) == mesh.config

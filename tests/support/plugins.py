@@ -26,6 +26,17 @@ class Parity(Env):
         return Outcome(Observation("Go on."), reward=zlib.crc32(reply.encode()) % 8 / 8)
 
 
+class ByItem(Parity):
+    """Pays the same for any reply to an item."""
+
+    async def reset(self, seed):
+        self.item = seed
+        return await super().reset(seed)
+
+    async def step(self, reply):
+        return Outcome(Observation(""), reward=1.0 + self.item, done=True)
+
+
 class Letters(Env):
     """Pays for a reply of letters and charges for any other, which a tiny model can learn."""
 
