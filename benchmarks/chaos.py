@@ -4,21 +4,15 @@ Run it from the checkout's root, as `python -m benchmarks.chaos`. It exits with 
 """
 
 import argparse
-import contextlib
-import io
 import statistics
 import sys
-import tempfile
 from collections import Counter
 from pathlib import Path
 
+from benchmarks.report import reported, say
 from tests.support import chaos as harness
 from tests.support.chaos import JOB_FAULTS, LOCK_FAULTS, PRIVATE_FAULTS, VISITOR_FAULTS, Chaos
 from tests.support.machine import interleavings
-
-
-def say(text: str) -> None:
-    print(text, file=sys.__stdout__, flush=True)
 
 
 def run(folder: Path, options: argparse.Namespace) -> list[str]:
@@ -55,13 +49,8 @@ def main() -> None:
     parser.add_argument("--unlocked", action="store_true", help="a control: each job names the machine differently")
     parser.add_argument("--settle", type=float, default=harness.SETTLE, help="a control, if below the late request's 2")
     options = parser.parse_args()
-    folder = Path(tempfile.mkdtemp(prefix="chaos-"))
-    say(f"run folders and logs: {folder}")
-    with contextlib.redirect_stdout(output := io.StringIO()):
-        try:
-            violations = run(folder, options)
-        finally:
-            (folder / "commands.log").write_text(output.getvalue())
+    with reported("chaos-") as folder:
+        violations = run(folder, options)
     sys.exit("\n".join(violations) or None)
 
 

@@ -40,6 +40,9 @@ def serve_commands(config: Config, model: ModelInfo, threads: int, link: Any, lo
     rank = ray.train.get_context().get_world_rank()
     log_to(logs, f"learner-{rank}")
     torch.set_num_threads(threads)
+    if config.engine.deterministic:  # else the threads of a backward pass add to one gradient in any order
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
     commands = _Commands(rank)
     command = "start", config, model
     try:

@@ -40,6 +40,7 @@ engine:
   tensor_parallel: 1         # GPUs for each replica (vLLM)
   gpu_memory_utilization: 0.8  # vLLM's share of each GPU
   cache_gib: 2               # key-value cache of the Transformers engine, and of vLLM on CPUs
+  deterministic: false       # sample one request at a time, which is slow, so that a run repeats bit for bit
   vllm: {}                   # further arguments for vLLM's EngineArgs
   replies: []                # scripted: the reply at turn 1, turn 2, ...; the last repeats
   attach: null               # the name of a Policy that `rollmesh serve` keeps up, to use in place of a run's own

@@ -73,6 +73,8 @@ def _engine(config: Config) -> Iterator[str]:
     engine = config.engine
     if engine.url and engine.attach:
         yield "engine.url and engine.attach each name the sampler; give one"
+    if engine.url and engine.deterministic:
+        yield "engine.deterministic cannot hold with engine.url: that server batches requests as it likes"
     if engine.attach and config.cluster.placement == "colocated":
         yield "cluster.placement=colocated cannot work with engine.attach: a served Policy has GPUs of its own"
 
@@ -86,6 +88,8 @@ def _sampling(config: Config) -> Iterator[str]:
         yield f"eval.rows={config.eval.rows} is for `rollmesh eval`: during training, evaluation is on held-out rows"
     if config.rollout.max_staleness and config.cluster.placement == "colocated":
         yield "rollout.max_staleness above 0 samples during the update, which cluster.placement=colocated rules out"
+    if config.rollout.max_staleness and config.engine.deterministic:
+        yield "engine.deterministic needs rollout.max_staleness=0: above that, timing decides which weights a call gets"
     for entry in config.data.train:
         if config.temperature(entry) < MIN_TEMPERATURE and not config.dry_run:
             key = "rollout.temperature" if entry.temperature is None else f"data.train: temperature of {entry.task}"

@@ -225,6 +225,7 @@ class EngineConfig(Section):
     tensor_parallel: Count
     gpu_memory_utilization: Annotated[Share, Field(gt=0)]
     cache_gib: Positive
+    deterministic: bool
     vllm: dict[str, Any]
     replies: list[str]
     attach: Name | None

@@ -22,6 +22,7 @@ def terms_of(config: Config, model: ModelInfo) -> dict[str, str]:
     return {
         "model": model.name,
         "model.dtype": model.dtype,
+        "engine.deterministic": json.dumps(config.engine.deterministic),
         "context": str(model.context),
         "LoRA": model.adapter.describe() if model.adapter else "none",
         "list of stop tokens": str(list(model.stop_ids)),
@@ -37,7 +38,8 @@ def settings_of(config: Config) -> str:
     ignored = {"chat_template_kwargs", "freeze_vision"}
     own, defaults = (one.model.model_dump(exclude=ignored) for one in (config, load_config()))
     changed = {key: value for key, value in own.items() if value != defaults[key]}
-    return shlex.join(f"model.{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in changed.items())
+    settings = [f"model.{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in changed.items()]
+    return shlex.join(settings + ["engine.deterministic=true"] * config.engine.deterministic)
 
 
 class BaseWeights:

@@ -86,6 +86,9 @@ class TransformersEngine:
         if missing:
             raise ValueError(f"the new weights lack {next(iter(missing))}")
 
+    def forget(self) -> None:
+        self._cache.forget()  # an image's features may stay, since each image is encoded alone
+
     def sleep(self) -> None:
         self._cache = PrefixCache(self._vision)
         self._forget_images(features=True)

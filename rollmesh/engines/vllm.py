@@ -51,6 +51,8 @@ class VllmEngine:
         }
         if model.image_token:
             fixed["mm_processor_kwargs"] = model.processor_kwargs
+        if config.deterministic:  # the compiler picks kernels by timing them, so each start may round differently
+            fixed |= {"enable_prefix_caching": False, "enforce_eager": True}
         self._model, self._lora_ids = model, itertools.count(1)
         self._lora: Any = None
         rounded = []
@@ -128,6 +130,10 @@ class VllmEngine:
         self._tower_stands = self._frozen
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept prefixes that were computed with the old weights")
+
+    def forget(self) -> None:
+        if self._model.image_token:  # vLLM encodes together those of a request's images that it has not cached
+            self._engine.reset_encoder_cache()
 
     def sleep(self) -> None:
         if self._sleeps:

@@ -29,6 +29,8 @@ from tests.support.models import make_model
         ("engine.url=http://127.0.0.1:1/v1", "engine.url is for evaluation"),
         ("engine.url=http://127.0.0.1:1/v1 engine.attach=a", "each name the sampler"),
         ("engine.attach=a cluster.placement=colocated", "a served Policy has GPUs of its own"),
+        ("engine.deterministic=true rollout.max_staleness=1", "timing decides which weights a call gets"),
+        ("engine.deterministic=true engine.url=http://127.0.0.1:1/v1", "batches requests as it likes"),
         ("eval.n=4", "set eval.temperature too"),
         ("eval.rows=train", "is for `rollmesh eval`"),
     ],

@@ -6,7 +6,7 @@ from rollmesh.config import load_config
 from rollmesh.errors import Disagreement
 from rollmesh.types import Request
 from rollmesh.weights import to_chunks
-from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.engines import answers_by_company, complete, largest_gap, make_engine, needs_vllm
 from tests.support.local import LocalMesh, tiny_run, withhold
 from tests.support.models import load_model
 from tests.support.remote import Child
@@ -22,10 +22,20 @@ def train_withholding_version_2(overrides):
     return mesh.run.folder.rows
 
 
-def test_a_withheld_update_stops_the_run(tiny, tmp_path):
-    with Child() as child:
-        rows = child.submit(train_withholding_version_2, [*tiny_run(tiny, tmp_path), "engine.name=vllm"]).result()
+@pytest.fixture(scope="module")
+def child():
+    """Shared, since importing vLLM takes most of a test's time."""
+    with Child() as process:
+        yield process
+
+
+def test_a_withheld_update_stops_the_run(child, tiny, tmp_path):
+    rows = child.submit(train_withholding_version_2, [*tiny_run(tiny, tmp_path), "engine.name=vllm"]).result()
     assert [row["step"] for row in rows if row.get("train/logprob_gap", 1) < 1e-4] == [1, 2]
+
+
+def test_no_bit_of_a_deterministic_completion_depends_on_other_requests(child, tiny):
+    assert len(child.submit(answers_by_company, tiny, "engine.name=vllm", "engine.deterministic=true").result()) == 1
 
 
 def gap_after_a_stock_reload(folder):

@@ -92,9 +92,18 @@ def terms(*overrides):
     return terms_of(config, inspect_model(config.model))
 
 
-@pytest.mark.parametrize("setting", ["dtype=bfloat16", "max_context=100", "stop_tokens=[]", "lora_rank=4"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "model.dtype=bfloat16",
+        "model.max_context=100",
+        "model.stop_tokens=[]",
+        "model.lora_rank=4",
+        "engine.deterministic=true",
+    ],
+)
 def test_a_setting_that_changes_the_engine_changes_the_terms_and_is_spelled_out(tiny, setting):
-    served = [f"model.path={tiny}", f"model.{setting}"]
+    served = [f"model.path={tiny}", setting]
     assert terms(served[0]) != terms(*served) == terms(*shlex.split(settings_of(load_config([], served))))
 
 

@@ -1,0 +1,129 @@
+"""Kills a run's driver again and again, and compares what the same command then makes with an unbroken run.
+
+Run it from the checkout's root, as `python -m benchmarks.kill_driver [KEY=VALUE]...`. It exits with 1 on a difference.
+`engine.deterministic=false` is a control: the tasks stay the same, and the tensors do not.
+"""
+
+import argparse
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from benchmarks.report import reported, say
+from rollmesh.store.files import read_lines
+from tests.support.commands import Cluster, Command, summary_of
+from tests.support.models import make_model
+from tests.support.repeats import content, differences
+
+AIMS = "saving", "training", "saving", "training", "starting"
+SETTINGS = [
+    "tasks.parity={env: tests.support.repeats:Dawdling, max_turns: 2}",
+    "rollout={n: 4, groups: 2, max_tokens: 4}",
+    "engine={name: transformers, deterministic: true, cache_gib: 0.05}",
+    "optim={lr: 1.0e-3, warmup_steps: 4, decay: cosine}",
+    "algorithm.minibatches=2",
+    "eval={every: 3, episodes: 4}",
+    "run.save_every=2",
+]
+
+
+class Killer:
+    """Picks its moments by how long each phase took in the `unbroken` run."""
+
+    def __init__(self, folder: Path, unbroken: Path, start_seconds: float, seed: int) -> None:
+        self._folder, self._start_seconds, self._random = folder, start_seconds, random.Random(seed)
+        events = read_lines(unbroken / "traces" / "driver.jsonl")
+        self._save_seconds = min(event["dur"] for event in events if event["name"] == "save") / 1e6
+        self._step_seconds = min(row["time/step"] for row in read_lines(unbroken / "metrics.jsonl")[1:])
+
+    def aims(self, count: int) -> list[str]:
+        return self._random.sample([AIMS[index % len(AIMS)] for index in range(count)], count)
+
+    def kill(self, command: Command, aim: str) -> str:
+        """Returns the phase that it really hit."""
+        share = self._random.random()
+        if aim != "starting":
+            command.wait_to_say("Learner ready")
+            _spin(command, lambda: "\nstep " in command.output)
+        if aim == "saving":
+            _spin(command, self._saving)
+        seconds = {"starting": self._start_seconds, "training": 3 * self._step_seconds, "saving": self._save_seconds}
+        time.sleep(share * seconds[aim])
+        command.process.kill()
+        assert command.status() == -signal.SIGKILL, f"the run ended by itself:\n{command.output}"
+        return "starting" if "\nstep " not in command.output else "saving" if self._saving() else "training"
+
+    def _saving(self) -> bool:
+        return any(self._folder.glob("checkpoints/.saving-*"))
+
+
+def _spin(command: Command, condition: Callable[[], bool]) -> None:
+    """A tiny model's save is over before `wait_until` would look again."""
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert command.process.poll() is None and time.monotonic() < deadline, f"the run stands:\n{command.output}"
+        time.sleep(0.001)
+
+
+def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Iterator[str]:
+    unbroken, broken, steps = root / "unbroken", root / "broken", 4 * options.kills
+    settings = [*SETTINGS, f"model.path={make_model(root / 'model')}", f"run.steps={steps}", *options.settings]
+    began = time.monotonic()
+    with cluster.train(*settings, f"run.dir={unbroken}", f"run.keep={steps}") as command:
+        command.wait_to_say("Learner ready")
+        start_seconds = time.monotonic() - began
+        assert command.status() == 0, command.output
+    expected, killer, hits = content(unbroken), Killer(broken, unbroken, start_seconds, options.seed), Counter()
+
+    for number, aim in enumerate(killer.aims(options.kills), 1):
+        with cluster.train(*settings, f"run.dir={broken}") as command:
+            hit = killer.kill(command, aim)
+        hits[hit] += 1
+        found = content(broken)
+        saved = max((name for kind, name in found if kind == "tensors"), default="none")
+        say(f"kill {number:2}: while {hit:8}  steps recorded {max(_steps(broken), default=0):2}  checkpoint {saved}")
+        yield from (f"after kill {number}, {one}" for one in differences(found, expected)[:1])
+
+    with cluster.train(*settings, f"run.dir={broken}") as command:
+        assert command.status() == 0, command.output
+    cluster.wait_until_clean()
+    found, last = content(broken), ("tensors", f"step-{steps:06d}")
+    same = Counter(kind for kind, name in found if found[kind, name] == expected.get((kind, name)))
+    batches = sum(kind == "tasks" for kind, _ in expected)
+    equal = sum(digest == found[last][name] for name, digest in expected[last].items())
+    say(f"\n{hits.total()} kills: {', '.join(f'{count} while {hit}' for hit, count in sorted(hits.items()))}")
+    say(f"of {batches} batches, {same['tasks']} have the unbroken run's tasks and {same['samples']} its samples")
+    say(
+        f"after {steps} steps, {equal} of {len(expected[last])} tensors are equal bit for bit, the optimizer's included"
+    )
+    yield from differences(found, expected)[:5]
+    if same["tasks"] != batches or _steps(broken) != list(range(steps + 1)):
+        yield "a step is missing or recorded twice"
+    if summary_of(broken)["episodes"] != summary_of(unbroken)["episodes"]:
+        yield "summary.json counts other episodes"
+    if not hits["saving"]:
+        yield "no kill hit a save"
+    yield from (f"{path} was left" for path in [*broken.glob("checkpoints/.*"), *broken.rglob("*.partial")])
+
+
+def _steps(folder: Path) -> list[int]:
+    return [row["step"] for row in read_lines(folder / "metrics.jsonl")]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for both runs")
+    parser.add_argument("--kills", type=int, default=20)
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    with reported("kill-driver-") as folder, Cluster().started() as cluster:
+        found = list(violations(folder, cluster, options))
+    sys.exit("\n".join(found) or None)
+
+
+if __name__ == "__main__":
+    main()
