@@ -11,7 +11,7 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from rollmesh import tracing
-from rollmesh.console import divert_output
+from rollmesh.console import divert_output, guard_output
 from rollmesh.envs.process import LocalProcess
 from rollmesh.errors import InputError, RunError, describe
 
@@ -28,6 +28,7 @@ def this_node() -> str:
 def log_to(folder: str, name: str) -> None:
     """Trace under this name, and log into the run folder where this node has it. Else Ray's log files keep that."""
     tracing.start(name)
+    guard_output()
     if os.path.isdir(folder):
         divert_output(Path(folder) / f"{name}.log")
 

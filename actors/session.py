@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from rollmesh import tracing
+from rollmesh import redaction, tracing
 from rollmesh.actors.common import Process, log_to
 from rollmesh.actors.lease import Lease
 from rollmesh.actors.machine_lock import lock_client
@@ -28,15 +28,17 @@ class Home:
     folder: str
     import_path: tuple[str, ...]
     variables: Mapping[str, str] = field(repr=False)
+    secrets: list[str] = field(repr=False)
 
     @classmethod
     def current(cls) -> "Home":
         variables = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "CUDA_"))}
-        return cls(os.getcwd(), tuple(map(os.path.abspath, sys.path)), variables)
+        return cls(os.getcwd(), tuple(map(os.path.abspath, sys.path)), variables, redaction.known())
 
     def enter(self) -> None:
         os.chdir(self.folder)
         os.environ.update(self.variables)
+        redaction.remember(self.secrets)
         # Ahead of what Ray set, which on a shared cluster is the path of whichever job started Serve.
         sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
 

@@ -1,6 +1,7 @@
 """A sweep's folder. With the trials' own run folders inside it, it holds all that resuming needs."""
 
 import re
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Any
 
 from rollmesh.cluster.sweep_results import Status, Trial, rows_in
 from rollmesh.cluster.sweep_space import Candidate, Point
-from rollmesh.config import Config, dump_config, load_config
+from rollmesh.config import Config, dump_config, load_config, secrets
 from rollmesh.errors import InputError
 from rollmesh.store.files import FORMAT, LOCK, held, read_versioned, to_json, write_atomically
 from rollmesh.store.folder import RunFolder
+from rollmesh.store.names import SWEEP_MARKER as MARKER
 from rollmesh.store.paths import durable, run_dir, unused, with_absolute_paths
 
-MARKER = "sweep.json"
 _LENGTH = {"run.steps", "run.epochs"}
 # Length, resources and addresses. After any other change, earlier trials would not compare with later ones.
 _MAY_CHANGE = re.compile(
@@ -37,6 +38,7 @@ class SweepFolder:
         self.path = path
         self.logs = path / "logs"
         self._records: dict[str, dict[str, Any]] = {}
+        self._id = uuid.uuid4().hex[:6]
 
     def trials(self, candidates: Sequence[Candidate], warn: Callable[[str], None] = lambda _: None) -> list[Trial]:
         """A trial for each candidate, as far as earlier commands took it. This writes nothing."""
@@ -73,7 +75,9 @@ class SweepFolder:
     def record(self, trials: Sequence[Trial]) -> None:
         """Trials of earlier commands keep their records, and so their names."""
         self._records |= {trial.name: {"point": trial.point, "status": trial.status} for trial in trials}
-        write_atomically(self.path / MARKER, to_json({"format": FORMAT, "trials": self._records}, indent=2))
+        write_atomically(
+            self.path / MARKER, to_json({"format": FORMAT, "id": self._id, "trials": self._records}, indent=2)
+        )
 
     def write_config(self, trial: Trial) -> Path:
         write_atomically(path := self._config_path(trial), dump_config(trial.config))
@@ -101,7 +105,7 @@ class SweepFolder:
         if not path.exists() or path.read_bytes() == dump_config(trial.config).encode():
             return set()
         earlier = load_config([str(path)])
-        old, new = dict(_leaves(earlier.model_dump())), dict(_leaves(trial.config.model_dump()))
+        old, new = (dict(_leaves(secrets.concealed(one.model_dump())[0])) for one in (earlier, trial.config))
         changed = {key for key in old | new if old.get(key) != new.get(key)} - {"run.dir"}
         for key in sorted(changed):
             if not _MAY_CHANGE.fullmatch(key) or (key == "engine.name" and earlier.dry_run != trial.config.dry_run):
@@ -123,7 +127,8 @@ class SweepFolder:
                 f"run.dir: {self.path} is not empty (it holds {min(names)}), and is no sweep; choose another"
             )
         try:
-            records = read_versioned(self.path / MARKER)["trials"] if names else {}
+            stored = read_versioned(self.path / MARKER) if names else {"trials": {}}
+            records, self._id = stored["trials"], stored.get("id", self._id)
             return {
                 name: {"point": dict(one["point"]), "status": Status(one["status"])} for name, one in records.items()
             }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from rollmesh.cluster.reaper import start_reaper
 from rollmesh.cluster.sweep_results import Trial
+from rollmesh.config.load import secret_variables
 from rollmesh.envs.process import LocalProcess
 from rollmesh.store.files import read_versioned
 
@@ -26,7 +27,7 @@ class TrialProcess:
             self._offset = output.tell()
             self._child = subprocess.Popen(
                 [*_TRAIN, "--config", str(config)],
-                env={**os.environ, "RAY_ADDRESS": address, "PYTHONPATH": path},
+                env={**os.environ, **secret_variables(trial.config), "RAY_ADDRESS": address, "PYTHONPATH": path},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

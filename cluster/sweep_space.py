@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from rollmesh.config import Config, dump_config, load_config
+from rollmesh.config import Config, dump_config, load_config, secrets
 from rollmesh.config.explain import nearest
+from rollmesh.config.load import check_secrets, secret_variables
+from rollmesh.config.sources import parse_override
 from rollmesh.errors import InputError
 
 DEFAULT_GRID = ("optim.lr=1e-6,2e-5", "rollout.n=4,8")
@@ -60,10 +62,19 @@ def resolve_points(points: Sequence[Point], files: Sequence[str], overrides: Seq
     """A point is merged last. Of points that come to the same config, the first is kept."""
     found: dict[str, Candidate] = {}
     for point in points:
+        _refuse_secrets(point)
         with naming(point):
-            config = load_config(files, [*overrides, *as_overrides(point)])
-        found.setdefault(dump_config(config), Candidate(point, config))
+            check_secrets(config := load_config(files, [*overrides, *as_overrides(point)]))
+        found.setdefault(repr((dump_config(config), secret_variables(config))), Candidate(point, config))
     return list(found.values())
+
+
+def _refuse_secrets(point: Point) -> None:
+    """A trial is known by its values, which the folder and the table therefore hold as they were typed."""
+    for key, text in zip(point, as_overrides(point), strict=True):
+        layer = parse_override(text)
+        if secrets.concealed(layer)[0] != layer:
+            raise InputError(f"a swept value of {key} holds a secret; put it in a variable, and write ${{secret:NAME}}")
 
 
 def as_overrides(point: Point) -> list[str]:

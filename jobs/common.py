@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated, TextIO
 
 import typer
 
+from rollmesh.redaction import guard
+
 if TYPE_CHECKING:
     from rollmesh.config import Config
     from rollmesh.config.load import Resolved
@@ -31,6 +33,8 @@ class Terminal:
     def take(cls) -> None:
         cls.out, cls.err = (open(os.dup(fd), "w", buffering=1, errors="backslashreplace") for fd in (1, 2))  # noqa: SIM115
         os.dup2(2, 1)
+        for stream in (cls.err, sys.stdout, sys.stderr):
+            guard(stream)
 
     @classmethod
     def divert(cls, logs: Path) -> None:
@@ -41,10 +45,16 @@ class Terminal:
 
 
 def resolve(
-    files: list[str] | None, overrides: list[str] | None, show: bool, training: bool = False, stored: bool = False
+    files: list[str] | None,
+    overrides: list[str] | None,
+    show: bool,
+    training: bool = False,
+    stored: bool = False,
+    plays: bool = True,
 ) -> "Config":
     """With `stored`, the config of a training run in run.dir goes beneath the given ones."""
     from rollmesh.config import dump_config, resolve_config
+    from rollmesh.config.load import check_secrets
     from rollmesh.store.paths import stored_config
 
     files, overrides = files or [], overrides or []
@@ -55,6 +65,7 @@ def resolve(
     if show:
         Terminal.out.buffer.write(dump_config(config).encode())  # as --config reads it, whatever the locale
         raise typer.Exit
+    check_secrets(config, plays)
     return config
 
 

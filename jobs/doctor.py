@@ -61,9 +61,10 @@ class Report:
 
     def show(self, finding: Finding) -> None:
         from rollmesh.console import printable
+        from rollmesh.redaction import redact
 
         self._counts[finding.verdict] += 1
-        print(printable(str(finding)), file=Terminal.out, flush=True)
+        print(printable(redact(str(finding))), file=Terminal.out, flush=True)
 
     def conclude(self) -> None:
         skipped = f", {self._counts[Verdict.SKIPPED]} skipped" if self._counts[Verdict.SKIPPED] else ""

@@ -31,7 +31,9 @@ def evaluate(
     launch.evaluate(resolved, console_for(resolved), Terminal.divert, checkpoint)
 
 
-def resolve_for(which: str, files: list[str], overrides: list[str], show: bool, stored: bool = True) -> "Config":
+def resolve_for(
+    which: str, files: list[str], overrides: list[str], show: bool, stored: bool = True, plays: bool = True
+) -> "Config":
     """The given config, on top of what is known about the weights that `which` picks."""
     from rollmesh.cluster.choice import as_path, run_of
     from rollmesh.store.bucket import shown
@@ -40,9 +42,10 @@ def resolve_for(which: str, files: list[str], overrides: list[str], show: bool, 
     if not files:  # the Policy that a run was trained on is an address of that day, and no part of the run
         overrides = ["engine.attach=null", *overrides]
     if not (path := as_path(which)):
-        return resolve(files, overrides, show, stored=stored)
+        return resolve(files, overrides, show, stored=stored, plays=plays)
     found = find_checkpoint(path, lambda _: None)  # first, since this also brings a run's small files from S3
     if run := run_of(path):
-        return resolve([str(run / "config.yaml"), *files], [f"run.dir={shown(run)}", *overrides], show)
+        return resolve([str(run / "config.yaml"), *files], [f"run.dir={shown(run)}", *overrides], show, plays=plays)
     model = [f"model.path={found.model}"] if found.model else []  # copied out of its run, it still knows its model
-    return resolve(files, [*model, *(found.adapter.describe().split() if found.adapter else []), *overrides], show)
+    adapter = found.adapter.describe().split() if found.adapter else []
+    return resolve(files, [*model, *adapter, *overrides], show, plays=plays)

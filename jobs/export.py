@@ -46,7 +46,7 @@ def export(
         raise InputError("--public and --replace go with --push")
     if (episodes or unique) and not chat:
         raise InputError("--episodes and --unique go with --chat")
-    resolved = resolve(config, overrides, print_config, stored=True)
+    resolved = resolve(config, overrides, print_config, stored=True, plays=False)
     from rollmesh.store.bucket import shown
     from rollmesh.store.folder import find_checkpoint
     from rollmesh.store.outputs import check_new, deliver, scratch

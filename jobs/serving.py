@@ -22,7 +22,7 @@ def serve(
     # Unlike `eval`, this takes nothing from the default folder's run unless it is asked for a checkpoint.
     of_a_run = checkpoint not in ("last", "base") or any(text.startswith("run.dir=") for text in overrides)
     of_a_run = of_a_run or bool(load_config(files, overrides, training=False).run.dir)
-    resolved = resolve_for(checkpoint, files, overrides, print_config, stored=of_a_run)
+    resolved = resolve_for(checkpoint, files, overrides, print_config, stored=of_a_run, plays=False)
     from rollmesh.cluster import serving
 
     name = (resolved.engine.attach or "policy") if name is None else name

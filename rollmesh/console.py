@@ -12,6 +12,7 @@ from typing import TextIO
 import rich.console
 from rich import progress
 
+from rollmesh.redaction import guard, redact
 from rollmesh.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -43,12 +44,12 @@ class Console:
         self._bar: progress.Progress | None = None
 
     def say(self, text: str) -> None:
-        log.info("%s", printable(text))
-        self._out.print(printable(text))
+        log.info("%s", text := printable(redact(text)))
+        self._out.print(text)
 
     def warn(self, text: str) -> None:
-        log.warning("%s", printable(text))
-        self._out.print(f"warning: {printable(text)}", style="yellow")
+        log.warning("%s", text := printable(redact(text)))
+        self._out.print(f"warning: {text}", style="yellow")
 
     @contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:
@@ -86,6 +87,12 @@ class Console:
             self.say("  ".join([head, *cells]))
 
 
+def guard_output() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        if stream:
+            guard(stream)
+
+
 def divert_output(path: Path) -> None:
     """Send all that this process and its libraries print or log to a file."""
     fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
@@ -93,6 +100,7 @@ def divert_output(path: Path) -> None:
         stream.flush()
         os.dup2(fd, number)
     os.close(fd)
+    guard_output()
     own = logging.getLogger("rollmesh")
     if not own.handlers:
         own.addHandler(handler := logging.StreamHandler())

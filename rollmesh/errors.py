@@ -1,5 +1,7 @@
 """The ways in which things go wrong. Each class is handled differently, and all survive pickling."""
 
+from rollmesh.redaction import redact
+
 
 class InputError(Exception):
     """The user asked for something that cannot work. Commands print the message and exit with status 2."""
@@ -46,8 +48,8 @@ class SessionLost(Fault):
 
 
 def describe(error: BaseException) -> str:
-    """An exception as one short phrase."""
-    text = str(error).strip()
+    """An exception as one short phrase, without secrets."""
+    text = redact(str(error).strip())
     if text and isinstance(error, InputError | RunError | Fault):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

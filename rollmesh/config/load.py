@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from rollmesh import configs
-from rollmesh.config import hydra, verl
+from rollmesh.config import hydra, secrets, verl
 from rollmesh.config.agents import with_room_to_think
 from rollmesh.config.combinations import check_combinations, idle_keys
 from rollmesh.config.explain import explain, nearest
@@ -63,7 +63,9 @@ def resolve_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, 
         return _merge([defaults, *layers])
 
     def build(layers: list[dict[str, Any]]) -> Config:
-        return _validate(verl.own_part(merge(layers), given), layers, own_tasks or list(defaults["tasks"]))
+        return _validate(
+            secrets.filled(verl.own_part(merge(layers), given)), layers, own_tasks or list(defaults["tasks"])
+        )
 
     translation = verl.translate(given, merge, build, training)
     try:
@@ -97,7 +99,23 @@ def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str
 
 
 def dump_config(config: Config) -> str:
-    """YAML that `load_config` reads back to an equal config."""
+    """YAML without secrets. With their variables set, `load_config` reads it back to an equal config."""
+    return yaml.dump(secrets.concealed(_written(config))[0], Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def secret_variables(config: Config) -> dict[str, str]:
+    """What a process needs beside this one's variables, to load the dumped config."""
+    return secrets.concealed(_written(config))[1]
+
+
+def check_secrets(config: Config, plays: bool = True) -> None:
+    """A command that `plays` no episode does without the tasks' secrets."""
+    if missing := secrets.unfilled(config.model_dump(exclude=None if plays else {"tasks"})):
+        needs = "".join(f"\n  set {name}, or give {key}" for name, key in missing.items())
+        raise InputError(f"the config refers to secrets, which are never stored:{needs}")
+
+
+def _written(config: Config) -> dict[str, Any]:
     raw = config.model_dump()
     for name, task in config.tasks.items():
         if "max_turns" not in task.model_fields_set:  # written out, it would override the environment's own limit
@@ -105,7 +123,7 @@ def dump_config(config: Config) -> str:
     for side, entries in raw["data"].items():
         entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
         raw["data"][side] = [entry["task"] if len(entry) == 1 else entry for entry in entries]
-    return yaml.dump(raw, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    return raw
 
 
 class _Dumper(yaml.SafeDumper):
@@ -186,7 +204,7 @@ def _merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _hide(value: Any, path: tuple[Any, ...], verbatim: bool = False) -> Any:
-    verbatim = verbatim or path in _VERBATIM
+    verbatim = verbatim or path in _VERBATIM or (isinstance(value, str) and bool(secrets.REFERENCE.search(value)))
     if isinstance(value, dict):
         # A section left empty, as when all of its keys are commented out, changes nothing.
         items = [(key, item) for key, item in value.items() if path or item is not None]

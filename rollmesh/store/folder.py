@@ -5,12 +5,12 @@ import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from rollmesh import tracing
+from rollmesh import redaction, tracing
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
 from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
@@ -135,8 +135,8 @@ class RunFolder:
                 path.parent.mkdir(exist_ok=True)
                 write_atomically(path, image.png)
         records = episode_records(step, groups, advantages)
-        write_atomically(self.path / "episodes" / f"{side}-{step:06d}.jsonl", to_lines(records))
-        if faults := to_lines(fault_records(step, groups)):
+        write_atomically(self.path / "episodes" / f"{side}-{step:06d}.jsonl", _without_secrets(records))
+        if faults := _without_secrets(fault_records(step, groups)):
             write_atomically(self.path / "episodes" / f"faults-{side}-{step:06d}.jsonl", faults)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
@@ -156,7 +156,7 @@ class RunFolder:
     def _trace(self, name: str, events: Sequence[dict[str, Any]]) -> None:
         if events:
             with (self.path / "traces" / f"{name}.jsonl").open("a") as file:
-                file.write(to_lines(events))
+                file.write(_without_secrets(events))
 
     def _flush(self) -> None:
         if self._mirror:
@@ -226,6 +226,11 @@ class RunFolder:
 
 
 _SCORES = ("success_rate", "reward_mean")
+
+
+def _without_secrets(records: Iterable[dict[str, Any]]) -> str:
+    secrets = redaction.known()
+    return to_lines(redaction.without(secrets, record) for record in records)
 
 
 def _event(name: str, start: float, seconds: float, details: dict[str, Any]) -> dict[str, Any]:
