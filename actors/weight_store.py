@@ -5,7 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ray
+from ray.exceptions import RayError
 
+from rollmesh.actors.common import brief
+from rollmesh.errors import RunError
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import BASE_VERSION
 from rollmesh.weights import Chunk
@@ -42,10 +45,13 @@ class StoredWeights:
         self.store = store
 
     def publish(self, version: int, chunks: Iterable[Chunk]) -> None:
-        _get(self.store.begin.remote())
-        for chunk in chunks:
-            _get(self.store.add.remote(chunk))
-        _get(self.store.commit.remote(version))
+        try:
+            _get(self.store.begin.remote())
+            for chunk in chunks:
+                _get(self.store.add.remote(chunk))
+            _get(self.store.commit.remote(version))
+        except RayError as error:
+            raise RunError(f"the WeightStore failed: {brief(error)}") from error
 
     def publish_checkpoint(self, checkpoint: Checkpoint) -> str:
         """Returns a key for its weights, by content: a resumed run may save others under the same path."""

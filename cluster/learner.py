@@ -83,6 +83,14 @@ class TrainLearner:
     async def offload(self, away: bool) -> None:
         await self._ask("offload", away)
 
+    def check(self) -> None:
+        """Raises if the workers are gone."""
+        if self._fitting.done():
+            error = self._fitting.exception()
+            cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+            cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
+            raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
+
     async def stop(self, wait: float) -> None:
         """Workers that are still busy or unscheduled after `wait` seconds end with the driver."""
         ray.kill(self._link)
@@ -94,10 +102,7 @@ class TrainLearner:
         try:
             await asyncio.wait([asking, self._fitting], return_when=asyncio.FIRST_COMPLETED)
             if not asking.done():
-                error = self._fitting.exception()
-                cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
-                cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
-                raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
+                self.check()
             replies = asking.result()
         finally:
             asking.cancel()

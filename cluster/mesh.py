@@ -133,16 +133,25 @@ class Mesh:
     async def _collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         collecting = self._collector.collect.remote(specs, version)
         groups = asyncio.create_task(reply_of("Collector", collecting))
+        limit = max(15, self._config.faults.patience)
         try:
             # A batch is bounded by the deadlines of its calls, for as long as the Collector is there to keep them.
             while not (await asyncio.wait([groups], timeout=5))[0]:
-                await reply_of("Collector", self._collector.ping.remote(), max(15, self._config.faults.patience))
+                await reply_of("Collector", self._collector.ping.remote(), limit)
+                await self._check_learning(limit)
+            await self._check_learning(limit)
             played, events = groups.result()
             tracing.adopt(events)
             return played
         finally:
             if groups.cancel():
                 ray.cancel(collecting, recursive=False)
+
+    async def _check_learning(self, limit: float) -> None:
+        """Stop now if no update could be made or published: a batch may take hours, and the Learner can still save."""
+        await reply_of("WeightStore", self.weights.store.__ray_ready__.remote(), limit)
+        if self._trainer:
+            self._trainer.check()
 
     async def _with_policy(self, work: Awaitable[T]) -> T:
         return await (self._served.unless_gone(work) if self._served else work)
