@@ -89,7 +89,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         status = _report(str(error), 2)
     except (RunError, Fault, OSError) as error:
         if Terminal.logs:
-            traceback.print_exc()
+            with suppress(OSError):  # the log may be on the disk that has filled up
+                traceback.print_exc()
         status = _report(describe(error), 1)
     except Exception:
         status = _report(f"internal error\n{traceback.format_exc()}", 1)

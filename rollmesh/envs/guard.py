@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import errno
 import logging
 import socket
 import time
@@ -21,6 +22,8 @@ from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe
 from rollmesh.types import Observation, Opening, Outcome
 
 log = logging.getLogger(__name__)
+
+_HOST_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 
 
 def time_limit(task: Task, machine: Machine | None, operation: str) -> float:
@@ -132,9 +135,11 @@ class GuardedEnv:
 
 
 def _infrastructure(error: BaseException | None, depth: int = 10) -> bool:
-    """A failed connection is no doing of the agent's. HTTP clients wrap it in errors of their own."""
+    """A failed connection or a full disk is no doing of the agent's. Libraries wrap those in errors of their own."""
     if error is None or not depth:
         return False
+    if isinstance(error, OSError) and error.errno in _HOST_TROUBLE:
+        return True
     names = {kind.__name__ for kind in type(error).__mro__}  # httpx's and requests', without importing either
     if isinstance(error, EnvFault | TimeoutError | socket.gaierror) or names & {"ConnectionError", "TransportError"}:
         return True
