@@ -1,0 +1,128 @@
+"""The faults of `benchmarks.survive`. Each lands while a server is at work on a request, and is seen to have hit."""
+
+import errno
+import random
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+
+import psutil
+
+from benchmarks.testbed import Testbed
+from tests.support.commands import Command
+from tests.support.machine import Work
+from tests.support.processes import running, titled, wait_for
+
+SETTLE = 1.0
+LIGHT = ["kill Session", "kill EnvProxy", "hang environment", "block environment"]
+SLOW = ["kill Policy", "break engine"]
+FATAL = {
+    "kill Collector": "Collector",
+    "kill WeightStore": "WeightStore",
+    "kill Train worker": "Learner",
+    "kill node": "Learner",
+    "fill disk": "No space left",
+}
+"""These end the command, whose message must then hold the given words."""
+
+_TITLES = {
+    "EnvProxy": ":EnvProxy",
+    "Policy": ":Policy",
+    "Collector": "ray::Collector",
+    "WeightStore": "ray::WeightStore",
+    "Train worker": "ray::RayTrainWorker",
+}
+
+
+class Harms:
+    """`struck` are the attempts that a fault has cut off, of which none may be scored."""
+
+    def __init__(self, bed: Testbed, chance: random.Random) -> None:
+        self.struck: set[str] = set()
+        self._bed, self._chance = bed, chance
+
+    def strike(self, fault: str, command: Command, owner: str) -> float:
+        """Returns when it hit, by the monotonic clock."""
+        server = self._chance.choice([one for own in self._bed.servers.values() for one in own])
+        operation = self._chance.choice(["reset", "step", "score"])
+        pick, late = self._chance.random(), self._chance.random()
+        hit: Future[tuple[float, Sequence[psutil.Process]]] = Future()
+
+        def spring(work: Work) -> str | None:
+            try:
+                doomed = self._harm(fault, work, pick)
+                hit.set_result((time.monotonic(), doomed))
+            except Exception as error:
+                hit.set_exception(error)
+            if fault in (*LIGHT, "kill Collector"):
+                self.struck.add(work.episode)
+            time.sleep(0.8 * SETTLE * late)  # a machine goes on with a request whose sender has died
+            return fault.partition(" ")[0] if fault.endswith("environment") else None
+
+        server.trap(operation, owner, spring)
+        command.wait_until(hit.done)
+        when, doomed = hit.result()
+        wait_for(lambda: not running(doomed), 60)
+        if fault == "kill node":
+            self._bed.add_node()
+        return when
+
+    def repair(self) -> None:
+        (self._bed.disk / "ballast").unlink(missing_ok=True)
+
+    def _harm(self, fault: str, work: Work, pick: float) -> Sequence[psutil.Process]:
+        """Returns the processes that must now end: those that it killed, or those that rollmesh has to replace."""
+        harm, _, part = fault.partition(" ")
+        if fault == "hang environment":
+            return []
+        if fault == "fill disk":
+            return self._fill()
+        if fault == "break engine":
+            return [psutil.Process(_break_engine(pick))]
+        if part in ("Session", "environment"):
+            victims = [psutil.Process(work.pid)]
+        elif part == "node":
+            victims = running(self._bed.node.family())
+            assert titled(victims, _TITLES["Policy"]) and titled(victims, _TITLES["Train worker"])
+        else:
+            found = titled(self._bed.processes(), _TITLES[part])
+            victims = [found[int(pick * len(found))]]
+        assert running(victims)
+        for victim in victims if harm == "kill" else ():
+            with suppress(psutil.NoSuchProcess):  # a node's processes may be quick to follow its raylet
+                victim.kill()
+        return victims
+
+    def _fill(self) -> Sequence[psutil.Process]:
+        try:
+            with (self._bed.disk / "ballast").open("wb", buffering=0) as ballast:
+                while True:
+                    ballast.write(bytes(2**20))
+        except OSError as error:
+            assert error.errno == errno.ENOSPC
+        return []
+
+
+def _break_engine(pick: float) -> int:
+    """The engine has no process of its own to kill, so its next step fails inside the replica. Returns that pid."""
+    import ray
+
+    def sabotage(_replica: object) -> int:
+        import gc
+        import os
+
+        from rollmesh.engines.runner import EngineRunner
+
+        def step() -> None:
+            raise RuntimeError("the device was lost")
+
+        (runner,) = (one for one in gc.get_objects() if type(one) is EngineRunner)
+        runner._engine.step = step
+        return os.getpid()
+
+    replicas = sorted(
+        (one for one in ray.util.list_named_actors(all_namespaces=True) if "#Policy" in one["name"]),
+        key=lambda one: one["name"],
+    )
+    return ray.get(ray.get_actor(**replicas[int(pick * len(replicas))]).__ray_call__.remote(sabotage), timeout=30)
