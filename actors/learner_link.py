@@ -2,9 +2,19 @@
 
 import asyncio
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
 import ray
+
+
+@dataclass(frozen=True)
+class Started:
+    """Here, since the link unpickles it, and would import torch with the workers' module."""
+
+    description: str
+    node: str
+    gpu: str
 
 
 @ray.remote(max_concurrency=10_000)

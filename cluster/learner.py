@@ -12,9 +12,9 @@ from ray.train.backend import Backend
 from ray.train.torch import TorchConfig, TorchTrainer
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
-from rollmesh.actors.learner_link import LearnerLink
+from rollmesh.actors.learner_link import LearnerLink, Started
 from rollmesh.actors.weight_store import StoredWeights
-from rollmesh.cluster.learner_worker import Started, serve_commands
+from rollmesh.cluster.learner_worker import serve_commands
 from rollmesh.cluster.plan import CPU_RESERVATION, Plan
 from rollmesh.config import Config
 from rollmesh.errors import RunError

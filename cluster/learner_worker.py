@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -18,6 +17,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
 from rollmesh.actors.common import log_to, this_node
+from rollmesh.actors.learner_link import Started
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError, describe
@@ -26,13 +26,6 @@ from rollmesh.models import ModelInfo
 from rollmesh.weights import Chunk
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Started:
-    description: str
-    node: str
-    gpu: str
 
 
 def serve_commands(config: Config, model: ModelInfo, threads: int, link: Any, logs: str) -> None:
