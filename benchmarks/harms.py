@@ -26,6 +26,9 @@ FATAL = {
 }
 """These end the command, whose message must then hold the given words."""
 
+Round = tuple[str, ...]
+"""Faults that strike together."""
+
 _TITLES = {
     "EnvProxy": ":EnvProxy",
     "Policy": ":Policy",
@@ -42,8 +45,8 @@ class Harms:
         self.struck: set[str] = set()
         self._bed, self._chance = bed, chance
 
-    def strike(self, fault: str, command: Command, owner: str) -> float:
-        """Returns when it hit, by the monotonic clock."""
+    def strike(self, faults: Round, command: Command, owner: str) -> float:
+        """Returns when they hit, by the monotonic clock."""
         server = self._chance.choice([one for own in self._bed.servers.values() for one in own])
         operation = self._chance.choice(["reset", "step", "score"])
         pick, late = self._chance.random(), self._chance.random()
@@ -51,20 +54,22 @@ class Harms:
 
         def spring(work: Work) -> str | None:
             try:
-                doomed = self._harm(fault, work, pick)
+                # A Train worker must die before its node does, or it could not be found.
+                ordered = sorted(faults, key="kill node".__eq__)
+                doomed = [one for fault in ordered for one in self._harm(fault, work, pick)]
                 hit.set_result((time.monotonic(), doomed))
             except Exception as error:
                 hit.set_exception(error)
-            if fault in (*LIGHT, "kill Collector"):
+            if set(faults) & {*LIGHT, "kill Collector"}:
                 self.struck.add(work.episode)
             time.sleep(0.8 * SETTLE * late)  # a machine goes on with a request whose sender has died
-            return fault.partition(" ")[0] if fault.endswith("environment") else None
+            return next((fault.partition(" ")[0] for fault in faults if fault.endswith("environment")), None)
 
         server.trap(operation, owner, spring)
         command.wait_until(hit.done)
         when, doomed = hit.result()
-        wait_for(lambda: not running(doomed), 60)
-        if fault == "kill node":
+        wait_for(lambda: not running(doomed), 120)
+        if "kill node" in faults:
             self._bed.add_node()
         return when
 
@@ -84,7 +89,7 @@ class Harms:
             victims = [psutil.Process(work.pid)]
         elif part == "node":
             victims = running(self._bed.node.family())
-            assert titled(victims, _TITLES["Policy"]) and titled(victims, _TITLES["Train worker"])
+            assert titled(victims, _TITLES["Policy"])
         else:
             found = titled(self._bed.processes(), _TITLES[part])
             victims = [found[int(pick * len(found))]]

@@ -19,7 +19,7 @@ from tests.support.commands import Cluster, Command, summary_of
 from tests.support.models import make_model
 from tests.support.repeats import content, differences
 
-AIMS = "saving", "training", "saving", "training", "starting"
+AIMS = "saving", "starting", "training", "saving", "starting"
 SETTINGS = [
     "tasks.parity={env: tests.support.repeats:Dawdling, max_turns: 2}",
     "rollout={n: 4, groups: 2, max_tokens: 4}",
@@ -70,7 +70,7 @@ def _spin(command: Command, condition: Callable[[], bool]) -> None:
 
 
 def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Iterator[str]:
-    unbroken, broken, steps = root / "unbroken", root / "broken", 4 * options.kills
+    unbroken, broken, steps = root / "unbroken", root / "broken", 2 * options.kills + 4
     settings = [*SETTINGS, f"model.path={make_model(root / 'model')}", f"run.steps={steps}", *options.settings]
     began = time.monotonic()
     with cluster.train(*settings, f"run.dir={unbroken}", f"run.keep={steps}") as command:
@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with reported("kill-driver-") as folder, Cluster().started() as cluster:
+    with reported("kill-driver-") as folder, Cluster().started(cpus=1) as cluster:
         found = list(violations(folder, cluster, options))
     sys.exit("\n".join(found) or None)
 

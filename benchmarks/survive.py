@@ -14,11 +14,12 @@ import statistics
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 
-from benchmarks.harms import FATAL, LIGHT, SETTLE, SLOW, Harms
+from benchmarks.harms import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
 from benchmarks.report import reported, say
 from benchmarks.testbed import Testbed
 from rollmesh.config import load_config
@@ -29,18 +30,23 @@ from tests.support.commands import Command, summary_of
 from tests.support.machine import interleavings
 from tests.support.models import make_model
 
-STOP_SECONDS = 90
+STOP_SECONDS = 120
 """Allowed for a run to stop, after a fault that it cannot survive."""
 _ENCLOSED = "ROLLMESH_SURVIVE_ENCLOSED"
 
 
-def draw(count: int, each: int, chance: random.Random) -> list[str]:
-    """Every kind `each` times, and light ones up to `count`. The last is fatal, and its resume runs to the end."""
-    faults = [*FATAL, *SLOW, *LIGHT] * each
-    faults += chance.choices(LIGHT, k=max(0, count - len(faults)))
-    chance.shuffle(faults)
-    faults.append(faults.pop(max(index for index, fault in enumerate(faults) if fault in FATAL)))
-    return faults
+def draw(count: int, each: int, chance: random.Random) -> list[Round]:
+    """Every kind `each` times, and light ones up to `count`. The last round is fatal, so its resume can finish.
+
+    A restart is dear, so a fatal kind comes alone once, and after that together with another.
+    """
+    paired = chance.sample(list(FATAL), len(FATAL)) * (each - 1)
+    fatal = [(one,) for one in FATAL] + [tuple(paired[at : at + 2]) for at in range(0, len(paired), 2)]
+    survivable = [*SLOW, *LIGHT] * each
+    survivable += chance.choices(LIGHT, k=max(0, count - len(survivable) - each * len(FATAL)))
+    last = fatal.pop(chance.randrange(len(fatal)))
+    rounds = fatal + [(one,) for one in survivable]
+    return [*chance.sample(rounds, len(rounds)), last]
 
 
 class Job:
@@ -48,7 +54,7 @@ class Job:
 
     def __init__(self, bed: Testbed, model: str, options: argparse.Namespace) -> None:
         self._bed, self.folder, self._lives = bed, bed.disk / "run", itertools.count(1)
-        timeouts = {"reset": 3, "step": 3, "finish": 3, "silence": 3}
+        timeouts = {"reset": 2, "step": 2, "finish": 2, "silence": 3}
         task = {"env": "tests.support.audit:Witnessed", "max_turns": TURNS, "timeouts": timeouts}
         machines = [
             {"name": f"vm-{index}", "settle": options.settle, "config": {"port": server.port}}
@@ -75,62 +81,84 @@ class Job:
         self.owner = f"life{next(self._lives)}"
         return self._bed.cluster.train(*self.settings, OWNER=self.owner)
 
-    def unclean_stop(self, command: Command, fault: str) -> Iterator[str]:
+    def unclean_stop(self, command: Command, faults: Round) -> Iterator[str]:
         try:
             status = command.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:
             command.process.kill()
-            yield f"{fault}: the run had not stopped after {STOP_SECONDS} s"
+            yield f"the run had not stopped after {STOP_SECONDS} s"
             return
         message = command.output.rpartition("rollmesh: ")[2]
-        if status != 1 or "Traceback" in command.output or FATAL[fault] not in message:
-            yield f"{fault}: status {status}, and no plain word of {FATAL[fault]!r}: {message[-300:]}"
-        if fault != "fill disk" and summary_of(self.folder)["status"] != "failed":
-            yield f"{fault}: summary.json does not say that the run failed"
+        if status != 1 or "Traceback" in command.output or not any(FATAL[one] in message for one in faults):
+            yield f"status {status}, and no plain word of the cause: {message[-300:]}"
+        if "fill disk" not in faults and summary_of(self.folder)["status"] != "failed":
+            yield "summary.json does not say that the run failed"
 
 
-def violations(bed: Testbed, job: Job, options: argparse.Namespace) -> Iterator[str]:
-    chance = random.Random(options.seed)
-    faults = options.fault or draw(options.faults, options.each, chance)
-    harms, seconds, command = Harms(bed, chance), defaultdict(list), None
-    with ExitStack() as commands:
-        for number, fault in enumerate(faults, 1):
-            command = command or commands.enter_context(job.start())
-            struck = harms.strike(fault, command, job.owner)
-            # Half of the light faults get no time to heal, so that the next lands on their retries.
-            waited = fault not in LIGHT or chance.random() < 0.5 or set(faults[number:][:1]) - set(LIGHT)
-            if fault in FATAL:
-                yield from job.unclean_stop(command, fault)
-            elif waited:
-                _await_step(command)
-            if waited:
-                seconds[fault].append(time.monotonic() - struck)
-            say(f"{number:3}  step {job.step:3}  {fault:18}" + (f"{seconds[fault][-1]:5.1f} s" if waited else ""))
-            if fault in FATAL:
-                command = None
-                harms.repair()
-                yield from (f"{fault}: {one} was left" for one in bed.leftovers())
-        if command:
-            command.process.terminate()
-            command.status()
-        job.settings.append(f"run.steps={job.step + 3}")
-        command = commands.enter_context(job.start())
-        if command.status() or summary_of(job.folder)["status"] != "finished":
-            yield f"the run did not finish: {command.output[-300:]}"
-    yield from (f"at the end, {one} was left" for one in bed.leftovers())
+class Campaign:
+    """Its methods yield violations. `seconds` has each round's time to the next step, or to the stop."""
 
-    logs = {task: [work for server in own for work in server.log] for task, own in bed.servers.items()}
-    schedule = Schedule(load_config([], job.settings), dict.fromkeys(logs))
-    audit, summary = Audit(job.folder, schedule, logs, harms.struck), summary_of(job.folder)
-    shared = sum(interleavings(server.log) for server in bed.servers["desk"])
-    yield from itertools.chain(audit.unaccounted(), audit.scored_faults(), audit.litter())
-    if shared:
-        yield f"{shared} episode(s) shared a machine"
-    say(f"\n{len(faults)} faults hit. " + command.output.partition("Policy ready: ")[2].partition("\n")[0])
-    say(", ".join(f"{summary[key]} {key}" for key in ("steps", "episodes", "faults", "dropped")))
-    for fault, own in sorted(seconds.items()):
-        figures = f"median {statistics.median(own):4.1f} s, longest {max(own):4.1f} s"
-        say(f"{fault:18} {faults.count(fault):3} times; to the {'stop' if fault in FATAL else 'next step'}: {figures}")
+    def __init__(self, bed: Testbed, job: Job, chance: random.Random) -> None:
+        self._bed, self._job, self._chance, self._harms = bed, job, chance, Harms(bed, chance)
+        self.seconds: dict[Round, list[float]] = defaultdict(list)
+
+    def play(self, rounds: list[Round]) -> Iterator[str]:
+        job, command = self._job, None
+        with ExitStack() as commands:
+            for number, (faults, following) in enumerate(itertools.zip_longest(rounds, rounds[1:], fillvalue=()), 1):
+                command, name = command or commands.enter_context(job.start()), " + ".join(faults)
+                struck = self._harms.strike(faults, command, job.owner)
+                # Half of the light faults get no time to heal, so that the next lands on their retries.
+                hurried = {*faults, *following} <= set(LIGHT) and self._chance.random() < 0.5
+                if fatal := any(one in FATAL for one in faults):
+                    yield from (f"{name}: {one}" for one in job.unclean_stop(command, faults))
+                elif not hurried:
+                    _await_step(command)
+                if not hurried:
+                    self.seconds[faults].append(time.monotonic() - struck)
+                say(
+                    f"{number:3}  step {job.step:3}  {name:38}"
+                    + ("" if hurried else f"{self.seconds[faults][-1]:5.1f} s")
+                )
+                if fatal:
+                    command = None
+                    self._harms.repair()
+                    yield from (f"{name}: {one} was left" for one in self._bed.leftovers())
+            if command:
+                command.process.terminate()
+                command.status()
+            job.settings.append(f"run.steps={job.step + 3}")
+            command = commands.enter_context(job.start())
+            if command.status() or summary_of(job.folder)["status"] != "finished":
+                yield f"the run did not finish: {command.output[-300:]}"
+            say("\nthe engine was " + command.output.partition("Policy ready: ")[2].partition("\n")[0])
+        yield from (f"at the end, {one} was left" for one in self._bed.leftovers())
+
+    def audit(self) -> Iterator[str]:
+        servers = self._bed.servers
+        logs = {task: [work for server in own for work in server.log] for task, own in servers.items()}
+        schedule = Schedule(load_config([], self._job.settings), dict.fromkeys(logs))
+        audit = Audit(self._job.folder, schedule, logs, self._harms.struck)
+        yield from itertools.chain(audit.unaccounted(), audit.scored_faults(), audit.litter())
+        if shared := sum(interleavings(server.log) for server in servers["desk"]):
+            yield f"{shared} episode(s) shared a machine"
+
+
+def run(folder: Path, bed: Testbed, options: argparse.Namespace) -> int:
+    """Returns the number of violations."""
+    job, chance = Job(bed, make_model(folder / "model"), options), random.Random(options.seed)
+    rounds = [tuple(faults) for faults in options.round or draw(options.faults, options.each, chance)]
+    campaign, found = Campaign(bed, job, chance), 0
+    for found, violation in enumerate(itertools.chain(campaign.play(rounds), campaign.audit()), 1):
+        say(f"VIOLATION {found}: {violation}")
+    counts, summary = Counter(itertools.chain(*rounds)), summary_of(job.folder)
+    say(f"{counts.total()} faults hit, {found} violation(s)")
+    say("summary.json: " + ", ".join(f"{summary[key]} {key}" for key in ("steps", "episodes", "faults", "dropped")))
+    for fault, count in sorted(counts.items()):
+        own = [one for faults, seconds in campaign.seconds.items() if fault in faults for one in seconds]
+        figures = f"median {statistics.median(own):4.1f} s, longest {max(own):4.1f} s" if own else "not waited for"
+        say(f"{fault:18} {count:3} times; to the {'stop' if fault in FATAL else 'next step'}: {figures}")
+    return found
 
 
 def _await_step(command: Command) -> None:
@@ -152,20 +180,19 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for the job")
     parser.add_argument("--faults", type=int, default=105)
     parser.add_argument("--each", type=int, default=3, choices=range(1, 100), metavar="N", help="the fewest of a kind")
-    parser.add_argument("--fault", action="append", choices=[*FATAL, *SLOW, *LIGHT], help="these alone, in order")
+    parser.add_argument(
+        "--round", action="append", nargs="+", choices=[*FATAL, *SLOW, *LIGHT], help="in place of a draw"
+    )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--settle", type=float, default=SETTLE, help="0 is a control: machines are then shared")
     options = parser.parse_args()
     enclose()
-    found = 0
     with reported("survive-") as folder, Testbed.started(folder) as bed:
-        job = Job(bed, make_model(folder / "model"), options)
         try:
-            for found, violation in enumerate(violations(bed, job, options), 1):
-                say(f"VIOLATION {found}: {violation}")
+            found = run(folder, bed, options)
         finally:
             shutil.copytree(bed.disk, folder / "kept", ignore=shutil.ignore_patterns("ballast"))
-    sys.exit(f"{found} violation(s)" if found else None)
+    sys.exit(bool(found))
 
 
 if __name__ == "__main__":

@@ -123,7 +123,7 @@ class Cluster:
 
     @contextmanager
     def worker_node(self):
-        options = [f"--address={self.address}", *_NODE, "--num-cpus=2", "--dashboard-agent-listen-port=0"]
+        options = [f"--address={self.address}", *_NODE, "--num-cpus=1", "--dashboard-agent-listen-port=0"]
         with Command("ray", "start", "--block", *options, **LOOPBACK) as node:
             node.wait_to_say("Ray runtime started")
             yield node
