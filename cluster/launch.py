@@ -13,6 +13,7 @@ from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
 from rollmesh.console import Console
 from rollmesh.errors import InputError, Interrupted
+from rollmesh.loggers.driver import logged
 from rollmesh.loop import Training
 from rollmesh.preflight import Findings, preflight
 from rollmesh.rollout import pass_rates
@@ -49,11 +50,12 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
             console.warn(f"the run ended at step {lost}, before its first checkpoint, so it starts again from step 0")
         training = Training(run, resume, start_from)
         console.say(f"run folder: {folder.name}")
-        with run.summarised():
+        if not training.finished:
+            folder.write_config(config)
+        with logged(config, folder, console), run.summarised():
             if training.finished:
                 console.say(f"this run is already at step {training.step}; raise run.steps, or choose another run.dir")
                 return
-            folder.write_config(config)
             if origin := resume or start_from:
                 console.say(f"{'resuming' if resume else 'starting'} from {shown(origin.path)}")
             _on_mesh(run, found, address, lambda mesh: training.train(mesh, mesh.learner))
@@ -98,7 +100,7 @@ def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None,
         model = f"the Policy {config.engine.attach}" if or_served else found.model.name + (f" at {url}" if url else "")
         console.say(f"evaluating {shown(checkpoint.path) if checkpoint else model} into {folder.name}")
         run = Run(config, found.schedule, folder, console, training=False)
-        with run.summarised():
+        with logged(config, folder, console, training=False), run.summarised():
             _on_mesh(run, found, address, work, prepare)
 
 

@@ -127,6 +127,7 @@ faults:
 cluster:
   placement: auto            # apart | colocated | auto; auto shares GPUs only when there are too few
   start_timeout: 1200        # seconds for each part to get its resources and load the model
+  dashboard: false           # a private cluster also runs Ray's dashboard, on loopback
 
 run:
   dir: null                  # a folder or s3://bucket/prefix; null is runs/<tasks>-seed<seed>
@@ -137,4 +138,8 @@ run:
   keep: 2                    # recent checkpoints to keep
   keep_best: true            # also keep the checkpoint with the best evaluation
   init_from: null            # a checkpoint or a run folder whose weights start this run
-  loggers: [console]
+  loggers: [console]         # any of console, wandb and tensorboard
+  name: null                 # in W&B and the Ray dashboard; null is the folder's name
+  project: null              # W&B's; null is WANDB_PROJECT, or else rollmesh
+  group: null                # W&B's; null is one for each sweep
+  sample_episodes: 4         # shown in W&B and TensorBoard at step 1, every tenth step and each evaluation

@@ -21,6 +21,7 @@ Share = Annotated[Number, Field(ge=0, le=1)]
 Beta = Annotated[Number, Field(ge=0, lt=1)]
 Temperature = Annotated[Number, Field(ge=0, le=2)]  # vLLM takes no more, and a config should run on any engine
 Name = Annotated[str, Field(min_length=1)]
+Logger = Literal["console", "wandb", "tensorboard"]
 
 MIN_TEMPERATURE = 0.01  # vLLM silently raises a lower one to this, and the learner would not know
 
@@ -321,6 +322,7 @@ class FaultsConfig(Section):
 class ClusterConfig(Section):
     placement: Literal["auto", "apart", "colocated"]
     start_timeout: Positive
+    dashboard: bool
 
 
 class RunConfig(Section):
@@ -332,7 +334,11 @@ class RunConfig(Section):
     keep: Count
     keep_best: bool
     init_from: Name | None
-    loggers: list[Literal["console"]]
+    loggers: list[Logger]
+    name: Name | None
+    project: Name | None
+    group: Name | None
+    sample_episodes: Whole
 
 
 class Config(Section):

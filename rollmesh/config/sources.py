@@ -18,6 +18,11 @@ _PROMPT_KEYS = {"system_prompt", "reply_prefix", "reply_suffix"}
 _PATH_KEYS = {
     ("run", "dir"),
     ("run", "init_from"),
+    ("run", "name"),
+    ("run", "project"),
+    ("run", "group"),
+    ("project_name",),
+    ("trainer", "project_name"),
     ("model", "path"),
     ("model_path",),
     ("experiment_name",),

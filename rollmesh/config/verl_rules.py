@@ -1,15 +1,15 @@
 """The rules for keys whose meaning depends on other keys, and the defaults that a launch line counts on."""
 
 import math
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from rollmesh.config.schema import Count, Integer, Name, NonNegative, Share, Temperature, Whole
+from rollmesh.config.schema import Count, Integer, Logger, Name, NonNegative, Share, Temperature, Whole
 from rollmesh.config.verl_line import ACTOR, GYM, MODEL, ROLLOUT, Effect, Line, Rule, Settings, rule
 from rollmesh.config.verl_tasks import ROUNDS, Names
 from rollmesh.errors import InputError
 
 ESTIMATORS = {"kl": "kl", "k1": "kl", "low_var_kl": "low_var_kl", "k3": "low_var_kl"}
-NO_WANDB = "there is no W&B logger; the figures are in the run's metrics.jsonl"
+NO_WANDB = "W&B is used only when asked for: add trainer.logger=[console,wandb]"
 _GRL_BATCH = "GRL's batch is rollout.agent_group_num groups of rollout.agent_group_size"
 
 
@@ -251,20 +251,23 @@ def validate_only(on: bool, line: Line) -> Effect:
 @rule(Name, late=True)
 def experiment(name: str, line: Line) -> Effect:
     # Without this, a second experiment on the same tasks would resume the first.
-    return "it only names the run's folder, which is given" if line.config.run.dir else {"run.dir": f"runs/{name}"}
+    return {"run.name": name} if line.config.run.dir else {"run.dir": f"runs/{name}"}
 
 
 @rule(Names)
 def loggers(names: list[str], line: Line) -> Effect:
     # The console stands in for the loggers that do not exist, or such a run would show no figure at all.
-    return {"run.loggers": ["console"] if names else []}
+    return {"run.loggers": list(dict.fromkeys(name if name in get_args(Logger) else "console" for name in names))}
+
+
+def with_wandb(line: Line) -> bool:
+    return "wandb" in line.config.run.loggers
 
 
 def absent_loggers(line: Line) -> dict[str, str]:
     """One key, part of which has no effect."""
-    reasons = {"wandb": NO_WANDB}
     return {
-        f"trainer.logger={name}": reasons.get(name, "there is no such logger; the figures are in metrics.jsonl")
+        f"trainer.logger={name}": "there is no such logger; the figures are in metrics.jsonl"
         for name in line.get("trainer.logger", ())
-        if name != "console"
+        if name not in get_args(Logger)
     }

@@ -152,6 +152,9 @@ TABLE: dict[str, Rule] = {
     "trainer.default_local_dir": to("run.dir"),
     "trainer.experiment_name": rules.experiment,
     "trainer.logger": rules.loggers,
+    "trainer.project_name": only(to("run.project"), rules.with_wandb, rules.NO_WANDB),
+    "trainer.log_val_generations": only(to("run.sample_episodes"), rules.with_wandb, rules.NO_WANDB),
+    "trainer.val_generations_to_log_to_wandb": only(to("run.sample_episodes"), rules.with_wandb, rules.NO_WANDB),
 }
 
 
@@ -313,13 +316,11 @@ _without_effect(
 )
 _without_effect("a faulty episode is played again, faults.retries times", {GYM: "max_retries"})
 _without_effect("the console shows its own progress", {"rollout": "show_tqdm"})
-_without_effect(rules.NO_WANDB, {"trainer": "project_name"})
 _without_effect(
     "episodes are kept in the run's folder, under episodes/",
     {
         ROLLOUT: "rollout_log_dir trace",
-        "trainer": "rollout_data_dir validation_data_dir log_val_generations val_generations_to_log_to_wandb "
-        "log_image skip_pad_tokens replace_image_tokens_for_logging",
+        "trainer": "rollout_data_dir validation_data_dir log_image skip_pad_tokens replace_image_tokens_for_logging",
     },
 )
 _without_effect(

@@ -1,6 +1,7 @@
 """Checks of this host: its GPUs, its disk, and the W&B login."""
 
 import csv
+import importlib.util
 import math
 import netrc
 import os
@@ -132,6 +133,10 @@ def check_disk(config: Config, size: Size) -> Finding:
 
 def check_wandb(loggers: Sequence[str]) -> Finding:
     """Looks where W&B's client does. The key is neither shown nor sent anywhere."""
+    if "wandb" in loggers and not importlib.util.find_spec("wandb"):
+        return Finding(Verdict.FAILED, "W&B login", "wandb is not installed", "Run `pip install 'rollmesh[wandb]'`.")
+    if "wandb" in loggers and (mode := os.environ.get("WANDB_MODE")) in ("offline", "disabled"):
+        return Finding(Verdict.OK, "W&B login", f"WANDB_MODE={mode} needs no key")
     if source := "WANDB_API_KEY" if os.environ.get("WANDB_API_KEY") else _netrc_with_key():
         return Finding(Verdict.OK, "W&B login", f"a key is in {source}; it was not tried")
     if "wandb" in loggers:

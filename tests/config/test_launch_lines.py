@@ -139,6 +139,8 @@ def test_vagens_line(files):
         "cluster.placement": "colocated",
         "run.dir": "runs/grpo_waa_smoke",
         "run.steps": 10,
+        "run.loggers": ["console", "wandb"],
+        "run.project": "openadapt-waa-rl",
     }
     assert resolved.config.tasks == load_config(["train_waa.yaml"]).tasks
     assert list(resolved.without_effect) == [
@@ -152,8 +154,6 @@ def test_vagens_line(files):
         f"{ARR}.rollout.multi_turn.enable",
         f"{ARR}.rollout.agent.agent_loop_config_path",
         f"{ARR}.ref.fsdp_config",
-        "trainer.project_name",
-        "trainer.logger=wandb",
     ]
     assert resolved.assumed == {"optim.weight_decay": 0.01, "model.max_context": 16384}
 
@@ -184,6 +184,7 @@ def test_agentgyms_line(here):
         "run.steps": None,
         "run.epochs": 25,
         "run.save_every": 25,
+        "run.name": "test",
     }
     assert list(resolved.config.tasks) == ["webarena"]
     assert task_of(resolved.config, "webarena") == {
@@ -197,9 +198,18 @@ def test_agentgyms_line(here):
         f"{ARR}.rollout.rollout_log_dir",
         "algorithm.kl_ctrl.kl_coef",
         "trainer.project_name",
-        "trainer.experiment_name",
     ]
     assert os.listdir() == []
+
+
+def test_verls_default_logger_is_not_assumed_and_one_that_is_asked_for_takes_effect(here):
+    assert "add trainer.logger=" in resolve_config(overrides=AGENTGYM).without_effect["trainer.project_name"]
+    asked = ["trainer.logger=[wandb,tensorboard,mlflow]", "trainer.log_val_generations=7"]
+    resolved = resolve_config(overrides=[*AGENTGYM, *asked])
+    run = resolved.config.run
+    assert run.loggers == ["wandb", "tensorboard", "console"]
+    assert (run.project, run.name, run.sample_episodes) == ("xxx", "test", 7)
+    assert [key for key in resolved.without_effect if key.startswith("trainer.")] == ["trainer.logger=mlflow"]
 
 
 @pytest.mark.parametrize(("named", "flags"), [(["configs/base.yaml"], []), ([], ["--config-name", "base"])])
@@ -288,7 +298,7 @@ def test_overrides_over_grls_file(files, overrides, expected):
 @pytest.mark.parametrize(
     ("recipe", "line", "elsewhere"),
     [
-        ("scaling_inter", AGENTGYM, {"model.path", "run.dir", "algorithm.epochs"}),
+        ("scaling_inter", AGENTGYM, {"model.path", "run.dir", "run.name", "algorithm.epochs"}),
         (
             "grl_ppo",
             ["--config-name=base", "tasks=agents.yaml"],
