@@ -190,8 +190,9 @@ def stand_in_model(config: ModelConfig) -> ModelInfo:
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<|end|>", "<|image|>"])
-    content = "{% for part in m.content %}{{ part.get('text', '<|image|>') }}{% endfor %}"
-    template = "{% for m in messages %}{{ m.role }}: " + content + "<|end|>{% endfor %}assistant: "
+    # By subscript, as models' own templates do it: Jinja's sandbox makes attributes and calls several times as slow.
+    content = "{% for part in m['content'] %}{{ part['text'] if 'text' in part else '<|image|>' }}{% endfor %}"
+    template = "{% for m in messages %}{{ m['role'] }}: " + content + "<|end|>{% endfor %}assistant: "
     stop_ids, context = (len(alphabet),), config.max_context or 2**31
     return ModelInfo("scripted", "", tokenizer.to_str(), template, {}, stop_ids, context, image_token="<|image|>")
 
