@@ -1,14 +1,14 @@
 """What the clients of environment servers share: their addresses, JSON over HTTP, and limits on size."""
 
 import re
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Annotated, Any
 
 import httpx
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
-from rollmesh.config.explain import nearest
-from rollmesh.config.schema import Count, Section
+from rollmesh.config.schema import Count
+from rollmesh.envs.settings import EnvSettings
 from rollmesh.envs.waa.addresses import name_of, parse_url
 from rollmesh.envs.waa.server import Server
 from rollmesh.errors import EnvFault
@@ -33,16 +33,9 @@ def _distinct(addresses: list[str]) -> list[str]:
     return list({name_of(url): str(url) for url in map(parse_url, addresses)}.values())
 
 
-class ServerSettings(Section):
+class ServerSettings(EnvSettings):
     url: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
     max_response_bytes: Count = 2**24
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, config: Mapping[Any, Any]) -> Any:
-        if unknown := [key for key in config if key not in cls.model_fields]:
-            raise ValueError(f"unknown key config.{unknown[0]}{nearest(str(unknown[0]), cls.model_fields)}")
-        return config
 
 
 class JsonServer(Server):

@@ -1,12 +1,11 @@
 """The environment's config."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from rollmesh.config.explain import nearest
-from rollmesh.config.schema import Count, Name, NonNegative, Positive, Section
+from rollmesh.config.schema import Count, Name, NonNegative, Positive
+from rollmesh.envs.settings import EnvSettings
 from rollmesh.envs.waa.addresses import parse_url
 
 
@@ -22,7 +21,7 @@ Addresses = Annotated[list[Annotated[str, AfterValidator(_address)]], BeforeVali
 Names = Annotated[list[Name], BeforeValidator(_listed)]
 
 
-class Settings(Section):
+class Settings(EnvSettings):
     """docs/desktop.md describes the keys."""
 
     server_url: Addresses = Field(default=["http://localhost:5000"], min_length=1)
@@ -39,14 +38,6 @@ class Settings(Section):
     evaluate_timeout: Positive = 180
     settle: NonNegative = 120
     restore: str | list[str] | None = None
-
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, config: Mapping[Any, Any]) -> Any:
-        for key in config:
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key config.{key}{nearest(str(key), cls.model_fields)}")
-        return config
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
