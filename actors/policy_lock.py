@@ -66,11 +66,13 @@ class PolicyLock:
 
     async def claim(self, ticket: str, claim: Claim) -> list[str]:
         """Who is in the way. With nobody, the claim is granted."""
-        await self._forget_dead()
-        others = [one.who for one in self._claims.values() if one.key != claim.key]
-        if not others:
+        if not (others := await self.in_the_way(claim.key)):
             self._claims[ticket] = claim
         return others
+
+    async def in_the_way(self, key: str) -> list[str]:
+        await self._forget_dead()
+        return [one.who for one in self._claims.values() if one.key != key]
 
     async def holders(self) -> list[str]:
         await self._forget_dead()

@@ -1,6 +1,7 @@
-"""`rollmesh serve` from start to end: checks, cluster, Policy and teardown."""
+"""`rollmesh serve` from start to end: checks, cluster, Policy, HTTP server and teardown."""
 
 import asyncio
+import socket
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -13,14 +14,28 @@ from rollmesh.console import Console
 from rollmesh.errors import InputError, Interrupted
 from rollmesh.models import ModelInfo, inspect_model, stand_in_model
 from rollmesh.preflight import check_engine
+from rollmesh.rollout.render import Renderer
 from rollmesh.stopping import Stopper
 from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
+from rollmesh.web import Access, serving, url_of
+
+_USUAL_PORT = 8000
 
 
-def serve(config: Config, name: str, console: Console, on_logs: OnLogs = lambda _: None, which: str = "last") -> None:
+def listen(access: Access, port: int | None) -> socket.socket:
+    """Unless a port was asked for, a second Policy on this host takes any."""
+    if port is None:
+        with suppress(InputError):
+            return access.listen(_USUAL_PORT)
+    return access.listen(port or 0)
+
+
+def serve(
+    config: Config, name: str, access: Access, listener: socket.socket, console: Console, on_logs: OnLogs, which: str
+) -> None:
     """Keep a Policy up until a signal comes. It holds a checkpoint only where the arguments point at one."""
     if config.engine.url:
         raise InputError("engine.url names another server, and `rollmesh serve` is one; leave it out")
@@ -40,15 +55,24 @@ def serve(config: Config, name: str, console: Console, on_logs: OnLogs = lambda 
     keeping = nullcontext(address) if address else kept_cluster(logs, config.cluster.start_timeout)
     with keeping as joined, connected(joined):
         where = f"the Ray cluster at {address}" if address else "this host"
-        asyncio.run(_stand(name, config, model, checkpoint, console, logs, where))
+        asyncio.run(_stand(name, config, model, checkpoint, console, logs, where, access, listener))
     console.say(f"the Policy {name} has stopped")
 
 
 async def _stand(
-    name: str, config: Config, model: ModelInfo, checkpoint: Checkpoint | None, console: Console, logs: Path, where: str
+    name: str,
+    config: Config,
+    model: ModelInfo,
+    checkpoint: Checkpoint | None,
+    console: Console,
+    logs: Path,
+    where: str,
+    access: Access,
+    listener: socket.socket,
 ) -> None:
     from rollmesh.cluster.plan import cluster_nodes, make_plan
     from rollmesh.cluster.standing import StandingPolicy
+    from rollmesh.serve.chat_api import chat_app
 
     stopper = Stopper.on_signals()
     plan = make_plan(config, cluster_nodes(), training=False)
@@ -58,10 +82,12 @@ async def _stand(
         with suppress(Interrupted):  # the way to stop it
             offer = await stopper.unless_asked(policy.start(checkpoint))
             arguments = f"engine.attach={name} {offer.settings}".strip()
-            console.say(
-                f"Policy {name} ready: {offer.engine}\nlogs: {logs}\nAttach to it from {where}:\n"
-                f"  rollmesh train {arguments}\n  rollmesh eval {arguments}\nCtrl-C stops it"
-            )
-            await stopper.unless_asked(policy.report(console))
+            async with serving(chat_app(policy.client, Renderer(model), access, policy.in_the_way), listener):
+                console.say(
+                    f"Policy {name} ready: {offer.engine}\nlogs: {logs}\nOpenAI API: {url_of(listener)}/v1\n"
+                    f"Attach to it from {where}:\n"
+                    f"  rollmesh train {arguments}\n  rollmesh eval {arguments}\nCtrl-C stops it"
+                )
+                await stopper.unless_asked(policy.report(console))
     finally:
         await policy.stop()

@@ -31,6 +31,11 @@ _LOCK_SECONDS = 120
 
 
 class StandingPolicy:
+    """Once it has started, `client` samples from the weights that it was started with."""
+
+    client: PolicyClient
+    _key: str
+
     def __init__(self, name: str, config: Config, model: ModelInfo, plan: Plan, logs: str) -> None:
         self._config, self._model, self._plan, self._logs = config, model, plan, logs
         self._app = f"rollmesh-serve-{name}-{uuid.uuid4().hex[:6]}"
@@ -48,6 +53,10 @@ class StandingPolicy:
                 return await self._start(checkpoint)
         except TimeoutError:
             raise too_slow("Policy", limit) from None
+
+    async def in_the_way(self) -> list[str]:
+        """The commands that use it with other weights than `client`'s."""
+        return await reply_of("Policy's lock", self._lock.in_the_way.remote(self._key), _LOCK_SECONDS)
 
     async def report(self, console: Console) -> None:
         """Say who comes and goes, for as long as the Policy stands."""
@@ -85,6 +94,7 @@ class StandingPolicy:
             client, request = PolicyClient(replicas, config.faults.sample_timeout, key), Request((0,), 1, 0.0, 0)
             await asyncio.gather(*(client.sample(request, affinity=-1 - index) for index in range(len(replicas))))
             offer = replace(offer, checkpoint=shown(checkpoint.path), key=key, version=checkpoint.step)
+        self.client, self._key = PolicyClient(replicas, config.faults.sample_timeout, offer.key), offer.key
         await reply_of("Policy's lock", self._lock.open.remote(offer))
         return offer
 

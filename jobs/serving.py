@@ -13,9 +13,13 @@ def serve(
     config: Files = None,
     name: Annotated[str | None, typer.Option(help="For engine.attach. By default that key, or else policy.")] = None,
     checkpoint: Weights = "last",
+    port: Annotated[
+        int | None, typer.Option(min=0, max=65535, help="Of the OpenAI API. By default 8000, or else a free one.")
+    ] = None,
+    host: Annotated[str, typer.Option(help="Any but loopback needs a token in ROLLMESH_API_KEY.")] = "127.0.0.1",
     print_config: PrintConfig = False,
 ) -> None:
-    """Keep a Policy up until stopped, for training and evaluation to attach to."""
+    """Keep a Policy up until stopped, for runs to attach to and for any OpenAI client."""
     from rollmesh.config import load_config
 
     files, overrides = config or [], overrides or []
@@ -23,7 +27,11 @@ def serve(
     of_a_run = checkpoint not in ("last", "base") or any(text.startswith("run.dir=") for text in overrides)
     of_a_run = of_a_run or bool(load_config(files, overrides, training=False).run.dir)
     resolved = resolve_for(checkpoint, files, overrides, print_config, stored=of_a_run, plays=False)
+    from rollmesh.web import Access
+
+    access = Access.at(host, "ROLLMESH_API_KEY", "use your model")
     from rollmesh.cluster import serving
 
     name = (resolved.engine.attach or "policy") if name is None else name
-    serving.serve(resolved, name, console_for(resolved), Terminal.divert, checkpoint)
+    with serving.listen(access, port) as listener:
+        serving.serve(resolved, name, access, listener, console_for(resolved), Terminal.divert, checkpoint)

@@ -13,7 +13,7 @@ from rollmesh.envs.text.agent import Agent
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo, check_models, inspect_model, stand_in_model
 from rollmesh.rollout.chat_server import ChatServer
-from rollmesh.rollout.episode import opening_messages
+from rollmesh.rollout.history import opening_messages
 from rollmesh.rollout.pass_rates import locate, read_pass_rates
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule

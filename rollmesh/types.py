@@ -31,13 +31,15 @@ class Observation:
     """What the agent is shown.
 
     An image is a PIL image, an array of bytes, a file's content or its path. Images go where the text says `<image>`,
-    if it does so once for each, and otherwise before it. `state_key` names the state for GiGPO.
+    if it does so once for each, and otherwise before it. `state_key` names the state for GiGPO. `request` is rollmesh's
+    own: the chat request, where the environment is a user's agent.
     """
 
     text: str
     images: Sequence[Any] = ()
     state_key: str | None = None
     role: str = "user"
+    request: Any = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -122,11 +124,21 @@ class Call:
 
 
 @dataclass(frozen=True)
+class Asked:
+    """A request of a user's own agent: the messages and the reply of turn `after`, if any, and then `messages`."""
+
+    after: int | None
+    messages: tuple[Observation, ...]
+    tools: Sequence[Mapping[str, Any]] | None = None
+
+
+@dataclass(frozen=True)
 class Turn:
-    """A reply, and the environment's answer to it."""
+    """A reply, and the environment's answer to it. Turn i of an episode is its call i."""
 
     reply: str
     outcome: Outcome
+    asked: Asked | None = None
 
 
 class Stop(StrEnum):

@@ -7,7 +7,7 @@ import re
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 
 import uvicorn
@@ -106,6 +106,7 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[asynci
         ws="none",
         lifespan="off",
         log_config=None,
+        log_level="warning",
         access_log=False,  # its lines would hold session ids
         timeout_keep_alive=60,  # longer than clients keep an idle connection, so that none is closed as they send
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
@@ -116,9 +117,27 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[asynci
         yield running
     finally:
         server.should_exit = True
+        server.woken.set()
         await running
 
 
 class _Server(uvicorn.Server):
+    """uvicorn polls and sleeps its way to an exit, for 0.2 s that an episode's own server would add to every lease."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.woken = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self.woken.wait(), 1)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self.server_state.connections or self.server_state.tasks:
+            await super().shutdown(sockets)
+        for server in self.servers:
+            server.close()
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # they are the command's, which has more to stop

@@ -8,8 +8,9 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.security import HTTPBearer
 from starlette.exceptions import HTTPException
 
+from rollmesh.gate import Gate, Json
 from rollmesh.serve import api_schema as schema
-from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, Gate, Json, problem
+from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, problem
 from rollmesh.serve.seats import Progress, Seats
 from rollmesh.web import Access, Refusal
 
@@ -40,7 +41,7 @@ def make_app(seats: Seats, access: Access) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys([Refusal, RequestValidationError, HTTPException], _as_problem),
     )
-    app.add_middleware(Gate, access=access)
+    app.add_middleware(Gate, access=access, max_bytes=MAX_BODY_BYTES, problem=problem)
 
     @app.get("/tasks", responses=_problems())
     async def list_tasks() -> list[schema.Task]:

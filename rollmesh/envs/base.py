@@ -18,6 +18,9 @@ class Env:
     truncates: ClassVar[bool] = False
     """Whether the oldest turns leave a full context, unless the task sets `truncation`."""
 
+    prompts_itself: ClassVar[bool] = False
+    """True only for what rollmesh makes of a user's own agent, whose observations are chat requests."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
 

@@ -37,16 +37,20 @@ BUILT_IN = {
     "WAADesktop": "rollmesh.envs.waa.env:WAADesktop",
 }
 ENTRY_POINT_GROUP = "rollmesh.envs"
+_PROMPT_KEYS = "system_prompt", "reply_suffix", "truncation"
 
 
 @cache
 def find_env(name: str) -> type[Env]:
     """The class for a built-in name, an entry point, a name in VAGEN's registry or `module:Class`.
 
-    The current folder is searched too. `Rules` get the agent layer, as does any environment after `agent/`.
+    The current folder is searched too. `Rules` get the agent layer, as does any environment after `agent/`. A function
+    is a user's own agent.
     """
     if name.startswith(AGENT_PREFIX):
-        return with_agent(find_env(name.removeprefix(AGENT_PREFIX)))
+        if (inner := find_env(name.removeprefix(AGENT_PREFIX))).prompts_itself:
+            raise InputError(f"environment {name!r}: the agent layer is for environments, and this is an agent")
+        return with_agent(inner)
     target = name if ":" in name else BUILT_IN.get(name)
     if target is None:
         plugins = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)}
@@ -62,6 +66,10 @@ def find_env(name: str) -> type[Env]:
         found = operator.attrgetter(attribute)(importlib.import_module(module))
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot load environment {name!r}: {describe(error)}") from None
+    if callable(found) and not isinstance(found, type):
+        from rollmesh.envs.own_agent import as_env  # brings a web server
+
+        return as_env(name, found)
     if isinstance(found, type) and vagen.is_gym_image_env(found):
         return vagen.adapted(found)
     if not (isinstance(found, type) and issubclass(found, Env)):
@@ -77,6 +85,9 @@ def size_of(name: str, task: Task) -> int | None:
     def ask() -> int | None:
         if AGENT_KEY in task.config and not issubclass(find_env(task.env), Agent):
             raise ValueError(f"{AGENT_KEY} is for the agent layer; to add that, give agent_type in place of env")
+        for key in _PROMPT_KEYS if find_env(task.env).prompts_itself else ():
+            if getattr(task, key):
+                raise ValueError(f"{key} cannot apply to your own agent, which writes its messages itself")
         size = find_env(task.env).size(own_config(task.config))
         if size is None and len(seeds := seeds_of(task.config)) > 1:
             return len(seeds)

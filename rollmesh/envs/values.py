@@ -21,7 +21,7 @@ def as_observation(value: Any) -> Observation:
     if not (isinstance(value, Observation) and isinstance(value.text, str)):
         raise EnvFault(f"expected an Observation that holds text, got {value!r:.80}")
     key = None if value.state_key is None else str(value.state_key)
-    return Observation(str(value.text), tuple(value.images or ()), key, str(value.role))
+    return Observation(str(value.text), tuple(value.images or ()), key, str(value.role), value.request)
 
 
 def as_outcome(value: Any) -> Outcome:

@@ -1,11 +1,15 @@
 """The chat client that an agent talks to. It records each call exactly as the sampler saw it."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from rollmesh.rollout.render import Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import Call, Completion, GroupSpec, Request
+
+_BRANCHES = 8
 
 
 class Sampler(Protocol):
@@ -20,8 +24,22 @@ class ContextFull(Exception):
     """The conversation leaves no room for a reply."""
 
 
+@dataclass(frozen=True)
+class Options:
+    """A reply ends with the token that completes one of `stop`. `begun` is its prefix, as a reply that may hold ids."""
+
+    max_tokens: int | None = None
+    stop: Sequence[str] = ()
+    begun: Message | None = None
+
+    def within(self, limit: int) -> int:
+        return min(self.max_tokens or limit, limit)
+
+
 class Chat:
-    """`setbacks` are faults that a call got over by itself."""
+    """`setbacks` are faults that a call got over by itself. `usage` counts the last call's prompt and reply."""
+
+    usage = 0, 0
 
     def __init__(self, sampler: Sampler, renderer: Renderer, spec: GroupSpec, member: int, version: int) -> None:
         self.calls: list[Call] = []
@@ -31,7 +49,19 @@ class Chat:
         self._spec = spec
         self._member = member
         self._version = version
-        self._last: tuple[int, ...] = ()
+        self._tips: dict[int, tuple[int, ...]] = {}  # the tokens of each recent call that no other has extended
+
+    @property
+    def takes_tools(self) -> bool:
+        return self._renderer.takes_tools
+
+    def restate(self, reply: Message, text: str) -> Message:
+        return self._renderer.restate(reply, text)
+
+    def retract(self) -> None:
+        """Forget the last call. The next gets its seed."""
+        self.calls.pop()
+        self._tips.pop(len(self.calls), None)
 
     def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
         """Whether the context leaves the next reply fewer tokens than it may have."""
@@ -40,38 +70,59 @@ class Chat:
         return length + self._spec.max_tokens > self._renderer.model.context
 
     async def complete(
-        self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
+        self,
+        messages: Sequence[Message],
+        prefix: str = "",
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Options | None = None,
     ) -> Message:
         """The model's next message, which starts with `prefix`."""
         model, spec, turn = self._renderer.model, self._spec, len(self.calls)
-        context = self._renderer.render(messages, prefix, tools)
+        options = options or Options()
+        context = self._renderer.render(messages, options.begun or prefix, tools)
         images = tuple(image for message in messages for image in message.images if image)
         room = model.context - self._renderer.length(context, images)
         if room < 1:
             raise ContextFull
         seed = derive_seed(spec.seed, self._member, turn)
-        request = Request(context, min(spec.max_tokens, room), spec.temperature, seed, self._version, turn, images)
+        limit = options.within(min(spec.max_tokens, room))
+        request = Request(context, limit, spec.temperature, seed, self._version, turn, images)
         completion = await self._sampler.sample(request, affinity=spec.seed)
 
-        shared = _shared_length(self._last, context)
-        stopped = completion.ids[-1] in model.stop_ids
+        end = self._stop_after(completion.ids, context, options.stop)
+        sampled = completion.ids[:end]
+        stopped = sampled[-1] in model.stop_ids
+        shared, parent = max(
+            ((_shared_length(tip, context), number) for number, tip in self._tips.items()), default=(0, None)
+        )
         self.calls.append(
             Call(
-                parent=turn - 1 if turn else None,
+                parent=parent,
                 shared=shared,
                 prompt=context[shared:],
-                sampled=completion.ids,
-                logprobs=completion.logprobs,
+                sampled=sampled,
+                logprobs=completion.logprobs[:end],
                 version=completion.version,
                 temperature=spec.temperature,
-                cut=not stopped,
+                cut=not (stopped or end),
                 images=images,
             )
         )
-        self._last = context + completion.ids
+        tips = [(number, tip) for number, tip in self._tips.items() if (number, len(tip)) != (parent, shared)]
+        self._tips = dict([*tips, (turn, context + sampled)][-_BRANCHES:])
+        self.usage = model.context - room, len(sampled)
         # The stop token is trained on, but in the history it is the template that ends a message.
-        ids = completion.ids[:-1] if stopped else completion.ids
+        ids = sampled[:-1] if stopped else sampled
         return Message("assistant", prefix, self._renderer.decode(ids, context), ids)
+
+    def _stop_after(self, ids: Sequence[int], context: Sequence[int], stop: Sequence[str]) -> int | None:
+        """Engines know no stop sequences. No token depends on later ones, so cutting those off gives the same reply."""
+
+        def stops(count: int) -> bool:
+            text = self._renderer.decode(ids[:count], context)
+            return any(one in text for one in stop)
+
+        return bisect_left(range(len(ids)), True, key=stops) if stop and stops(len(ids)) else None
 
 
 def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:

@@ -1,4 +1,4 @@
-"""The episode loop: the default agent, which lets the model and an environment take turns."""
+"""The episode loop: the model and an environment take turns. A user's own agent is such an environment too."""
 
 import time
 from collections.abc import Sequence
@@ -6,11 +6,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from rollmesh.config import Task
+from rollmesh.endpoint.response import overflowed
 from rollmesh.rollout.chat import Chat, ContextFull
-from rollmesh.rollout.history import complete_truncating
-from rollmesh.rollout.render import Message
+from rollmesh.rollout.conversation import Conversation
+from rollmesh.rollout.history import History
 from rollmesh.rollout.timeline import Timeline
-from rollmesh.types import Episode, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Asked, Episode, Observation, Opening, Outcome, Stop, Turn
 
 
 class Session(Protocol):
@@ -22,6 +23,17 @@ class Session(Protocol):
     async def close(self) -> None: ...
 
 
+class Dialogue(Protocol):
+    """What turns observations into calls of the chat client. `asked` is the last one's request, where it had any."""
+
+    asked: Asked | None
+
+    async def reply(self, observation: Observation) -> str: ...
+
+    def settle(self, outcome: Outcome) -> bool:
+        """Whether the last reply was a turn. If not, it has left no call behind."""
+
+
 class Attempt:
     """One try at an episode. After a fault it still tells how far the episode got."""
 
@@ -30,45 +42,41 @@ class Attempt:
         self.chat = chat
         self.opening = Opening(Observation(""))
         self.turns: list[Turn] = []
-        self.acting: str | None = None
         self.timeline = Timeline()
+        self._acting: Turn | None = None
 
     async def play(self, session: Session, item: int, max_turns: int | None = None) -> Episode:
         opening = self.opening = await self.timeline.opened(session.reset(item))
         # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored. Replies do
         # not count against it: they wait for other episodes, for new weights and for replicas that restart.
         deadline = time.monotonic() + self.task.timeouts.episode
-        messages = opening_messages(opening)
-        prefix = self.task.reply_prefix or opening.reply_prefix
-        kept, truncation = len(messages), self.task.truncation
-        truncates = opening.truncates if truncation is None else truncation == "left"
-        stop = Stop.TURN_LIMIT
-        for _ in range(max_turns or self.task.max_turns):
+        observation, stop = opening.observation, Stop.TURN_LIMIT
+        task, chat = self.task, self.chat
+        dialogue: Dialogue = Conversation(task, chat) if observation.request else History(task, chat, opening)
+        self._note_shown(observation)
+        while len(self.turns) < (max_turns or task.max_turns):
             if self.turns and time.monotonic() > deadline:
                 stop = Stop.TIME_LIMIT
                 break
-            messages = _with_recent_images(messages, self.task.images.keep)
             asked = time.monotonic()
             try:
                 with self.timeline.phase("generating"):
-                    if truncates:
-                        message = await complete_truncating(self.chat, messages, kept, prefix, opening.tools)
-                    else:
-                        message = await self.chat.complete(messages, prefix, opening.tools)
+                    reply = await dialogue.reply(observation)
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
             deadline += time.monotonic() - asked
-            message = replace(message, suffix=self.task.reply_suffix)
-            reply = self.acting = message.content + message.sampled_text + message.suffix
+            acting = Turn(str(reply), Outcome(Observation("")), dialogue.asked)
+            self._acting = acting if len(chat.calls) > len(self.turns) else None  # a refusal is no action
             with self.timeline.phase("stepping"):
                 outcome = await session.step(reply)
-            self.acting = None
-            self.turns.append(Turn(reply, outcome))
+            self._acting, observation = None, outcome.observation
+            if dialogue.settle(outcome):
+                self.turns.append(replace(acting, outcome=outcome))
+            self._note_shown(observation)
             if outcome.done:
-                stop = Stop.DONE
+                stop = Stop.CONTEXT_LIMIT if overflowed(reply) else Stop.DONE
                 break
-            messages += [message, _shown(outcome.observation)]
         with self.timeline.phase("scoring"):
             final = await session.finish()
         return self._episode(self.turns, stop, final)
@@ -76,32 +84,21 @@ class Attempt:
     @property
     def actions(self) -> tuple[str, ...] | None:
         """Every reply up to the one that the environment is acting on; None if it is acting on none."""
-        return None if self.acting is None else (*(turn.reply for turn in self.turns), self.acting)
+        return tuple(turn.reply for turn in [*self.turns, self._acting]) if self._acting else None
 
     def as_failure(self, cause: str) -> Episode:
         """The episode as lost through the action that crashed it. Rewards earned before that stand."""
+        assert self._acting
         crash = Outcome(Observation(""), done=True, valid=False, info={"crash": cause})
-        return self._episode([*self.turns, Turn(self.acting or "", crash)], Stop.CRASH)
+        return self._episode([*self.turns, replace(self._acting, outcome=crash)], Stop.CRASH)
+
+    def _note_shown(self, observation: Observation) -> None:
+        """What is kept is what the next turn answers, without the request, which repeats all the history."""
+        shown = replace(observation, request=None)
+        if self.turns:
+            self.turns[-1] = replace(self.turns[-1], outcome=replace(self.turns[-1].outcome, observation=shown))
+        else:
+            self.opening = replace(self.opening, observation=shown)
 
     def _episode(self, turns: Sequence[Turn], stop: Stop, final: Outcome | None = None) -> Episode:
         return Episode(self.opening, tuple(self.chat.calls), tuple(turns), stop, final, tuple(self.timeline.spans))
-
-
-def opening_messages(opening: Opening) -> list[Message]:
-    system = [Message("system", opening.system_prompt)] if opening.system_prompt else []
-    return [*system, _shown(opening.observation)]
-
-
-def _shown(observation: Observation) -> Message:
-    return Message(observation.role, observation.text, images=tuple(observation.images))
-
-
-def _with_recent_images(messages: Sequence[Message], keep: int | None) -> list[Message]:
-    """All but the last `keep` images leave the context. Their messages' text stays."""
-    extra = sum(len(message.images) for message in messages) - keep if keep else 0
-    kept = []
-    for message in messages:
-        gone = min(max(extra, 0), len(message.images))
-        kept.append(replace(message, images=(None,) * gone + message.images[gone:]) if gone else message)
-        extra -= gone
-    return kept

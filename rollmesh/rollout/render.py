@@ -1,14 +1,17 @@
 """The one owner of the chat template: turns messages into token ids, and sampled ids into text."""
 
+import os
 import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
 from tokenizers import Tokenizer
 
+from rollmesh.endpoint.tools import ToolCall
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo
 from rollmesh.processor import Processor
@@ -26,7 +29,7 @@ _MARK = re.compile(f"{_OPEN}\\d+{_OPEN}|{_CLOSE}")
 class Message:
     """`content`; in a reply of the model's, then the text that it sampled (as `sampled_ids`) and `suffix`.
 
-    An image that has left the context is None.
+    An image that has left the context is None. `tool_calls` are those that the model did not sample here.
     """
 
     role: str
@@ -35,6 +38,12 @@ class Message:
     sampled_ids: tuple[int, ...] = ()
     suffix: str = ""
     images: tuple[Image | None, ...] = ()
+    tool_calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def text(self) -> str:
+        said = self.content + self.sampled_text + self.suffix
+        return "\n".join(filter(None, [said, *(call.spelled() for call in self.tool_calls)]))
 
 
 class Renderer:
@@ -57,9 +66,9 @@ class Renderer:
         )
 
     def render(
-        self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
+        self, messages: Sequence[Message], prefix: str | Message = "", tools: Sequence[Mapping[str, Any]] | None = None
     ) -> tuple[int, ...]:
-        """The context for the next reply, which starts with `prefix`.
+        """The context for the next reply, which starts with `prefix`: text, or an earlier reply that it goes on with.
 
         An earlier reply that the template leaves intact appears as the ids that were sampled, since encoding its text
         again may give other ids. To find those replies, the chat is rendered once more with marks around them.
@@ -82,7 +91,33 @@ class Renderer:
                 if start >= done and text.startswith(reply, start) and self._image_id not in original:
                     ids += [*self._encode(text[done:start]), *original]
                     done = start + len(reply)
-        return (*ids, *self._encode(text[done:] + self._escape(prefix)))
+        begun = Message("assistant", prefix) if isinstance(prefix, str) else prefix
+        if begun.suffix or not begun.sampled_ids or self._image_id in begun.sampled_ids:
+            begun = Message("assistant", begun.text)
+        return (*ids, *self._encode(text[done:] + self._escape(begun.content)), *begun.sampled_ids)
+
+    def restate(self, reply: Message, text: str) -> Message:
+        """A reply that was cut or added to, so that it reads `text`. It keeps its ids up to the first change."""
+        if not text.startswith(reply.content):
+            return Message(reply.role, text)
+        wanted, ids, before = text.removeprefix(reply.content), reply.sampled_ids, self._encode("a")
+        kept = reply.sampled_text
+        if not wanted.startswith(kept):
+            alike = os.path.commonprefix([wanted, kept])  # noqa: RUF071
+            count = bisect_right(range(1, len(ids)), len(alike), key=lambda end: len(self.decode(ids[:end], before)))
+            while not alike.startswith(kept := self.decode(ids[:count], before)):  # it ends within a character
+                count -= 1
+            ids = ids[:count]
+        if not ids:
+            return Message(reply.role, text)
+        return replace(reply, sampled_text=kept, sampled_ids=ids, suffix=wanted.removeprefix(kept))
+
+    @cached_property
+    def takes_tools(self) -> bool:
+        """Whether the chat template shows tools to the model."""
+        tool = {"name": "probe", "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
+        chat = [Message("user", "Hello")]
+        return self.render(chat, "", [{"type": "function", "function": tool}]) != self.render(chat)
 
     def length(self, context: Sequence[int], images: Sequence[Image]) -> int:
         """The room that a context takes once its images are expanded."""
@@ -105,6 +140,11 @@ class Renderer:
     def _apply(self, messages: Sequence[Message], sampled: Sequence[str], tools: Any) -> str:
         chat = [
             {"role": self._escape(message.role), "content": self._content(message, reply)}
+            | (
+                {"tool_calls": self._escape([call.for_template() for call in message.tool_calls])}
+                if message.tool_calls
+                else {}
+            )
             for message, reply in zip(messages, sampled, strict=True)
         ]
         try:

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rollmesh.endpoint.tools import ToolCall
 from rollmesh.errors import Fault
-from rollmesh.rollout.chat import Chat
+from rollmesh.rollout.chat import Chat, Options
 from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.render import Message
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import BASE_VERSION, Call, GroupSpec
 
 _IMAGE_PLACE, _IMAGE_GONE = "<image>", "(image no longer shown)"
+_NO_ANSWER = "(see above)"
 
 
 @dataclass(frozen=True)
@@ -28,20 +30,36 @@ class ServerChat(Chat):
         self.calls, self.setbacks = [], []
         self._server, self._spec, self._member = server, spec, member
 
+    @property
+    def takes_tools(self) -> bool:
+        return True
+
+    def restate(self, reply: Message, text: str) -> Message:
+        return reply if reply.text == text else Message(reply.role, text)
+
+    def retract(self) -> None:
+        self.calls.pop()
+
     def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
         """Only the server knows, and says so by refusing."""
         return False
 
     async def complete(
-        self, messages: Sequence[Message], prefix: str = "", tools: Sequence[Mapping[str, Any]] | None = None
+        self,
+        messages: Sequence[Message],
+        prefix: str = "",
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Options | None = None,
     ) -> Message:
-        spec, chat, room = self._spec, self._history(messages), self._spec.max_tokens
+        spec, chat, room = self._spec, self._history(messages), (options or Options()).within(self._spec.max_tokens)
         if prefix and self._server.prefills:
             chat.append({"role": "assistant", "content": prefix})
         elif prefix:
             chat.append({"role": "user", "content": f"Begin your reply with exactly: {prefix}"})
             room += len(prefix.split()) + len(prefix) // 4  # a guess at the tokens that it takes to say so
         request: dict[str, Any] = {"messages": chat, "temperature": spec.temperature}
+        if options and options.stop:
+            request["stop"] = list(options.stop)
         if tools:
             request["tools"] = [
                 tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
@@ -69,15 +87,20 @@ class ServerChat(Chat):
     def _history(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """The protocol wants an answer to each tool call, in text, and no such answer without a call."""
         chat: list[dict[str, Any]] = []
+        answered = 0  # where the answers to the latest calls start
         for message in messages:
             if isinstance(message, _Reply) and message.calling:
                 chat.append(dict(message.calling))
             elif chat and "tool_calls" in chat[-1]:
+                answered = len(chat)
                 first, *others = (call["id"] for call in chat[-1]["tool_calls"])
                 answer = "(see the next message)" if message.images else message.content
                 chat.append({"role": "tool", "tool_call_id": first, "content": answer})
-                chat += [{"role": "tool", "tool_call_id": other, "content": "(see above)"} for other in others]
+                chat += [{"role": "tool", "tool_call_id": other, "content": _NO_ANSWER} for other in others]
                 chat += [{"role": "user", "content": _content(message)}] if message.images else []
+            elif message.role == "tool" and not message.images and chat and chat[-1]["content"] is _NO_ANSWER:
+                # An agent may answer each call by itself.
+                next(one for one in chat[answered:] if one["content"] is _NO_ANSWER)["content"] = message.content
             else:
                 role = "user" if message.role == "tool" and not self._server.raw_tools else message.role
                 chat.append({"role": role, "content": _content(message)})
@@ -85,7 +108,7 @@ class ServerChat(Chat):
 
 
 def _content(message: Message) -> Any:
-    text = (message.content + message.sampled_text + message.suffix).encode(errors="replace").decode()
+    text = message.text.encode(errors="replace").decode()
     if not message.images:
         return text
     texts = text.split(_IMAGE_PLACE)
@@ -109,5 +132,4 @@ def _text(content: Any) -> str:
 def _spelled(function: Mapping[str, Any]) -> str:
     """An environment reads text, so a call that the server has parsed is written out again, in Hermes's format."""
     arguments = function["arguments"]
-    arguments = (arguments or "{}") if isinstance(arguments, str) else json.dumps(arguments)
-    return f'<tool_call>\n{{"name": {json.dumps(function["name"])}, "arguments": {arguments}}}\n</tool_call>'
+    return ToolCall(function["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)).spelled()

@@ -14,25 +14,26 @@ from rollmesh.store.copies import fetch, fetch_file
 from rollmesh.store.files import FORMAT, read_lines
 
 Record = dict[str, Any]
+Said = tuple[str, str, list[str]]
+"""A message's role, text and images."""
 _IMAGE_PLACE = "<image>"
 
 
 def write_chats(run: Path, sides: Sequence[str], out: Path, unique: bool = False) -> int:
-    """Write a line for each successful episode of these sides ("train", "eval"), and return how many.
+    """Write a line for each conversation in these sides' ("train", "eval") successes, and return how many.
 
     A table's column has one type, so if any conversation has images or tools, all take that form.
     """
     for side in sides:
         fetch(run / "episodes", side)
     with_images = with_tools = False
-    for record in _successes(run, sides):
-        with_images |= any(images for _, _, images in _conversation(record))
-        with_tools |= bool(record["tools"])
+    for _, said, tools in _conversations(run, sides):
+        with_images |= any(images for _, _, images in said)
+        with_tools |= bool(tools)
     seen, count = set(), 0
     with out.open("w", encoding="utf-8") as file:
-        for record in _successes(run, sides):
-            said = list(_conversation(record))
-            digest = hashlib.sha256(json.dumps([said, record["tools"]]).encode()).digest()
+        for record, said, tools in _conversations(run, sides):
+            digest = hashlib.sha256(json.dumps([said, tools]).encode()).digest()
             if unique and digest in seen:
                 continue
             seen.add(digest)
@@ -42,10 +43,26 @@ def write_chats(run: Path, sides: Sequence[str], out: Path, unique: bool = False
             if with_images:
                 chat["images"] = [_inline(run / "images" / f"{name}.png") for _, _, images in said for name in images]
             if with_tools:  # as text, or a table would merge the parameters of all tools into each
-                chat["tools"] = json.dumps(record["tools"]) if record["tools"] else "[]"
+                chat["tools"] = json.dumps(tools or [])
             file.write(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(chat, ensure_ascii=False)) + "\n")
             count += 1
     return count
+
+
+def _conversations(run: Path, sides: Sequence[str]) -> Iterator[tuple[Record, list[Said], Any]]:
+    """With their episodes and tools. A user's own agent has one for each reply that no later request went on from."""
+    for record in _successes(run, sides):
+        requests = [turn.get("request") for turn in record["turns"]]
+        if not all(requests):
+            yield record, list(_conversation(record)), record["tools"]
+            continue
+        branches: list[list[Said]] = []
+        for request, turn in zip(requests, record["turns"], strict=True):
+            before = [] if request["after"] is None else branches[request["after"]]
+            new = [(one["role"], one["content"], one["images"]) for one in request["messages"]]
+            branches.append([*before, *new, ("assistant", turn["reply"], [])])
+        continued = {request["after"] for request in requests}
+        yield from ((record, one, requests[at]["tools"]) for at, one in enumerate(branches) if at not in continued)
 
 
 def _successes(run: Path, sides: Sequence[str]) -> Iterator[Record]:
@@ -57,8 +74,8 @@ def _successes(run: Path, sides: Sequence[str]) -> Iterator[Record]:
                 yield record
 
 
-def _conversation(record: Record) -> Iterator[tuple[str, str, list[str]]]:
-    """Each message's role, text and images. It ends with the last reply, since the model saw nothing later."""
+def _conversation(record: Record) -> Iterator[Said]:
+    """It ends with the last reply, since the model saw nothing later."""
     if record["system_prompt"]:
         yield "system", record["system_prompt"], []
     for before, turn in zip([record, *record["turns"]], record["turns"], strict=False):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmesh.store.files import FORMAT
-from rollmesh.types import Group, Image, Outcome, Span
+from rollmesh.types import Asked, Group, Image, Outcome, Span
 
 GroupAdvantages = Sequence[Sequence[Sequence[Any]] | None]
 """By group, episode and call. None stands for a group that is not trained on."""
@@ -40,6 +40,7 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
                 "images": _names(episode.opening.observation.images),
                 "turns": [
                     {"reply": turn.reply, "role": turn.outcome.observation.role, **outcome_record(turn.outcome)}
+                    | ({"request": _request(turn.asked)} if turn.asked else {})
                     for turn in episode.turns
                 ],
                 "final": episode.final and outcome_record(episode.final),
@@ -61,7 +62,13 @@ def images_in(groups: Sequence[Group]) -> set[Image]:
     for episode in (episode for group in groups for episode in group.episodes):
         outcomes = [*(turn.outcome for turn in episode.turns), *filter(None, [episode.final])]
         images.update(episode.opening.observation.images, *(outcome.observation.images for outcome in outcomes))
+        images.update(*(one.images for turn in episode.turns if turn.asked for one in turn.asked.messages))
     return images
+
+
+def _request(asked: Asked) -> dict[str, Any]:
+    messages = [{"role": one.role, "content": one.text, "images": _names(one.images)} for one in asked.messages]
+    return {"after": asked.after, "messages": messages, "tools": asked.tools}
 
 
 def _heading(step: int, number: int, group: Group) -> dict[str, Any]:

@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import signal
 from pathlib import Path
 
+import openai
 import pytest
 
 from tests.support.chat_server import chat_server, completion
@@ -15,6 +17,7 @@ from tests.support.remote import Child
 from tests.support.rig import contents
 
 pytestmark = pytest.mark.slow
+KEY = "a-key-of-sixteen-characters"
 
 
 def start_two_nodes(folders, store_bytes=2**28):
@@ -36,6 +39,16 @@ def folder_of(process):
     return next(word for word in raylet.cmdline() if word.startswith("--temp_dir=")).partition("=")[2]
 
 
+def client_of(served, key="any"):
+    url = served.wait_until(lambda: re.search(r"OpenAI API: (\S+)", served.output))[1]
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=0)
+
+
+def greet(client):
+    messages = [{"role": "user", "content": "Hello"}]
+    return client.chat.completions.create(model="any", messages=messages, temperature=0, max_tokens=16).choices[0]
+
+
 def sampled(path):
     episodes = map(json.loads, path.read_text().splitlines())
     return [logprob for episode in episodes for call in episode["calls"] for logprob in call["logprobs"]]
@@ -43,6 +56,7 @@ def sampled(path):
 
 def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
     arguments, folder = [*tiny_run(tiny, tmp_path), "engine.attach=tiny", "run.steps=100000"], tmp_path / "run"
+    arguments.append("tasks.own={env: 'rollmesh.envs.maze_agent:play', config: {length: 2}}")
     with ray_scratch() as first, ray_scratch() as second, Child() as child:
         address, pid = child.submit(start_two_nodes, [first, second]).result()
         joining = {"RAY_ADDRESS": address, "RAY_TMPDIR": first}
@@ -52,7 +66,10 @@ def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
                 training.wait_to_say("eval parity at step 4")
                 (policy,), (learner,) = (titled(family(pid), part) for part in (":rollmesh-serve-", "RayTrainWorker"))
                 assert (folder_of(policy), folder_of(learner)) == (first, second)
+                with pytest.raises(openai.InternalServerError, match="holds the weights of the training run"):
+                    greet(client_of(served))
                 training.process.kill()
+            assert {row.get("rollout/faults", 0) for row in rows_of(folder)} == {0}
             assert max(row.get("train/logprob_gap", 0) for row in rows_of(folder)) < 1e-4
 
             run("rollmesh", "eval", *arguments, "--checkpoint=base", **joining)
@@ -61,6 +78,7 @@ def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
                 for place, step in [("", 0), ("", 4), ("evals/1/", 0)]
             )
             assert after == pytest.approx(before, abs=1e-4) and after != pytest.approx(trained, abs=1e-2)
+            assert greet(client_of(served)).message.content
 
             served.process.send_signal(signal.SIGTERM)
             assert served.status() == 0
@@ -74,7 +92,9 @@ def test_with_no_cluster_one_trainer_has_the_policy_and_outlives_a_killed_serve(
     attached = ["train", *DRY, "engine.attach=policy", "run.steps=100000", "run.save_every=0", "rollout.groups=1"]
     with (
         ray_scratch() as scratch,
-        Command("rollmesh", "serve", *DRY, "engine.replicas=2", RAY_TMPDIR=scratch) as served,
+        Command(
+            "rollmesh", "serve", *DRY, "engine.replicas=2", "--port=0", RAY_TMPDIR=scratch, ROLLMESH_API_KEY=KEY
+        ) as served,
     ):
         monkeypatch.setenv("RAY_TMPDIR", scratch)
         served.wait_to_say("starting 2 Policy")
@@ -82,6 +102,9 @@ def test_with_no_cluster_one_trainer_has_the_policy_and_outlives_a_killed_serve(
             one.wait_to_say("step      1/")
             output = run("rollmesh", *attached, f"run.dir={tmp_path}/two", "cluster.start_timeout=1", status=1)
             assert f"it holds the weights of the training run in {tmp_path}/one" in output
+            with pytest.raises(openai.AuthenticationError):
+                greet(client_of(served))
+            assert [model.id for model in client_of(served, KEY).models.list()] == ["scripted"]
             processes = served.family()
             assert listening(processes) == {"127.0.0.1"}
             served.process.kill()

@@ -14,13 +14,12 @@ import jsonschema
 import PIL.Image
 import pytest
 
-from rollmesh import Env, EnvFault, Observation, Outcome
+from rollmesh import Env, EnvFault, Observation, Outcome, gate
 from rollmesh.config import Task
 from rollmesh.envs.guard import GuardedEnv
 from rollmesh.envs.registry import find_env
 from rollmesh.errors import InputError
 from rollmesh.jobs import proxying
-from rollmesh.serve import gate
 from rollmesh.serve.api import make_app
 from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, proxy_access
 from rollmesh.serve.seats import Offered, Seats

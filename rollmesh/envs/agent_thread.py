@@ -1,0 +1,56 @@
+"""Runs a user's function on a thread and an event loop of its own, so that it may block."""
+
+import asyncio
+import ctypes
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from rollmesh.envs.values import awaited
+from rollmesh.errors import describe
+
+
+class AgentThread:
+    """Once it has `ended`, with every task and worker thread of its loop, it has a `result` or an `error`."""
+
+    def __init__(self, function: Callable[[], Any], on_end: Callable[[], None]) -> None:
+        self.ended = asyncio.Event()
+        self.result: Any = None
+        self.error: Exception | None = None
+        self._function, self._on_end = function, on_end
+        self._home = asyncio.get_running_loop()
+        self._task: asyncio.Task[Any] | None = None
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name="agent", daemon=True)
+        self._thread.start()
+
+    async def stop(self) -> None:
+        """Cancel the function, and wait for it. If that wait is cancelled in turn, the thread is interrupted."""
+        self._stopping = True
+        if task := self._task:
+            with suppress(RuntimeError):  # its loop has closed
+                task.get_loop().call_soon_threadsafe(task.cancel)
+        try:
+            await self.ended.wait()
+        finally:
+            if not self.ended.is_set() and self._thread.is_alive():
+                # The only way to end a busy loop in a process that other episodes go on using.
+                thread = ctypes.c_ulong(self._thread.ident or 0)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+
+    def _run(self) -> None:
+        try:
+            self.result = asyncio.run(self._main())
+        except BaseException as error:
+            self.error = error if isinstance(error, Exception) else RuntimeError(f"the agent raised {describe(error)}")
+        with suppress(RuntimeError):  # nobody is left to tell
+            self._home.call_soon_threadsafe(self._end)
+
+    async def _main(self) -> Any:
+        self._task = asyncio.current_task()
+        return None if self._stopping else await awaited(self._function())
+
+    def _end(self) -> None:
+        self.ended.set()
+        self._on_end()

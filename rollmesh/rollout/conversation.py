@@ -1,0 +1,129 @@
+"""Answers chat requests through a `Chat`, and knows its own replies when they come back in later requests."""
+
+import asyncio
+import hashlib
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from rollmesh.config import Task
+from rollmesh.endpoint.request import ChatRequest, Said
+from rollmesh.endpoint.response import CONTEXT_FULL, Answer, as_message, completed, refused
+from rollmesh.endpoint.tools import ToolCall, introduce
+from rollmesh.envs.images import count_pixels, prepare_image
+from rollmesh.errors import EnvFault, InputError
+from rollmesh.rollout.chat import Chat, ContextFull, Options
+from rollmesh.rollout.history import with_recent_images
+from rollmesh.rollout.render import Message
+from rollmesh.types import Asked, Image, Observation, Outcome
+from rollmesh.web import Refusal
+
+_Form = tuple[str, tuple[ToolCall, ...]]
+"""A reply as a client has it: its content and its tool calls."""
+
+
+class Conversation:
+    """The dialogue of a user's own agent. A `place` is a hash of all the messages before some point."""
+
+    def __init__(self, task: Task, chat: Chat) -> None:
+        self.asked: Asked | None = None
+        self._task, self._chat = task, chat
+        self._images: dict[bytes, Image] = {}
+        self._known: dict[tuple[int | None, _Form], Message] = {}  # under None, the latest at any place
+        self._replies: dict[int, list[Message]] = defaultdict(list)
+        self._turn_ending: dict[int, int] = {}
+        self._latest: tuple[int, Message, Message, dict[_Form, Message]] | None = None
+
+    async def reply(self, observation: Observation) -> Answer:
+        self.asked = self._latest = None
+        try:
+            return await self._answer(observation.request)
+        except ContextFull:
+            why = "the messages exceed the model's maximum context length"
+            return refused(Refusal(400, CONTEXT_FULL, why))
+        except InputError as error:  # of the chat template, or about an image
+            return refused(Refusal(400, "invalid_request", str(error)))
+
+    def settle(self, outcome: Outcome) -> bool:
+        """A reply that the agent never got had no part in its reward, and is not trained on."""
+        if not self._latest:
+            return False
+        if outcome.info.get("unheard"):
+            self._chat.retract()
+            return False
+        place, sampled, whole, forms = self._latest
+        self._replies[place].append(sampled)
+        self._known |= {(where, form): one for form, one in forms.items() for where in (place, None)}
+        self._turn_ending[_after(place, whole)] = len(self._chat.calls) - 1
+        return True
+
+    async def _answer(self, request: ChatRequest) -> Answer:
+        messages, places = [], [0]
+        for said in request.history:
+            messages.append(await self._message(said, places[-1]))
+            places.append(_after(places[-1], messages[-1]))
+        prefix = request.prefill or self._task.reply_prefix
+        begun = self._recognised(request.messages[-1], places[-1]) if request.prefill else None
+        shown, tools = with_recent_images(messages, self._task.images.keep), request.tools or None
+        if not self._chat.takes_tools:
+            shown, tools = _in_plain_text(shown, introduce(tools) if tools else ""), None
+
+        sampled = await self._chat.complete(shown, prefix, tools, Options(request.max_tokens, request.stop, begun))
+
+        stops = [at for stop in request.stop if (at := sampled.sampled_text.find(stop)) >= 0]
+        text = prefix + sampled.sampled_text[: min(stops, default=None)]
+        content, calls = as_message(request, text)
+        alone = self._chat.restate(replace(sampled, content=""), content)
+        if begun and begun.sampled_ids and not begun.suffix:
+            ids = begun.sampled_ids + sampled.sampled_ids
+            sampled = Message("assistant", begun.content, begun.sampled_text + sampled.sampled_text, ids)
+        whole = self._chat.restate(sampled, text)
+        # An agent may send the reply back as it got it, or behind its prefill.
+        forms = {(content, calls): whole if calls else alone, (request.prefill + content, calls): whole}
+        self._latest = places[-1], sampled, whole, forms
+
+        start = max((index for index, place in enumerate(places) if place in self._turn_ending), default=0)
+        new = (Observation(one.text, one.images, role=one.role) for one in messages[start:])
+        self.asked = Asked(self._turn_ending.get(places[start]), tuple(new), request.tools or None)
+        return completed(request, text, self._chat.calls[-1].cut, self._chat.usage)
+
+    async def _message(self, said: Said, place: int) -> Message:
+        if said.role == "assistant":
+            return self._recognised(said, place)
+        return Message(said.role, said.content, images=tuple([await self._image(one) for one in said.images]))
+
+    def _recognised(self, said: Said, place: int) -> Message:
+        """An assistant's message, with as many of the ids that were sampled for it as its text still holds."""
+        form = said.content, said.tool_calls
+        if not (found := self._known.get((place, form)) or self._known.get((None, form))):
+            edited = [] if said.tool_calls else [self._chat.restate(one, said.content) for one in self._replies[place]]
+            foreign = Message("assistant", said.content, tool_calls=said.tool_calls)
+            found = max([foreign, *edited], key=lambda one: len(one.sampled_text))
+        return self._known.setdefault((place, form), found)  # so that a later reply of the same text leaves it alone
+
+    async def _image(self, content: bytes) -> Image:
+        if (key := hashlib.sha256(content).digest()) not in self._images:
+            try:
+                if count_pixels([content]) > (limit := self._task.limits.pixels):
+                    raise InputError(f"an image may hold {limit:,} pixels at most")
+                self._images[key] = await asyncio.to_thread(prepare_image, content, self._task.images)
+            except EnvFault:
+                raise InputError("an image cannot be read") from None
+        return self._images[key]
+
+
+def _after(place: int, message: Message) -> int:
+    return hash((place, message.role, message.text, message.images))
+
+
+def _in_plain_text(messages: Sequence[Message], introduction: str) -> list[Message]:
+    """For a chat template that knows no tools, and would drop them and their calls without a word."""
+    plain = []
+    for message in messages:
+        if message.role == "tool":
+            plain.append(replace(message, role="user", content=f"<tool_response>\n{message.content}\n</tool_response>"))
+        else:
+            plain.append(Message(message.role, message.text) if message.tool_calls else message)
+    if introduction and plain[0].role == "system":
+        return [replace(plain[0], content=f"{plain[0].content}\n\n{introduction}"), *plain[1:]]
+    return [Message("system", introduction), *plain] if introduction else plain
