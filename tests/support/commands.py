@@ -22,7 +22,6 @@ LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 DRY = ["engine.name=scripted", "engine.replies=[north]", "eval.every=0"]
-_NODE = ["--min-worker-port=0", "--max-worker-port=0", "--node-ip-address=127.0.0.1"]
 # `ray start` refuses to run without a token, and a new machine has none. Every command inherits this one.
 os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
 
@@ -113,7 +112,8 @@ class Cluster:
     @contextmanager
     def started(self, gpus=0, jobs=False, cpus=2):
         options = [f"--{name}port={port}" for name, port in self._ports.items()]
-        options += [*_NODE, f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--include-dashboard={jobs}"]
+        options += ["--min-worker-port=0", "--max-worker-port=0", "--node-ip-address=127.0.0.1"]
+        options += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--include-dashboard={jobs}"]
         with (
             ray_scratch() as scratch,
             Command("ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **LOOPBACK) as self._head,
@@ -123,9 +123,8 @@ class Cluster:
 
     @contextmanager
     def worker_node(self):
-        options = [f"--address={self.address}", *_NODE, "--num-cpus=1", "--dashboard-agent-listen-port=0"]
-        with Command("ray", "start", "--block", *options, **LOOPBACK) as node:
-            node.wait_to_say("Ray runtime started")
+        with Command("python", "-m", "tests.support.node", self.address, **LOOPBACK) as node:
+            node.wait_to_say("the node has started")
             yield node
 
     def train(self, *arguments, **variables):
