@@ -68,8 +68,8 @@ async def play(name: str, task: Task, seed: int, player: Player) -> None:
     size = size_of(name, task)
     if size is not None and not 0 <= seed < size:
         raise InputError(f"--seed: task {name} has rows 0 to {size - 1}")
-    limits = task.timeouts
     task, machine = with_turn_limit(name, task), next(iter(machines_of(name, task)), None)
+    limits = task.timeouts
     async with _environment(task, machine) as env:
         opening = await _watched(env.reset(seed), "reset", time_limit(task, machine, "reset"))
         if opening.system_prompt:

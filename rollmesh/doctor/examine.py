@@ -12,7 +12,7 @@ from rollmesh.doctor.child import in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
 from rollmesh.doctor.tasks import Trial, check_endpoints, check_episodes, describe_machine
 from rollmesh.envs.hostlock import HostLock
-from rollmesh.envs.registry import machines_of, size_of
+from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
 from rollmesh.errors import InputError, describe
 from rollmesh.models import inspect_model
 from rollmesh.preflight import preflight
@@ -86,7 +86,7 @@ class Examination:
             try:
                 size_of(name, task)
                 machines: Sequence[Machine | None] = machines_of(name, task)
-                trials += [Trial(name, task, machine, reply, wait) for machine in machines or [None]]
+                trials += [Trial(name, with_turn_limit(name, task), one, reply, wait) for one in machines or [None]]
             except InputError as error:
                 remedy = f"Correct tasks.{name}. Its `env` must be installed, or lie in the current folder."
                 self._show(Finding(Verdict.FAILED, f"task {name}", str(error).removeprefix(f"task {name}: "), remedy))

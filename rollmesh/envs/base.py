@@ -62,6 +62,11 @@ class Env:
         return None
 
     @classmethod
+    def least_timeouts(cls, config: Mapping[str, Any]) -> Mapping[str, float]:
+        """Seconds to which the task's `timeouts` are raised, where the environment keeps longer limits of its own."""
+        return {}
+
+    @classmethod
     def machines(cls, config: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
         """The machines that this config uses, as in a task's `machines`, which takes precedence."""
         return ()

@@ -124,9 +124,15 @@ def seed_for(task: Task, item: int) -> int:
 
 
 def with_turn_limit(name: str, task: Task) -> Task:
-    """The task with the environment's own limit on turns, unless it sets one."""
+    """The task with the environment's own limit on turns, unless it sets one, and with the time that that needs."""
+
+    def with_time() -> Task:
+        least = find_env(task.env).least_timeouts(own_config(task.config))
+        raised = {key: float(seconds) for key, seconds in least.items() if seconds > getattr(task.timeouts, key)}
+        return task.model_copy(update={"timeouts": task.timeouts.model_copy(update=raised)}) if raised else task
 
     def ask() -> Task:
+        task = with_time()
         if "max_turns" in task.model_fields_set:
             return task
         if (limit := find_env(task.env).turn_limit(own_config(task.config))) is None:

@@ -129,6 +129,10 @@ class Agent(Env):
         return cls._settings(config).max_turns
 
     @classmethod
+    def least_timeouts(cls, config: Mapping[str, Any]) -> Mapping[str, float]:
+        return cls.inner.least_timeouts(env_config(config))
+
+    @classmethod
     def machines(cls, config: Mapping[str, Any]) -> Sequence[str | Mapping[str, Any]]:
         return cls.inner.machines(env_config(config))
 
