@@ -31,6 +31,7 @@ BUILT_IN = {
     "maze": "rollmesh.envs.maze:Maze",
     "openenv": "rollmesh.envs.openenv:OpenEnv",
     "sokoban": "rollmesh.envs.text.sokoban:Sokoban",
+    "terminal": "rollmesh.envs.terminal.env:Terminal",
     "tetris": "rollmesh.envs.text.tetris:Tetris",
     "webshop": "rollmesh.envs.text.webshop:WebShop",
     "waa": "rollmesh.envs.waa.env:WAADesktop",

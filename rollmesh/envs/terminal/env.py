@@ -1,0 +1,133 @@
+"""An episode of a terminal task: the agent works in a fresh sandbox, and then the task's tests are run there."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rollmesh.envs.base import Check, Env
+from rollmesh.envs.terminal import calls
+from rollmesh.envs.terminal.catalogue import tasks_of
+from rollmesh.envs.terminal.engine import CALL_SECONDS, INSTALL, Engine
+from rollmesh.envs.terminal.formats import TerminalTask
+from rollmesh.envs.terminal.leftovers import is_abandoned, things
+from rollmesh.envs.terminal.sandbox import Sandbox
+from rollmesh.envs.terminal.scoring import SHELL_STATE, Verdict, run_tests
+from rollmesh.envs.terminal.settings import Settings
+from rollmesh.envs.terminal.workbench import Workbench
+from rollmesh.errors import EnvFault, InputError
+from rollmesh.types import Observation, Outcome
+
+QUEUE_SECONDS = 1800
+"""The wait for a turn to build, or for a network."""
+
+
+class Terminal(Env):
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        self.settings = Settings.of(config)
+        self.sandbox: Sandbox | None = None
+        self._acted = False
+
+    @classmethod
+    def size(cls, config: Mapping[str, Any]) -> int:
+        tasks = tasks_of(settings := Settings.of(config))
+        Engine(settings.engine)
+        return len(tasks)
+
+    @classmethod
+    def turn_limit(cls, config: Mapping[str, Any]) -> int:
+        return 20
+
+    @classmethod
+    def least_timeouts(cls, config: Mapping[str, Any]) -> Mapping[str, float]:
+        """A slow command or test must meet the task's own limit, which is scored, before ours, which is a fault."""
+        tasks = tasks_of(Settings.of(config))
+        reset = QUEUE_SECONDS + max(task.build_timeout * len(task.compose.services) for task in tasks)
+        agent = max(task.agent_timeout for task in tasks) + 2 * CALL_SECONDS
+        finish = reset + 3 * (max(task.test_timeout for task in tasks) + 3 * CALL_SECONDS)
+        return {"reset": reset, "step": agent, "episode": agent, "finish": finish, "close": CALL_SECONDS}
+
+    @classmethod
+    async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
+        try:
+            await (engine := Engine(Settings.of(config).engine)).greet()
+        except (InputError, EnvFault) as error:
+            return [("a container engine answers", str(error), f"Start it, or {INSTALL}.")]
+        left = sum(map(is_abandoned, await things(engine)))
+        problem = f"{left} container(s), network(s) or volume(s) have lost their owner" if left else None
+        return [(f"{engine.name} answers", None, ""), ("earlier runs left nothing", problem, "Run `rollmesh clean`.")]
+
+    async def reset(self, seed: int) -> Observation:
+        tasks = await asyncio.to_thread(tasks_of, self.settings)
+        return await self.begin(tasks[seed % len(tasks)])
+
+    async def begin(self, task: TerminalTask) -> Observation:
+        self.sandbox = Sandbox(task, self.settings)
+        self._bench = Workbench(self.sandbox, self.settings)
+        await self.sandbox.start()
+        return Observation(task.instruction)
+
+    def system_prompt(self) -> str:
+        return calls.system_prompt(self.settings.commands)
+
+    def tools(self) -> Sequence[Mapping[str, Any]] | None:
+        return None if self.settings.commands == "fenced" else calls.schemas()
+
+    async def step(self, reply: str) -> Outcome:
+        bench, asked, answers = self._bench, calls.parse(reply, self.settings.commands), []
+        if not asked:
+            return Outcome(Observation(""), done=True, valid=self._acted)
+        for call in asked:
+            answers.append(call if isinstance(call, str) else await bench.perform(call))
+            self._acted |= not isinstance(call, str)
+            if ending := bench.damage or (bench.left <= 0 and "The time for this task is up."):
+                answers[-1] += f"\n{ending}"
+                break
+        if "<tool_call>" in reply and self.settings.commands != "fenced":
+            # What Qwen's templates make of tool messages, in a form that every other template takes too.
+            plain = [re.sub(r"<(/?tool_response>)", r"&lt;\1", answer) for answer in answers]
+            answers = [f"<tool_response>\n{answer}\n</tool_response>" for answer in plain]
+        valid = not any(isinstance(call, str) for call in asked)
+        return Outcome(Observation("\n".join(answers)), done=bool(ending), valid=valid)
+
+    async def finish(self) -> Outcome:
+        assert self.sandbox
+        verdict, settings = await self._judge(self.sandbox), self.settings
+        score = verdict.score or 0.0
+        reward = (float(score >= 1) if settings.reward == "all" else score) + settings.completion_bonus * (score >= 1)
+        info = {"task_name": self.sandbox.task.name, "score": score, "test_results": verdict.tests}
+        text = verdict.note or f"The tests gave {score:g}."
+        return Outcome(Observation(text), reward, done=True, success=score >= 1, info=info)
+
+    async def close(self) -> None:
+        if self.sandbox:
+            try:
+                await self._bench.close()
+            finally:
+                await self.sandbox.close()
+
+    async def _judge(self, sandbox: Sandbox) -> Verdict:
+        """Where the tests give no verdict, the agent is to blame only if they give one in an untouched sandbox."""
+        task, shell = sandbox.task, self._bench.last
+        by_summary = self.settings.reward == "share" or not task.harbor
+        await sandbox.check_disk()
+        if damage := await sandbox.damage():
+            return Verdict(0.0, damage)
+        if task.same_shell and shell and not shell.busy:
+            shell.start(f"{{ export -p; echo \"cd '$PWD'\"; }} > {SHELL_STATE}")
+            await shell.wait(10)
+        if self.settings.background == "kill":
+            await sandbox.restart()
+        for _ in range(2):  # a download may have failed
+            if (verdict := await run_tests(sandbox, by_summary)).score is not None:
+                return verdict
+            if damage := await sandbox.damage():
+                return Verdict(0.0, damage)
+            if verdict.final:
+                break
+        await self.close()
+        self.sandbox = control = Sandbox(task, self.settings)
+        await control.start()
+        if (untouched := await run_tests(control, by_summary)).score is None:
+            raise EnvFault(f"the tests of {task.name} do not work in an untouched container either. {untouched.note}")
+        return verdict

@@ -1,0 +1,238 @@
+"""Reads a task folder of terminal-bench or of Harbor into one shape."""
+
+import re
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field, RootModel
+
+from rollmesh.config.schema import Positive, Whole
+from rollmesh.envs.terminal.compose import Compose, ImageName, Pairs, Service, interpolate, read_variables
+from rollmesh.envs.terminal.files import Lenient, parse, read_data, read_text, vet, within
+from rollmesh.envs.terminal.settings import Settings
+from rollmesh.errors import InputError
+
+MARKS = "task.toml", "task.yaml"
+IDLE = ["sh", "-c", "sleep infinity"]
+_COMPOSE_FILES = "docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml"
+_HOST_LOGS = "/rollmesh-host-logs"  # stands where both harnesses mount a folder of the host, and is dropped
+_VARIABLES = {
+    "T_BENCH_TASK_DOCKER_CLIENT_IMAGE_NAME": "client",
+    "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": "client",
+    "T_BENCH_TASK_DOCKER_NAME_PREFIX": "task",
+    "T_BENCH_TEST_DIR": "/tests",
+    "T_BENCH_CONTAINER_LOGS_PATH": "/logs",
+    "T_BENCH_CONTAINER_AGENT_LOGS_PATH": "/agent-logs",
+    "T_BENCH_TASK_LOGS_PATH": _HOST_LOGS,
+    "T_BENCH_TASK_AGENT_LOGS_PATH": _HOST_LOGS,
+    "MAIN_IMAGE_NAME": "main",
+    "CONTEXT_DIR": ".",
+    "TEST_DIR": "/tests",
+    "ENV_VERIFIER_LOGS_PATH": "/logs/verifier",
+    "ENV_AGENT_LOGS_PATH": "/logs/agent",
+    "HOST_VERIFIER_LOGS_PATH": _HOST_LOGS,
+    "HOST_AGENT_LOGS_PATH": _HOST_LOGS,
+}
+
+
+@dataclass(frozen=True)
+class Role:
+    """How the agent's commands, the tests or the solution are run."""
+
+    user: str | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class TerminalTask:
+    """The agent works in the service `main`. Every path in `compose` is real, and inside `folder`."""
+
+    name: str
+    folder: Path
+    harbor: bool
+    instruction: str
+    compose: Compose
+    main: str
+    build_timeout: float = 600
+    agent_timeout: float = 1800
+    test_timeout: float = 600
+    cpus: float = 1
+    memory_mb: int = 2048
+    storage_mb: int = 10240
+    network: bool = True
+    same_shell: bool = False
+    agent: Role = Role()
+    verifier: Role = Role(variables={"TEST_DIR": "/tests"})
+    solver: Role = Role()
+
+    @property
+    def secrets(self) -> list[Path]:
+        """What the agent must not see."""
+        return [self.folder / name for name in ("tests", "run-tests.sh", "solution", "solution.sh", "solution.yaml")]
+
+
+def _megabytes(value: Any) -> Any:
+    size = re.fullmatch(r"([\d.]+) *([KMG])i?B?", value, re.IGNORECASE) if isinstance(value, str) else None
+    return round(float(size[1]) * 1024 ** ("KMG".index(size[2].upper()) - 1)) if size else value
+
+
+Megabytes = Annotated[int, BeforeValidator(_megabytes), Field(ge=6)]
+
+
+class _Bench(Lenient):
+    instruction: str
+    parser_name: Literal["pytest"] = "pytest"
+    max_agent_timeout_sec: Positive = 360
+    max_test_timeout_sec: Positive = 60
+    run_tests_in_same_shell: bool = False
+
+
+class _Phase(Lenient):
+    timeout_sec: Positive | None = None
+    user: str | None = None
+    env: Pairs = Field(default_factory=dict)
+
+
+class _Environment(Lenient):
+    build_timeout_sec: Positive = 600
+    docker_image: ImageName | None = None
+    cpus: Positive = 1
+    memory_mb: Megabytes = Field(2048, validation_alias=AliasChoices("memory_mb", "memory"))
+    storage_mb: Megabytes = Field(10240, validation_alias=AliasChoices("storage_mb", "storage"))
+    gpus: Whole = 0
+    workdir: str | None = None
+    env: Pairs = Field(default_factory=dict)
+    network_mode: Literal["public", "no-network", "none"] = "public"
+    allow_internet: bool = True
+
+
+class _Harbor(Lenient):
+    agent: _Phase = _Phase()
+    verifier: _Phase = _Phase()
+    solution: _Phase = _Phase()
+    environment: _Environment = Field(default_factory=_Environment.model_construct)
+    steps: Any = None
+
+
+class Keys(Lenient):
+    """A line of solution.yaml: what a person would type."""
+
+    command: str
+    min_timeout_sec: float = 0
+    max_timeout_sec: float = 180
+    block: bool = False
+    append_enter: bool = True
+
+
+def read_keys(path: Path) -> list[Keys]:
+    return parse(RootModel[list[Keys]], read_data(path), path.name).root
+
+
+def read_task(name: str, folder: Path, settings: Settings) -> TerminalTask:
+    """Raises InputError, with the reason that it cannot be played."""
+    try:
+        vet(folder := folder.resolve())
+        if not any((folder / mark).exists() for mark in MARKS):
+            raise InputError(f"there is no {' or '.join(MARKS)}")
+        task = (_harbor if (folder / "task.toml").exists() else _bench)(name, folder, settings)
+        if not (folder / (script := "tests/test.sh" if task.harbor else "run-tests.sh")).is_file():
+            raise InputError(f"there is no {script}")
+        if not task.instruction:
+            raise InputError("its instruction is empty")
+        if task.main not in task.compose.services:
+            raise InputError(f"its Compose file has no service {task.main}")
+        services = {name: _confined(task, one, settings) for name, one in task.compose.services.items()}
+    except (OSError, ValueError) as error:
+        raise InputError(str(error)) from None
+    limits = "cpus", "memory_mb", "storage_mb", "build_timeout", "agent_timeout", "test_timeout"
+    given = {key: value for key in limits if (value := getattr(settings, key))}
+    compose = task.compose.model_copy(update={"services": services})
+    return replace(task, compose=compose, network=task.network and settings.network, **given)
+
+
+def _bench(name: str, folder: Path, settings: Settings) -> TerminalTask:
+    spec = parse(_Bench, read_data(folder / "task.yaml"), "task.yaml")
+    data = _compose_data(folder, settings) or {"services": {"client": {"build": ".", "command": IDLE}}}
+    return TerminalTask(
+        name,
+        folder,
+        harbor=False,
+        instruction=spec.instruction.strip(),
+        compose=parse(Compose, data, "its Compose file"),
+        main="client",
+        agent_timeout=spec.max_agent_timeout_sec,
+        test_timeout=4 * spec.max_test_timeout_sec,  # as in SETA: many episodes share the host
+        same_shell=spec.run_tests_in_same_shell,
+    )
+
+
+def _harbor(name: str, folder: Path, settings: Settings) -> TerminalTask:
+    spec = parse(_Harbor, read_data(folder / "task.toml"), "task.toml")
+    box = spec.environment
+    if spec.steps or box.gpus:
+        raise InputError(f"tasks with {'several steps' if spec.steps else 'GPUs'} are not supported")
+    data = _compose_data(folder / "environment", settings) or {}
+    if isinstance(data, dict) and isinstance(services := data.setdefault("services", {}), dict):
+        own = services.get("main") or {}
+        if isinstance(own, dict):  # the file only adds to the harness's own service
+            source = {"image": box.docker_image} if box.docker_image else {} if "image" in own else {"build": "."}
+            services["main"] = {"command": IDLE, "working_dir": box.workdir} | source | own
+    compose = parse(Compose, data, "its Compose file")
+    compose.services["main"].environment.update(interpolate(box.env, settings.variables))
+    return TerminalTask(
+        name,
+        folder,
+        harbor=True,
+        instruction=read_text(folder / "instruction.md").strip(),
+        compose=compose,
+        main="main",
+        build_timeout=box.build_timeout_sec,
+        agent_timeout=spec.agent.timeout_sec or TerminalTask.agent_timeout,
+        test_timeout=spec.verifier.timeout_sec or TerminalTask.test_timeout,
+        cpus=box.cpus,
+        memory_mb=box.memory_mb,
+        storage_mb=box.storage_mb,
+        network=box.allow_internet and box.network_mode == "public",
+        agent=Role(spec.agent.user),
+        verifier=Role(spec.verifier.user, {"TEST_DIR": "/tests"} | interpolate(spec.verifier.env, settings.variables)),
+        solver=Role(spec.agent.user, interpolate(spec.solution.env, settings.variables)),
+    )
+
+
+def _compose_data(folder: Path, settings: Settings) -> Any:
+    file = next((folder / name for name in _COMPOSE_FILES if (folder / name).exists()), None)
+    own = read_variables(read_text(folder / ".env")) if (folder / ".env").is_file() else {}
+    return file and interpolate(read_data(file), own | _VARIABLES | settings.variables)
+
+
+def _confined(task: TerminalTask, service: Service, settings: Settings) -> Service:
+    """The service with its paths made real, unless it reaches for the host."""
+    home = task.folder / "environment" if task.harbor else task.folder
+
+    def find(path: str | Path, what: str) -> Path:
+        real = within(task.folder, home / re.sub("^~", "/", str(path)), f"{what} {path}")
+        if not real.exists():
+            raise InputError(f"there is no {real.relative_to(task.folder)}")
+        return real
+
+    if (service.privileged or service.cap_add) and not settings.privileged:
+        raise InputError("it asks for privileges, with which a command may reach the host; `privileged` allows that")
+    if build := service.build:
+        context = find(build.context, "the build context")
+        dockerfile = find(context / build.dockerfile, "the Dockerfile")
+        build = build.model_copy(update={"context": str(context), "dockerfile": str(dockerfile)})
+    mounts = []
+    for mount in service.volumes:
+        if mount.type == "bind" and not mount.source.startswith(_HOST_LOGS):
+            source = find(mount.source or "/", "the mount")
+            if any(source.is_relative_to(one) or one.is_relative_to(source) for one in task.secrets):
+                raise InputError(f"the mount {mount.source} would show the agent its tests or solution")
+            mounts.append(mount.model_copy(update={"source": str(source)}))
+        elif mount.type != "bind":
+            mounts.append(mount)
+    variables: dict[str, str] = {}
+    for file in service.env_file:
+        variables |= read_variables(read_text(find(file, "the env_file")))
+    changes = {"build": build, "volumes": mounts, "environment": variables | service.environment}
+    return service.model_copy(update=changes)
