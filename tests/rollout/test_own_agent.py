@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import json
 import threading
 import time
@@ -17,6 +18,7 @@ from rollmesh.config import load_config
 from rollmesh.envs import own_agent
 from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import EnvFault, Fault, InputError
+from rollmesh.play import Player, play
 from rollmesh.preflight import preflight
 from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.collect import Collection
@@ -373,6 +375,15 @@ def test_what_cannot_apply_is_refused_before_the_run(task, message):
 
 def test_the_example_s_size_holds_rows_out():
     assert preflight(load_config(["own_agent", "dry_run"]), training=True).schedule.sizes == {"maze_agent": 432}
+
+
+async def test_a_person_plays_the_example_as_its_model():
+    replies = io.StringIO('"I go north"\n"up"\n')
+    await play("maze", load_config(["own_agent"]).tasks["maze_agent"], 0, Player(replies, out := io.StringIO(), True))
+    shown = [json.loads(line) for line in out.getvalue().splitlines()]
+    rooms = ["Light to the north, a pit to the east."] * 3
+    assert [one["observation"] for one in shown] == [*rooms, ""]
+    assert shown[-1]["done"] and not shown[-1]["reward"]  # it was cut short, and does not catch the error
 
 
 @pytest.mark.slow
