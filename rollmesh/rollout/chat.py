@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rollmesh.rollout.render import Message, Renderer
+from rollmesh.rollout.render import Memo, Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import Call, Completion, GroupSpec, Request
 
@@ -49,6 +49,7 @@ class Chat:
         self._spec = spec
         self._member = member
         self._version = version
+        self._memo = Memo()
         self._tips: dict[int, tuple[int, ...]] = {}  # the tokens of each recent call that no other has extended
 
     @property
@@ -66,7 +67,7 @@ class Chat:
     def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
         """Whether the context leaves the next reply fewer tokens than it may have."""
         images = [image for message in messages for image in message.images if image]
-        length = self._renderer.length(self._renderer.render(messages, prefix, tools), images)
+        length = self._renderer.length(self._renderer.render(messages, prefix, tools, self._memo), images)
         return length + self._spec.max_tokens > self._renderer.model.context
 
     async def complete(
@@ -79,7 +80,7 @@ class Chat:
         """The model's next message, which starts with `prefix`."""
         model, spec, turn = self._renderer.model, self._spec, len(self.calls)
         options = options or Options()
-        context = self._renderer.render(messages, options.begun or prefix, tools)
+        context = self._renderer.render(messages, options.begun or prefix, tools, self._memo)
         images = tuple(image for message in messages for image in message.images if image)
         room = model.context - self._renderer.length(context, images)
         if room < 1:

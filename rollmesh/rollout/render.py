@@ -4,7 +4,7 @@ import os
 import re
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -46,6 +46,17 @@ class Message:
         return "\n".join(filter(None, [said, *(call.spelled() for call in self.tool_calls)]))
 
 
+@dataclass
+class Memo:
+    """The last rendering of one chat: what the template got and gave, and the `ids` of that text up to `done`."""
+
+    messages: list[Message] = field(default_factory=list)
+    chat: list[dict[str, Any]] = field(default_factory=list)
+    text: str = ""
+    ids: list[int] = field(default_factory=list)
+    done: int = 0
+
+
 class Renderer:
     def __init__(self, model: ModelInfo) -> None:
         # It takes a second to import, which a command that refuses its input should not wait for.
@@ -66,16 +77,49 @@ class Renderer:
         )
 
     def render(
-        self, messages: Sequence[Message], prefix: str | Message = "", tools: Sequence[Mapping[str, Any]] | None = None
+        self,
+        messages: Sequence[Message],
+        prefix: str | Message = "",
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        memo: Memo | None = None,
     ) -> tuple[int, ...]:
         """The context for the next reply, which starts with `prefix`: text, or an earlier reply that it goes on with.
 
         An earlier reply that the template leaves intact appears as the ids that were sampled, since encoding its text
-        again may give other ids. To find those replies, the chat is rendered once more with marks around them.
+        again may give other ids. A chat that only grows needs little work where it passes the same `memo` each time.
+        """
+        memo, messages = memo or Memo(), list(messages)
+        known = len(memo.messages) if messages[: len(memo.messages)] == memo.messages else 0
+        chat = memo.chat[:known] + [self._entry(one, self._escape(one.sampled_text)) for one in messages[known:]]
+        text = self._apply(chat, tools)
+        ids, done = (known and self._extended(memo, messages[known:], text)) or self._spliced(messages, tools, text)
+        memo.messages, memo.chat, memo.text, memo.ids, memo.done = messages, chat, text, ids, done
+        begun = Message("assistant", prefix) if isinstance(prefix, str) else prefix
+        if begun.suffix or not begun.sampled_ids or self._image_id in begun.sampled_ids:
+            begun = Message("assistant", begun.text)
+        return (*ids, *self._encode(text[done:] + self._escape(begun.content)), *begun.sampled_ids)
+
+    def _extended(self, memo: Memo, new: Sequence[Message], text: str) -> tuple[list[int], int] | None:
+        """As `_spliced`, if the template has kept its earlier text and put the one new reply right after that."""
+        if not new:
+            return (memo.ids, memo.done) if text == memo.text else None
+        first, reply = new[0], self._escape(new[0].sampled_text)
+        if not reply.strip() or self._image_id in first.sampled_ids or any(one.sampled_text for one in new[1:]):
+            return None
+        before = memo.text + self._escape_content(first)
+        if not text.startswith(before + reply):
+            return None
+        return [*memo.ids, *self._encode(before[memo.done :]), *first.sampled_ids], len(before) + len(reply)
+
+    def _spliced(self, messages: Sequence[Message], tools: Any, text: str) -> tuple[list[int], int]:
+        """The ids of `text` up to the end of its last intact reply, and that place.
+
+        To find those replies, the chat is rendered once more with marks around them.
         """
         sampled = [self._escape(message.sampled_text) for message in messages]
-        text = self._apply(messages, sampled, tools)
-        marked = self._apply(messages, [_mark(index, reply) for index, reply in enumerate(sampled)], tools)
+        if not any(sampled):
+            return [], 0
+        marked = self._apply([self._entry(one, _mark(at, sampled[at])) for at, one in enumerate(messages)], tools)
         ids: list[int] = []
         done = 0
         # Where the marks themselves change what the template does, they say nothing about the real text.
@@ -91,10 +135,7 @@ class Renderer:
                 if start >= done and text.startswith(reply, start) and self._image_id not in original:
                     ids += [*self._encode(text[done:start]), *original]
                     done = start + len(reply)
-        begun = Message("assistant", prefix) if isinstance(prefix, str) else prefix
-        if begun.suffix or not begun.sampled_ids or self._image_id in begun.sampled_ids:
-            begun = Message("assistant", begun.text)
-        return (*ids, *self._encode(text[done:] + self._escape(begun.content)), *begun.sampled_ids)
+        return ids, done
 
     def restate(self, reply: Message, text: str) -> Message:
         """A reply that was cut or added to, so that it reads `text`. It keeps its ids up to the first change."""
@@ -137,16 +178,13 @@ class Renderer:
         whole = self._tokenizer.decode([*before, *ids], skip_special_tokens=False)
         return whole[len(head) :] if whole.startswith(head) else self._tokenizer.decode(list(ids), False)
 
-    def _apply(self, messages: Sequence[Message], sampled: Sequence[str], tools: Any) -> str:
-        chat = [
-            {"role": self._escape(message.role), "content": self._content(message, reply)}
-            | (
-                {"tool_calls": self._escape([call.for_template() for call in message.tool_calls])}
-                if message.tool_calls
-                else {}
-            )
-            for message, reply in zip(messages, sampled, strict=True)
-        ]
+    def _entry(self, message: Message, reply: str) -> dict[str, Any]:
+        entry = {"role": self._escape(message.role), "content": self._content(message, reply)}
+        if message.tool_calls:
+            entry["tool_calls"] = self._escape([call.for_template() for call in message.tool_calls])
+        return entry
+
+    def _apply(self, chat: list[dict[str, Any]], tools: Any) -> str:
         try:
             rendered, _ = self._render_template(
                 [chat],
@@ -182,7 +220,7 @@ class Renderer:
     def _escape(self, value: Any) -> Any:
         """Put a break inside every special token that the text spells."""
         if isinstance(value, str):
-            return self._special.sub(rf"\1{_BREAK}", _UNFIT.sub("\ufffd", value))
+            return value and self._special.sub(lambda first: first[1] + _BREAK, _UNFIT.sub("\ufffd", value))
         if isinstance(value, Mapping):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo
-from rollmesh.rollout.render import Message, Renderer
+from rollmesh.rollout.render import Memo, Message, Renderer
 from tests.support.models import CHATML, make_tokenizer
 
 TOKENIZER = make_tokenizer()
@@ -31,6 +31,22 @@ def test_no_text_forges_a_special_token(content, observation, prefix, reply):
     chat = renderer(CHATML.replace("m.content", content))
     messages = [Message("user", observation), Message("assistant", prefix, reply, chat.encode(reply))]
     assert specials(chat.render(messages, prefix)) == [START, END, START, END, START]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["m.content", "m.content | trim", "m.content | lower", "m.content if loop.revindex < 3 else m.content[:1]"],
+)
+@given(turns=st.lists(st.tuples(texts, texts, texts, st.booleans()), max_size=4))
+def test_a_memo_changes_no_context(content, turns):
+    chat, memo, messages = renderer(CHATML.replace("m.content", content)), Memo(), [Message("user", "go")]
+    for prefix, reply, observation, forgets in turns:
+        for _ in range(2):
+            assert chat.render(messages, prefix, None, memo) == chat.render(messages, prefix)
+        spelled = tuple(token for character in reply for token in chat.encode(character))
+        messages = [*messages[: 1 if forgets else None], Message("assistant", prefix, reply, spelled)]
+        messages.append(Message("user", observation))
+    assert chat.render(messages, "", None, memo) == chat.render(messages)
 
 
 def test_roles_and_tools_cannot_forge_either():
