@@ -94,6 +94,8 @@ class Attempt:
 
     def _note_shown(self, observation: Observation) -> None:
         """What is kept is what the next turn answers, without the request, which repeats all the history."""
+        if not observation.request:
+            return
         shown = replace(observation, request=None)
         if self.turns:
             self.turns[-1] = replace(self.turns[-1], outcome=replace(self.turns[-1].outcome, observation=shown))

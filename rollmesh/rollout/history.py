@@ -64,7 +64,9 @@ def _shown(observation: Observation) -> Message:
 
 def with_recent_images(messages: Sequence[Message], keep: int | None) -> list[Message]:
     """All but the last `keep` images leave the context. Their messages' text stays."""
-    extra = sum(len(message.images) for message in messages) - keep if keep else 0
+    if not keep:
+        return list(messages)
+    extra = sum(len(message.images) for message in messages) - keep
     kept = []
     for message in messages:
         gone = min(max(extra, 0), len(message.images))
