@@ -97,13 +97,18 @@ def digest(paths: Mapping[str, Path]) -> str:
     return total.hexdigest()
 
 
-def load(source: Path, name: str) -> Files:
-    """A file or a folder, under a new name. A link to a file becomes that file, as its target may stay behind."""
+def load(source: Path, name: str, mode: int | None = 0o755) -> Files:
+    """A file or a folder, under a new name. A link to a file becomes that file, as its target may stay behind.
+
+    The default mode lets any user run a script, although downloads lose the x. None keeps each file's own.
+    """
     files: Files = {}
     for path in [source := source.resolve(), *walk(source)]:
         content = path.read_bytes() if path.is_file() else os.readlink(path) if path.is_symlink() else None
-        # A download loses the mode's x, and the container's user is not the host's.
-        files[str(name / path.relative_to(source))] = 0o755, content
+        files[str(name / path.relative_to(source))] = (
+            mode or (path.stat() if path.exists() else path.lstat()).st_mode & 0o777,
+            content,
+        )
     return files
 
 

@@ -38,7 +38,7 @@ class Sandbox:
         self._label = f"--label={OWNER_LABEL}={owner(os.getpid())}"
         self._made: dict[str, list[str]] = {"container": [], "network": [], "volume": []}
         self._held = AsyncExitStack()
-        self._opened = self._creating = self._overfull = False
+        self._opened = self._creating = self._overfull = self._restarted = False
 
     async def start(self) -> None:
         compose, settings = self.task.compose, self._settings
@@ -94,7 +94,7 @@ class Sandbox:
         return (await self.engine.attempt("cp", "-", f"{self.main}:/", given=files.pack(content))).status == 0
 
     async def get(self, folder: str, limit: int) -> dict[str, bytes]:
-        """A folder's plain files, each named from the folder's own name on. None if they exceed the limit."""
+        """A folder's plain files, each named from the folder's own name on. There are none past the limit."""
         done = await self.engine.attempt("cp", f"{self.main}:{folder}", "-", limit=limit)
         return files.unpack(done.out) if done.status == 0 and done.whole else {}
 
@@ -105,7 +105,7 @@ class Sandbox:
             return f"The container wrote more than {self.task.storage_mb} MB, and was stopped."
         if state["Running"]:
             return None
-        if self.engine.name == "docker":
+        if self.engine.name == "docker" and not self._restarted:
             since = [f"--since={state['StartedAt']}", f"--until={state['FinishedAt']}"]
             killed = await self.engine.run("events", *since, f"--filter=container={self.main}", "--filter=event=kill")
             # A daemon forgets its events when it starts, but makes its default network anew.
@@ -119,6 +119,7 @@ class Sandbox:
 
     async def restart(self) -> None:
         """End every process in the main container. Its files stay."""
+        self._restarted = True
         await self.engine.attempt("restart", "-t", "0", self.main)  # the agent may have removed its first program
 
     async def check_disk(self) -> None:
@@ -163,7 +164,7 @@ class Sandbox:
             await self.engine.run("network", "connect", *(f"--alias={one}" for one in aliases), other, container)
         for mount in service.volumes:
             if mount.type == "bind":  # a copy, so that nothing is written to the host, or carried to the next episode
-                content = await asyncio.to_thread(files.load, Path(mount.source), mount.target.strip("/"))
+                content = await asyncio.to_thread(files.load, Path(mount.source), mount.target.strip("/"), None)
                 await self.engine.run("cp", "-", f"{container}:/", given=files.pack(content))
         await self.engine.run("start", container)
 
