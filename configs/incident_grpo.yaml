@@ -1,11 +1,14 @@
-# GRPO as incident-commander trains it on a small card: LoRA over 4-bit weights. One 8 GB GPU. It holds no task:
+# GRPO as incident-commander trains it on a small card: LoRA over 4-bit weights. One 8 GB GPU. It trains on the
+# simulator, or on a cluster that `rollmesh incident up` has prepared:
 #
-#   rollmesh train --config incident_grpo tasks=my_tasks.yaml
+#   rollmesh train --config incident_grpo tasks.incident.config.context=kind-kind
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
   max_context: 8192
   lora_rank: 8
   quantization: nf4
+tasks:
+  incident: {env: incident}
 rollout: {n: 4, groups: 1, max_tokens: 256}
 engine: {name: transformers, cache_gib: 1}
 algorithm: {name: grpo}

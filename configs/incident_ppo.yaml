@@ -1,11 +1,14 @@
 # Actor-critic PPO as incident-commander trains it, for environments too scarce to play an item twice: a value head, LoRA
-# and four episodes an update. rollout.groups=1 makes it one. One 8 GB GPU. It holds no task:
+# and four episodes an update. rollout.groups=1 makes it one. One 8 GB GPU. It trains on the simulator, or
+# on a cluster that `rollmesh incident up` has prepared:
 #
-#   rollmesh train --config incident_ppo tasks=my_tasks.yaml
+#   rollmesh train --config incident_ppo tasks.incident.config.context=kind-kind
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
   max_context: 8192
   lora_rank: 8
+tasks:
+  incident: {env: incident}
 rollout: {n: 1, groups: 4, max_tokens: 256}
 engine: {gpu_memory_utilization: 0.3, cache_gib: 1}
 algorithm: {name: ppo}

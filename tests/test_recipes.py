@@ -64,6 +64,8 @@ def test_a_recipe_trains_for_a_step(name, request, tmp_path):
             "tasks.parity={env: tests.support.plugins:Parity, max_turns: 2}",
             f"rollout={{groups: {min(recipe.rollout.groups, 4)}, n: {min(recipe.rollout.n, 2)}, max_tokens: 4}}",
         ]
+    if played.env == "incident":
+        overrides.append("tasks.incident.max_turns=2")
     if not recipe.dry_run:
         overrides.append("engine={name: transformers, cache_gib: 0.05}")
     mesh = LocalMesh(load_config([name], [*overrides, f"run.dir={tmp_path}/run", "run.steps=1", "eval.every=0"]))

@@ -28,6 +28,8 @@ BUILT_IN = {
     "bird": "rollmesh.envs.text.bird:Bird",
     "blocksworld": "rollmesh.envs.text.blocksworld:Blocksworld",
     "gsm8k": "rollmesh.envs.text.gsm8k:Gsm8k",
+    "incident": "rollmesh.envs.incident.env:Incident",
+    "incident_commander": "rollmesh.envs.incident.commander:IncidentCommander",
     "maze": "rollmesh.envs.maze:Maze",
     "openenv": "rollmesh.envs.openenv:OpenEnv",
     "sokoban": "rollmesh.envs.text.sokoban:Sokoban",

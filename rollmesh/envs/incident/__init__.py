@@ -1,0 +1,1 @@
+"""Incidents on Kubernetes, simulated or real. docs/incidents.md is the manual."""
