@@ -107,6 +107,8 @@ class WAADesktop(Env):
         except InvalidAction as error:
             return await self._outcome(f"Invalid action: {error}.", info, valid=False)
         info["action"] = str(action.verb)
+        if action.points:  # as fractions, since the stored screenshot may be scaled
+            info["pointer"] = [[x / self._screen.width, y / self._screen.height] for x, y in action.points]
         if action.verb in (Verb.DONE, Verb.FAIL):
             self._gave_up = action.verb is Verb.FAIL
             return Outcome(Observation(""), done=True, info=info)

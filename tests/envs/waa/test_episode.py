@@ -68,7 +68,9 @@ async def test_a_whole_episode(start, vm, judge, dead, monkeypatch):
     invalid = await env.step("KEY('<image>')")
     assert (invalid.valid, invalid.done, len(invalid.observation.images)) == (False, False, 1)
     assert "no key '<image >'" in invalid.observation.text
-    assert [(await env.step(reply)).done for reply in (CLICK, "WAIT()", "DONE()")] == [False, False, True]
+    outcomes = [await env.step(reply) for reply in (CLICK, "WAIT()", "DONE()")]
+    assert [outcome.done for outcome in outcomes] == [False, False, True]
+    assert [outcome.info.get("pointer") for outcome in outcomes] == [[[0.5, 0.5]], None, None]
     final = await env.finish()
 
     assert (final.reward, final.success, env.answered) == (1, True, True)
