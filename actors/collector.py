@@ -6,6 +6,7 @@ import ray
 
 from rollmesh import tracing
 from rollmesh.actors.common import log_to
+from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.config import Task
 from rollmesh.models import ModelInfo
 from rollmesh.rollout.chat import Sampler
@@ -15,17 +16,39 @@ from rollmesh.rollout.render import Renderer
 from rollmesh.types import Completion, Group, GroupSpec, Request
 
 
+class _Counting:
+    """A `Sampler`. Counted here, a served Policy's work goes to the run that asked for it."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.asking = self.tokens = 0
+
+    async def sample(self, request: Request, affinity: int = 0) -> Completion:
+        self.asking += 1
+        try:
+            completion = await self._sampler.sample(request, affinity)
+        finally:
+            self.asking -= 1
+        self.tokens += len(completion.ids)
+        return completion
+
+
 @ray.remote
 class Collector:
     _collection: Collection
 
-    def __init__(self, tasks: Mapping[str, Task], model: ModelInfo, retries: int, logs: str) -> None:
+    def __init__(self, tasks: Mapping[str, Task], model: ModelInfo, retries: int, logs: str, app: str) -> None:
         log_to(logs, "collector")
         self._tasks, self._renderer, self._retries = tasks, Renderer(model), retries
+        self._meter = Meter(app)
+        self._counting: _Counting | None = None
 
     async def connect(self, sessions: Sessions, sampler: Sampler | ChatServer) -> None:
         """Apart from the constructor, so that this process starts while the Serve app does."""
+        if not isinstance(sampler, ChatServer):
+            sampler = self._counting = _Counting(sampler)
         self._collection = Collection(self._tasks, sessions, sampler, self._renderer, self._retries)
+        self._reporting = keep_reporting(self._report)
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> tuple[list[Group], list[tracing.Event]]:
         with tracing.span("batch", version=version, groups=len(specs)):
@@ -37,3 +60,13 @@ class Collector:
 
     async def ping(self) -> None:
         """Answers unless this process is frozen."""
+
+    def _report(self) -> None:
+        self._meter.set("queue_depth", self._collection.waiting, queue="slot")
+        while self._collection.faulted:
+            task, count = self._collection.faulted.popitem()
+            self._meter.add("faults", count, task=task)
+        if counting := self._counting:
+            self._meter.set("queue_depth", counting.asking, queue="policy")
+            self._meter.add("sampled_tokens", counting.tokens)
+            counting.tokens = 0

@@ -3,13 +3,17 @@
 import os
 import re
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 from rollmesh.cluster.reaper import start_reaper
 from rollmesh.errors import InputError
+from rollmesh.redaction import redact
 from rollmesh.stopping import threads_at_work
 
 ADDRESS = "address"
@@ -24,10 +28,21 @@ _QUIET = {
 
 @dataclass(frozen=True)
 class Cluster:
-    """`scratch` is Ray's own folder for this cluster."""
+    """`scratch` is Ray's own folder for this cluster, and `dashboard` the address of that, if it runs."""
 
     private: bool
     scratch: str
+    dashboard: str | None = None
+
+    def describe_dashboard(self) -> str:
+        import ray
+
+        here = ray.get_runtime_context().get_node_id()
+        (node,) = [node for node in ray.nodes() if node["NodeID"] == here]
+        metrics = f"metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics"
+        if not self.dashboard:
+            return f"this cluster has no dashboard; {metrics}"
+        return f"Ray dashboard: http://{self.dashboard}; {metrics} (`ray get-auth-token` shows their token)"
 
 
 def find_cluster(policy: str | None = None) -> str | None:
@@ -85,8 +100,11 @@ def make_policy_folder(name: str) -> Path:
 
 
 @contextmanager
-def connected(address: str | None) -> Iterator[Cluster]:
-    """Call this on the main thread: a private cluster's processes die with the thread that started them."""
+def connected(address: str | None, name: str | None = None, dashboard: bool = False) -> Iterator[Cluster]:
+    """Call this on the main thread: a private cluster's processes die with the thread that started them.
+
+    `name` is the job's, and `dashboard` is for a private cluster.
+    """
     for key, value in _QUIET.items():
         os.environ.setdefault(key, value)
     if address is None or address.startswith(("127.", "localhost:")):
@@ -94,10 +112,12 @@ def connected(address: str | None) -> Iterator[Cluster]:
     import ray
 
     if address is None:
-        context = ray.init("local", include_dashboard=False, _node_ip_address="127.0.0.1", log_to_driver=False)
+        context = _init(
+            "local", name, include_dashboard=dashboard, dashboard_host="127.0.0.1", _node_ip_address="127.0.0.1"
+        )
     else:
         try:
-            context = ray.init(address, log_to_driver=False)
+            context = _init(address, name)
         except ray.exceptions.AuthenticationError:
             raise InputError(
                 f"the Ray cluster at {address} needs its token, in ~/.ray/auth_token or RAY_AUTH_TOKEN. "
@@ -105,8 +125,10 @@ def connected(address: str | None) -> Iterator[Cluster]:
             ) from None
     own = ray._private.worker._global_node.all_processes.values()
     reaper = start_reaper(one.process.pid for kind in own for one in kind) if address is None else None
+    if context.dashboard_url:  # it costs an actor, and only the dashboard's Train page reads it
+        os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")
     try:
-        yield Cluster(address is None, context.address_info["session_dir"])
+        yield Cluster(address is None, context.address_info["session_dir"], context.dashboard_url or None)
     finally:
         # If a thread is still inside one of its calls, Ray ends the whole process on shutdown, silently and with
         # status 1. Then the connection stays open until the command exits.
@@ -114,6 +136,24 @@ def connected(address: str | None) -> Iterator[Cluster]:
             ray.shutdown()
             if reaper:
                 reaper.communicate(timeout=30)
+
+
+def _init(address: str, name: str | None, **options: Any) -> Any:
+    """`ray.init`, changed in two things that it has no option for."""
+    import ray
+    from ray._private import services, utils
+
+    # The dashboard lists a job by its command line, secrets and all.
+    title = redact(f"rollmesh {name or ' '.join(sys.argv[1:])}")
+    # The dashboard's process, which always starts, asks three clouds' metadata services where it is, even with usage
+    # reports off. With a proxy of no known kind, those requests fail before they open a socket.
+    start = mock.patch.dict(os.environ, http_proxy="none://none", no_proxy="127.0.0.1,localhost")
+    with (
+        mock.patch.object(utils, "get_entrypoint_name", lambda: title),
+        mock.patch.object(services, "start_api_server", start(services.start_api_server)),
+    ):
+        job = ray.job_config.JobConfig(metadata={"job_name": title})
+        return ray.init(address, log_to_driver=False, job_config=job, **options)
 
 
 def _temporary() -> Path:

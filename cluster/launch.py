@@ -20,6 +20,7 @@ from rollmesh.rollout import pass_rates
 from rollmesh.run import Run
 from rollmesh.store.bucket import shown
 from rollmesh.store.folder import RunFolder
+from rollmesh.store.names import run_name
 from rollmesh.store.paths import run_dir, unused, with_absolute_paths
 from rollmesh.types import BASE_VERSION
 
@@ -123,7 +124,10 @@ def _find_cluster(config: Config) -> str | None:
 def _on_mesh(run: Run, found: Findings, address: str | None, work: OnMesh, prepare: OnMesh | None = None) -> None:
     config, unless_asked = run.config, run.stopper.unless_asked
     run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
-    with connected(address) as cluster:
+    title = f"{'train' if run.training else 'eval'} {run_name(config.run.name, run.folder.path)}"
+    with connected(address, title, config.cluster.dashboard) as cluster:
+        if config.cluster.dashboard:
+            run.console.say(cluster.describe_dashboard())
         from rollmesh.cluster.attach import Attachment
         from rollmesh.cluster.mesh import Mesh
         from rollmesh.cluster.plan import cluster_nodes, make_plan

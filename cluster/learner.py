@@ -44,7 +44,8 @@ class TrainLearner:
     ) -> None:
         self._config, self._weights = config, weights
         self._numbers = itertools.count()
-        self._link = LearnerLink.options(**on_node(this_node())).remote(plan.workers)  # type: ignore[attr-defined]
+        options = {"name": f"{name}-LearnerLink", **on_node(this_node())}
+        self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
         on_gpus = plan.placement != "cpu"
         resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
         work = partial(serve_commands, config, model, plan.learner_threads, self._link, logs)

@@ -13,6 +13,7 @@ from rollmesh import tracing
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.policy_lock import BASE_KEY, Claim
+from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.app import App, close_environments, remove_app, start_janitor
 from rollmesh.cluster.attach import Attachment
@@ -26,6 +27,7 @@ from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, Site
 from rollmesh.stopping import in_thread
 from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.store.names import run_name
 from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
 from rollmesh.weights import Chunk
 
@@ -45,14 +47,16 @@ class Mesh:
         self._served, self._server = served, found.server
         self._run, self._plan, self._cluster, self._model = run, plan, cluster, found.model
         config = self._config = run.config
-        self.name = f"rollmesh-{re.sub(r'[^A-Za-z0-9_-]', '_', run.folder.path.name)[:40]}-{uuid.uuid4().hex[:6]}"
+        name = re.sub(r"[^A-Za-z0-9_-]", "_", run_name(config.run.name, run.folder.path))
+        self.name = f"rollmesh-{name[-60:]}-{uuid.uuid4().hex[:6]}"
         self._logs = str(run.folder.path / "logs")
         self._close_limit = config.close_limit
 
         here = on_node(this_node())
-        self.weights = StoredWeights(_start(WeightStore, here))
+        self.weights = StoredWeights(_start(WeightStore, here | {"name": f"{self.name}-WeightStore"}))
+        options = here | ACTOR_OPTIONS | {"name": f"{self.name}-Collector"}
         self._collector = _start(
-            Collector, here | ACTOR_OPTIONS, config.tasks, found.model, config.faults.retries, self._logs
+            Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name
         )
         self._app = App(
             self.name, config, found.model, found.machines, self.weights, share_home(), this_node(), self._logs
@@ -62,6 +66,8 @@ class Mesh:
         self._learner_has_gpus = True
         self._waiting_for: set[str] = set()
         self._up = False
+        meter = Meter(self.name)
+        self._reporting = keep_reporting(lambda: meter.set_latest(run.folder.rows))
         self._key = f"run {self.name}" if run.training else BASE_KEY  # what a served Policy knows these weights by
 
     @property
@@ -91,8 +97,10 @@ class Mesh:
         except TimeoutError:
             raise too_slow(" and the ".join(sorted(self._waiting_for)) or "mesh", limit) from None
         self._up = True
+        self._run.came_up()
 
     async def stop(self) -> None:
+        self._reporting.cancel()
         ray.kill(self._collector)
         # A private cluster is about to end, with all that is in it. On a shared one, the janitor does what is left.
         remove = close_environments if self._cluster.private else remove_app

@@ -91,7 +91,10 @@ def _run(
 ) -> None:
     console, objective = results.console, options.objective
     console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
-    with connected(address) as cluster:
+    dashboard = any(trial.config.cluster.dashboard for trial in trials)
+    with connected(address, f"sweep {results.folder.path.name}", dashboard) as cluster:
+        if dashboard:
+            console.say(cluster.describe_dashboard())
         from rollmesh.cluster.sweep_pool import Pool
         from rollmesh.cluster.sweep_tune import Halving, run_trials
 

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 from rollmesh.cluster.reaper import start_reaper
 from rollmesh.cluster.sweep_results import Trial
@@ -20,7 +21,7 @@ class TrialProcess:
     """It starts at once, and ends with this process at the latest."""
 
     def __init__(self, trial: Trial, config: Path, log: Path, address: str) -> None:
-        self.trial, self.log = trial, log
+        self.trial, self.log, self._began = trial, log, time.time()
         # With the script's folder on its path, it finds the same plug-ins as this process.
         path = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
         with log.open("ab") as output:
@@ -40,9 +41,7 @@ class TrialProcess:
 
     def up(self) -> bool:
         """Whether all of its parts hold their resources."""
-        if not self._up:
-            said = self._output()
-            self._up = "\nPolicy ready: " in said and (self.trial.config.dry_run or "\nLearner ready: " in said)
+        self._up = self._up or (self._summary().get("up_since") or 0) >= self._began  # and not of an earlier command
         return self._up
 
     def stop(self, delay: float = 0) -> None:
@@ -54,7 +53,7 @@ class TrialProcess:
         if self._stop_at and (waited := time.monotonic() - self._stop_at) >= 0:
             if waited > self.trial.config.faults.learner_timeout + _SAVE_SECONDS:
                 self._child.kill()
-            elif not self._signalled and not self._stopping():  # a second signal would end it without saving
+            elif not self._signalled and self._summary().get("status") != "stopped":  # a second would not save
                 self._signalled = True
                 self._child.terminate()
         if (status := self._child.poll()) is not None and self._reaper.returncode is None:
@@ -69,11 +68,11 @@ class TrialProcess:
             return f"ended by signal {-status}" if status < 0 else f"exit status {status}"
         return messages[-1].partition("\n")[0]
 
-    def _stopping(self) -> bool:
+    def _summary(self) -> dict[str, Any]:
         try:
-            return read_versioned(self.trial.folder / "summary.json").get("status") == "stopped"
+            return read_versioned(self.trial.folder / "summary.json")
         except (OSError, ValueError):
-            return False
+            return {}
 
     def _output(self) -> str:
         try:

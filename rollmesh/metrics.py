@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from rollmesh.diagnoses import out_of_memory
-from rollmesh.types import Group, Metrics, Stop
+from rollmesh.types import Episode, Group, Metrics, Mishap, Span, Stop
 
 _PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
 
@@ -31,7 +31,7 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
     if turns := [turn for episode in episodes for turn in episode.turns]:
         metrics["rollout/valid_actions"] = statistics.fmean(turn.outcome.valid for turn in turns)
         metrics["rollout/cut_replies"] = statistics.fmean(call.cut for episode in episodes for call in episode.calls)
-    return metrics
+    return metrics | _traffic(groups)
 
 
 def eval_metrics(groups: Sequence[Group]) -> Metrics:
@@ -89,6 +89,29 @@ def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
         "success_rate": mean("success_rate"),
         "eval": latest,
     }
+
+
+def _traffic(groups: Sequence[Group]) -> Metrics:
+    """Rates and shares are over the time in which the batch was played. Faulty attempts queue and lease too."""
+    tokens = sum(len(call.sampled) for group in groups for episode in group.episodes for call in episode.calls)
+    metrics: Metrics = {"rollout/tokens": tokens} if tokens else {}
+    attempts = (one for group in groups for one in (*group.episodes, *group.faults))
+    tried = [one for one in attempts if isinstance(one, Episode | Mishap) and one.spans]
+    spans = [span for one in tried for span in one.spans]
+    if not spans or (seconds := _extent(spans)) <= 0:
+        return metrics
+    metrics["time/tokens_per_second"] = tokens / seconds
+    metrics["time/queue_depth"] = sum(span.seconds for span in spans if span.name == "waiting") / seconds
+    if leased := [one for one in tried if one.machine]:
+        waits = [one.spans[0].seconds for one in leased]
+        held = sum(_extent(one.spans) for one in leased) - sum(waits)
+        metrics["time/lease_wait"] = statistics.fmean(waits)
+        metrics["time/machine_use"] = held / seconds / len({one.machine for one in leased})
+    return metrics
+
+
+def _extent(spans: Sequence[Span]) -> float:
+    return max(span.start + span.seconds for span in spans) - min(span.start for span in spans)
 
 
 def _counts(prefix: str, groups: Sequence[Group]) -> Metrics:

@@ -45,6 +45,7 @@ class Run:
     console: Console
     training: bool = True
     stopper: Stopper = field(default_factory=Stopper)
+    _up_since: float | None = field(default=None, init=False)
     _unrecorded: list[Group] = field(default_factory=list, init=False)
     _diagnosed: set[str] = field(default_factory=set, init=False)
 
@@ -94,6 +95,11 @@ class Run:
             self.console.evaluation(step, entry.task, metrics)
         return groups
 
+    def came_up(self) -> None:
+        """All of its parts hold their resources, which a sweep waits for before it counts what is free."""
+        self._up_since = time.time()
+        self.summarise()
+
     def summarise(self, status: str | None = None, error: BaseException | None = None) -> None:
         summary = totals(self.folder.rows, self.training)
         summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
@@ -101,7 +107,7 @@ class Run:
         summary["time"] = diagnoses.time_shares(self.folder.rows)
         summary["diagnoses"] = [{**one._asdict(), "remedy": one.remedy} for one in self._diagnose(error)]
         status = status or ("stopped" if self.stopper.asked else "running")
-        self.folder.write_summary({"status": status, **summary})
+        self.folder.write_summary({"status": status, "up_since": self._up_since, **summary})
         if status == "finished" and summary["time"]:
             self.console.say("time: " + ", ".join(f"{share:.0%} {name}" for name, share in summary["time"].items()))
 

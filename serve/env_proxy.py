@@ -12,14 +12,17 @@ from functools import cached_property
 from typing import Any
 
 import ray
+from ray import serve
 
 from rollmesh.actors.common import brief, log_to, on_node, this_node
 from rollmesh.actors.session import Home, Session
+from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.envs.guard import time_limit
 from rollmesh.envs.hostlock import BEATS
 from rollmesh.errors import EnvFault, Fault, SessionLost
+from rollmesh.redaction import redact
 from rollmesh.relay import Answers, Relay, answer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
@@ -64,9 +67,10 @@ class EnvProxy(Batched):
         self._session_args = tasks, home[0], logs
         self._open: dict[str, _Open] = {}
         self._stopping = False
+        self._app = serve.get_replica_context().app_name
         pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
         self._hosts = Hosts(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
-        self._machines = Machines(lambda: self._start_host(singly=True), tasks, machines)
+        self._machines = Machines(self._start_host, tasks, machines, Meter(self._app))
 
     async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
         """Each call is "open", "reset", "step", "finish" or "close", a session id of the caller's choice, and more.
@@ -76,6 +80,10 @@ class EnvProxy(Batched):
         """
         async for answers in answer(calls, lambda call: self._dispatch(*call)):
             yield answers
+
+    async def check_health(self) -> None:
+        """Serve calls this every two seconds, which is as often as the gauges need setting."""
+        self._machines.report()
 
     async def shut_down(self) -> None:
         """Close every environment and return every lease."""
@@ -179,8 +187,10 @@ class EnvProxy(Batched):
         label = f"{self._tasks[task].env}.{operation}" + (f" on machine {place.machine.name}" if place.machine else "")
         return await place.host.call(label, time_limit(self._tasks[task], place.machine, operation), operation, *args)
 
-    def _start_host(self, singly: bool = False) -> Host:
-        return Host(Session.options(**on_node(this_node())).remote(*self._session_args), singly)  # type: ignore[attr-defined]
+    def _start_host(self, machine: str | None = None) -> Host:
+        name = f"{self._app}-Session-{redact(machine) + '-' if machine else ''}{uuid.uuid4().hex[:8]}"
+        actor = Session.options(name=name, **on_node(this_node())).remote(*self._session_args)  # type: ignore[attr-defined]
+        return Host(actor, singly=machine is not None)
 
 
 def share_home() -> list[Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +11,7 @@ from typing import Any
 
 from rollmesh import tracing
 from rollmesh.actors.machine_lock import LockClient, Party, View, lock_client
+from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.envs.hostlock import BEATS, HostLock
@@ -58,14 +60,19 @@ class Machines:
     """Each machine has one Session process, and one place at a time in its lock's queue, so jobs take turns."""
 
     def __init__(
-        self, start: Callable[[], Host], tasks: Mapping[str, Task], machines: Mapping[str, Sequence[Machine]]
+        self,
+        start: Callable[[str], Host],
+        tasks: Mapping[str, Task],
+        machines: Mapping[str, Sequence[Machine]],
+        meter: Meter,
     ) -> None:
-        self._start, self._tasks = start, tasks
+        self._start, self._tasks, self._meter = start, tasks, meter
         self._machines = {task: {machine.name: machine for machine in own} for task, own in machines.items()}
         self._waiters: list[_Waiter] = []
         self._hosts: dict[str, Host] = {}
         self._serving: dict[str, asyncio.Task[None]] = {}
         self._leasing: set[str] = set()
+        self._lent: set[str] = set()
 
     @asynccontextmanager
     async def leased(self, task: str) -> AsyncIterator[Place]:
@@ -75,10 +82,17 @@ class Machines:
             if name not in self._serving or self._serving[name].done():
                 self._serving[name] = asyncio.create_task(self._serve(name))
         try:
-            yield await waiter.place
+            asked, place = time.monotonic(), await waiter.place
+            self._meter.observe("lease_wait_seconds", time.monotonic() - asked)
+            yield place
         finally:
             self._waiters.remove(waiter)
             waiter.done.set()
+
+    def report(self) -> None:
+        self._meter.set("queue_depth", sum(not one.place.done() for one in self._waiters), queue="lease")
+        for name in {name for own in self._machines.values() for name in own}:
+            self._meter.set("machine_busy", int(name in self._lent), machine=name)
 
     async def stop(self) -> None:
         """Once every episode has closed: leave the queues, and wait until the leases are back."""
@@ -104,7 +118,7 @@ class Machines:
 
     async def _take_turn(self, name: str, task: str) -> None:
         if name not in self._hosts or not self._hosts[name].alive:
-            self._hosts[name] = self._start()
+            self._hosts[name] = self._start(name)
         host, released = self._hosts[name], False
         ticket = _Ticket(lock_client(name, self._tasks[task].timeouts.silence))
         renewing = asyncio.create_task(ticket.keep_renewing())
@@ -145,7 +159,11 @@ class Machines:
             # Clean until it is used, so that a waiter which leaves at this moment costs no `settle`.
             place = Place(host, self._machines[waiter.task][name], clean=True, fenced=ticket.fenced)
             waiter.place.set_result(place)
-            await waiter.done.wait()
+            self._lent.add(name)
+            try:
+                await waiter.done.wait()
+            finally:
+                self._lent.discard(name)
             return place.clean
         return True
 

@@ -1,12 +1,13 @@
 """Figures about episodes, against values worked out by hand."""
 
+from dataclasses import replace
 from itertools import combinations
 from statistics import fmean
 
 import pytest
 
 from rollmesh.metrics import batch_metrics, eval_metrics, totals
-from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Call, Episode, Group, GroupSpec, Mishap, Observation, Opening, Outcome, Span, Stop, Turn
 
 
 def episode(reward, success=False, invalid_turns=0):
@@ -20,8 +21,21 @@ def group(task, n, *episodes, faults=0):
     return Group(GroupSpec(task, 0, 0, n, 1, 1.0), episodes, ("down",) * faults)
 
 
+def test_queues_and_machines_are_measured_over_every_attempt():
+    def played(machine, waited, held):
+        spans = Span("waiting", 100, waited), Span("stepping", 100 + waited, held)
+        return replace(episode(1), opening=Opening(Observation(""), machine=machine), spans=spans)
+
+    fault = Mishap("down")
+    fault.machine, fault.spans = "b", played("b", 0, 2).spans
+    batch = replace(group("a", 3, played("a", 0, 6), played("a", 6, 4), played(None, 1, 1)), faults=(fault,))
+    figures = {"tokens_per_second": 3 / 10, "queue_depth": 7 / 10, "lease_wait": 2, "machine_use": 12 / 20}
+    assert {name: batch_metrics([batch])[f"time/{name}"] for name in figures} == pytest.approx(figures)
+
+
 def test_a_batch_is_measured_over_its_scored_episodes():
     assert batch_metrics([group("a", 2, episode(3, True, 2), faults=3), group("a", 1, episode(-1))]) == {
+        "rollout/tokens": 4,
         "train/reward_mean": 1,
         "train/reward_std": 2,
         "train/reward_max": 3,

@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import Literal, Protocol
 
 from rollmesh.config import Task
 from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
@@ -23,7 +24,20 @@ class Sessions(Protocol):
         """Wait for a place to play, with a machine if the task has any. `isolated` asks for a process of its own."""
 
 
+class _Slots(asyncio.Semaphore):
+    waiting = 0
+
+    async def acquire(self) -> Literal[True]:
+        self.waiting += 1
+        try:
+            return await super().acquire()
+        finally:
+            self.waiting -= 1
+
+
 class Collection:
+    """`faulted` counts each task's faulty attempts as they happen."""
+
     def __init__(
         self,
         tasks: Mapping[str, Task],
@@ -37,7 +51,13 @@ class Collection:
         self._sampler = sampler
         self._renderer = renderer
         self._retries = retries
-        self._slots = {name: asyncio.Semaphore(task.max_concurrent) for name, task in tasks.items()}
+        self._slots = {name: _Slots(task.max_concurrent) for name, task in tasks.items()}
+        self.faulted: Counter[str] = Counter()
+
+    @property
+    def waiting(self) -> int:
+        """Episodes that their task's max_concurrent holds back."""
+        return sum(slots.waiting for slots in self._slots.values())
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         """Play every spec with weights no older than `version`."""
@@ -81,9 +101,11 @@ class Collection:
             try:
                 episode = await self._play(attempt, spec, isolated)
                 faults += map(Mishap, attempt.chat.setbacks)
+                self.faulted[spec.task] += len(attempt.chat.setbacks)
                 return episode
             except Fault as fault:
                 faults += [*map(Mishap, attempt.chat.setbacks), attempt.timeline.mishap(str(fault))]
+                self.faulted[spec.task] += len(attempt.chat.setbacks) + 1
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # A shared process may have died of a neighbour, so only a death alone can convict the action.
                 own_doing = isinstance(fault, EnvCrash) or (isinstance(fault, SessionLost) and isolated)

@@ -1,11 +1,14 @@
 """Commands that start a Ray cluster of their own."""
 
 import os
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
 from rollmesh.cluster.connect import find_cluster
+from tests.support import dashboard
 from tests.support.commands import Command, ray_scratch, rows_of, run, summary_of
 from tests.support.local import tiny_run
 from tests.support.models import load_model
@@ -29,6 +32,10 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
         command.wait_to_say("eval parity at step 4")
         processes = command.family()
         assert listening(processes) == {"127.0.0.1"}
+        # Ray's three requests to clouds' metadata services all failed on the proxy's address, before any socket.
+        log = Path(scratch, "ray", "session_latest", "logs", "dashboard.log").read_text()
+        assert log.count("cloud provider metadata request: Proxy URL had unsupported scheme none") == 3
+        assert "Ray dashboard" not in command.output
         assert find_cluster() is None  # no other command would join it
         os.killpg(command.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
         assert command.status() == 1
@@ -37,10 +44,14 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
     stopped = summary_of(folder)
     assert stopped["status"] == "stopped"
 
-    with Command("rollmesh", "train", *arguments, "learner.workers=1") as command:
+    with Command("rollmesh", "train", *arguments, "learner.workers=1", "cluster.dashboard=true") as command:
         command.wait_to_say(f"step {stopped['steps'] + 7:6}/")
         assert f"resuming from {folder}/checkpoints/step-{stopped['steps']:06}" in command.output
+        page, metrics = re.findall(r"http://127\.0\.0\.1:[\w/]+", command.output)
+        assert [job["entrypoint"] for job in dashboard.get(page, "/api/jobs/")] == ["rollmesh train run"]
+        dashboard.wait_for_metrics(metrics, "run", {"reward_mean"})
         processes = command.family()
+        assert listening(processes) == {"127.0.0.1"}
         command.process.kill()
     wait_for(lambda: not running(processes), 20)
 

@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import plugins
+from rollmesh.store.files import read_lines
+from tests.support import dashboard, plugins, wandb
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
 from tests.support.engines import needs_vllm
 from tests.support.local import tiny_run
 from tests.support.processes import end_family, running, titled, wait_for
+from tests.support.secrets import CONFIG, PLANTED, leaks
 
 pytestmark = pytest.mark.slow
 
@@ -41,9 +43,10 @@ def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(cluster, tiny,
     (work / "serve.py").write_text("raise SystemExit('this shadows nothing')")
     (tmp_path / ".ray").symlink_to(Path.home() / ".ray")  # the job gets another home, and needs Ray's token there
     own = ["tasks.parity.env=my_envs:Parity", "run.dir=runs/mine", "engine.name=vllm", "run.save_every=1"]
+    own += ["run.loggers=[console,wandb]"]
 
     def submit(name, steps):
-        home = json.dumps({"env_vars": {"HOME": str(tmp_path)}})
+        home = json.dumps({"env_vars": {"HOME": str(tmp_path), **wandb.private(tmp_path / "wandb")}})
         options = [f"--submission-id={name}", "--working-dir=.", f"--runtime-env-json={home}"]
         script = ["python", "jobs/grpo.py", *tiny_run(tiny, tmp_path), *own, f"run.steps={steps}"]
         return cluster.job("submit", *options, "--", *script, cwd=work)
@@ -51,11 +54,17 @@ def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(cluster, tiny,
     with submit("first", 100_000) as job:
         job.wait_to_say("eval parity at step 4")
         assert "Policy ready: vLLM, cpu, float32" in job.output
+        dashboard.check_names(cluster.jobs, "mine")
+        assert dashboard.get(cluster.jobs, "/api/jobs/first")["status"] == "RUNNING"
+        exported = dashboard.wait_for_metrics(cluster.metrics, "mine", dashboard.charted() - dashboard.OF_TROUBLE)
+        assert exported["sampled_tokens_total"] > 0 and exported["step"] >= 1
+        rewards = [row["train/reward_mean"] for row in read_lines(folder / "metrics.jsonl")[1:]]
+        assert pytest.approx(exported["reward_mean"]) in rewards
         with cluster.job("stop", "first") as stop:
             assert stop.status() == 0
     cluster.wait_until_clean()
     stopped = summary_of(folder)
-    assert stopped["status"] == "stopped"
+    assert stopped["status"] == "stopped" and stopped["up_since"]
 
     with submit("second", stopped["steps"] + 3) as job:
         assert job.status() == 0
@@ -63,6 +72,9 @@ def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(cluster, tiny,
     rows = rows_of(folder)
     assert [row["step"] for row in rows] == list(range(stopped["steps"] + 4))
     assert max(row["train/logprob_gap"] for row in rows[1:]) < 1e-4
+    logged = {row["step"]: row for row in wandb.latest(wandb.history(folder))}
+    assert all(row.items() <= logged[row["step"]].items() for row in rows)
+    assert len({record.run.run_id for record in wandb.records(folder) if record.HasField("run")}) == 1
 
 
 def test_two_runs_share_the_cluster_and_take_turns_at_its_machines(cluster, tmp_path):
@@ -77,6 +89,13 @@ def test_two_runs_share_the_cluster_and_take_turns_at_its_machines(cluster, tmp_
         one.wait_to_say("Policy ready")
         two.wait_to_say("Policy ready")
         wait_for(lambda: len(titled(cluster.processes(), "Session")) == 4)
+
+        # Before any step has ended: 32 episodes a run, of which the two machines serve two in all.
+        def queues():
+            found = [dashboard.metrics(cluster.metrics, run) for run in ("one", "two")]
+            return [sum(one.get(key, 0) for one in found) for key in ("queue_depth:lease", "machine_busy")]
+
+        wait_for(lambda: queues() == [62, 2], 60)
         stall.unlink()
         assert (one.status(), two.status()) == (0, 0)
     lines = [line.split() for line in log.read_text().splitlines()]
@@ -135,9 +154,14 @@ def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")) < 1e-4
 
 
-def test_a_frozen_collector_does_not_hang_the_run(cluster, tmp_path):
-    with cluster.train(*DRY, "run.steps=100000", "faults.patience=0", f"run.dir={tmp_path}/run") as command:
+def test_a_run_shows_its_faults_but_no_secret_and_a_frozen_collector_does_not_hang_it(cluster, tmp_path):
+    config = {**CONFIG, "once": f"{tmp_path}/once"}
+    careless = {"env": "tests.support.secrets:Careless", "config": config, "machines": [{"name": "pc", "settle": 0}]}
+    settings = [f"tasks.a={json.dumps(careless)}", "rollout={n: 2, groups: 1}", "run.name=careless"]
+    with cluster.train(*DRY, *settings, "run.steps=100000", "faults.patience=0", f"run.dir={tmp_path}/run") as command:
         command.wait_to_say("step      1/")
+        assert dashboard.wait_for_metrics(cluster.metrics, "careless", dashboard.OF_TROUBLE)["faults_total"] == 1
+        assert "rollmesh train careless" in [job["entrypoint"] for job in dashboard.get(cluster.jobs, "/api/jobs/")]
         (collector,) = titled(cluster.processes(), "Collector")
         collector.suspend()
         try:
@@ -145,6 +169,9 @@ def test_a_frozen_collector_does_not_hang_the_run(cluster, tmp_path):
         finally:
             end_family(collector.pid)
         assert "the Collector gave no answer within 15 s" in command.output
+        assert "ValueError" in command.output and PLANTED not in command.output
+    log = (tmp_path / "run" / "logs" / "sessions.log").read_text()
+    assert all(word in log for word in ("printed", "logged", "echoed", "Traceback")) and not leaks(tmp_path / "run")
 
 
 def test_a_plan_that_can_never_be_scheduled_fails_at_once(cluster, tmp_path):

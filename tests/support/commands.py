@@ -100,14 +100,21 @@ def _free_ports(count):
     return ports
 
 
+def _head_variables(home):
+    """A head without this file in its home asks three clouds' metadata services where it is."""
+    Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+    models = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    return LOOPBACK | {"HOME": home, "HF_HOME": models, "RAY_metrics_report_interval_ms": "2000"}
+
+
 class Cluster:
     """`ray start --head` on loopback. Its GPUs are logical."""
 
     def __init__(self):
-        self._ports = dict(
-            zip(["", "dashboard-", "ray-client-server-", "dashboard-agent-listen-"], _free_ports(4), strict=True)
-        )
+        names = "", "dashboard-", "ray-client-server-", "dashboard-agent-listen-", "metrics-export-"
+        self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
         self.address, self.jobs = f"127.0.0.1:{self._ports['']}", f"http://127.0.0.1:{self._ports['dashboard-']}"
+        self.metrics = f"http://127.0.0.1:{self._ports['metrics-export-']}/metrics"
 
     @contextmanager
     def started(self, gpus=0, jobs=False, cpus=2):
@@ -116,7 +123,9 @@ class Cluster:
         options += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--include-dashboard={jobs}"]
         with (
             ray_scratch() as scratch,
-            Command("ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **LOOPBACK) as self._head,
+            Command(
+                "ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **_head_variables(scratch)
+            ) as self._head,
         ):
             self._head.wait_to_say("Ray runtime started")
             yield self

@@ -25,7 +25,7 @@ def records(folder):
         while at + _HEADER <= len(data):
             _, length, kind = struct.unpack_from("<IHB", data, at)
             pieces, at = pieces + data[at + _HEADER : at + _HEADER + length], at + _HEADER + length
-            if kind in (_FULL, _LAST):
+            if kind in (_FULL, _LAST) and at <= len(data):  # a kill may have cut the last one short
                 yield Record.FromString(pieces)
                 pieces = b""
             if (left := -at % _BLOCK) < _HEADER:
