@@ -22,6 +22,7 @@ from rollmesh.jobs.proxying import proxy
 from rollmesh.jobs.serving import serve
 from rollmesh.jobs.trace import trace
 from rollmesh.jobs.tuning import sweep
+from rollmesh.jobs.viewing import view
 
 app = typer.Typer(
     help="Train agents by multi-turn reinforcement learning.",
@@ -67,6 +68,7 @@ app.command()(sweep)
 app.command()(serve)
 app.command()(proxy)
 app.command()(export)
+app.command()(view)
 app.command()(trace)
 app.command()(doctor)
 app.command()(check)

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load
+from starlette.testclient import TestClient
 
 from rollmesh.cluster.choice import as_path, run_of
 from rollmesh.config import dump_config, load_config
@@ -20,9 +22,12 @@ from rollmesh.doctor.host import check_run_folder
 from rollmesh.errors import InputError, RunError
 from rollmesh.rollout.pass_rates import locate
 from rollmesh.store import claims, mirror
-from rollmesh.store.bucket import Bucket, shown
+from rollmesh.store.bucket import Bucket, shown, working_copy
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import run_dir, stored_config, unused, with_absolute_paths
+from rollmesh.viewer import shelf
+from rollmesh.viewer.app import make_app
+from rollmesh.web import Access
 from tests.support.commands import run
 from tests.support.exporting import export
 from tests.support.learning import distance, tensors
@@ -405,3 +410,22 @@ def test_chat_data_with_images_goes_from_bucket_to_bucket(s3, host, url):
     assert [len(json.loads(line)["images"]) for line in lines] == [2, 2]
     with pytest.raises(InputError, match="already exists"):
         export(f"run.dir={url}", f"--chat={url}.jsonl")
+
+
+def test_the_viewer_follows_a_run_in_a_bucket_and_fetches_only_what_it_shows(host, url, monkeypatch):
+    monkeypatch.setattr(shelf, "BUCKET_SECONDS", 0)
+    gallery = "tasks.walk.env=tests.support.chats:Gallery"
+    asyncio.run(rig_for(url, gallery, "run.steps=2").train())
+    host("b")
+    pages = TestClient(make_app(shelf.Shelf.of([url]), Access()), base_url="http://localhost")
+    pages.params = {"run": url}
+    image = re.search("name=([0-9a-f]+)", pages.get("/episode").text)[1]
+    assert pages.get("/image", params={"run": url, "name": image}).content.startswith(b"\x89PNG")
+    assert [path.name for path in (working_copy(url) / "episodes").iterdir()] == ["train-000002.jsonl"]
+    host("a")
+    asyncio.run(rig_for(url, gallery, "run.steps=3").train())
+    host("b")
+    assert pages.get("/curves").json()[0]["curves"]["train/reward_mean"][0] == [1, 2, 3]
+    assert "Train step 3" in pages.get("/episode").text
+    with pytest.raises(InputError, match="name each run"):
+        shelf.Shelf.of([url.rpartition("/")[0]])

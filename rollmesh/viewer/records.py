@@ -1,0 +1,190 @@
+"""A run's stored records, as far as the pages use them. What does not fit these types counts as damaged."""
+
+import json
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter
+
+T = TypeVar("T")
+
+
+@dataclass(slots=True)
+class Span:
+    name: str
+    start: float
+    seconds: float
+
+    @property
+    def end(self) -> float:
+        return self.start + self.seconds
+
+
+@dataclass(slots=True)
+class Message:
+    role: str
+    content: str = ""
+    images: list[str] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Request:
+    """What a user's own agent sent: the conversation up to the reply of turn `after`, if any, and then `messages`."""
+
+    after: int | None = None
+    messages: list[Message] = field(default_factory=list)
+    tools: list[Any] | None = None
+
+
+@dataclass(slots=True)
+class Turn:
+    """Also the final scoring, which has no reply."""
+
+    reply: str = ""
+    role: str = "user"
+    observation: str = ""
+    images: list[str] = field(default_factory=list)
+    reward: float = 0.0
+    done: bool = False
+    success: bool = False
+    valid: bool = True
+    info: dict[str, Any] = field(default_factory=dict)
+    request: Request | None = None
+
+
+@dataclass(slots=True)
+class Call:
+    parent: int | None = None
+    shared: int = 0
+    prompt: list[int] = field(default_factory=list)
+    sampled: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    version: int = -1
+    temperature: float = 1.0
+    cut: bool = False
+    images: list[str] = field(default_factory=list)
+    advantage: float | None = None
+
+
+@dataclass(slots=True)
+class Head:
+    """What an episode's line starts with."""
+
+    task: str
+    item: int
+    group: int
+    reward: float
+    success: bool
+    stop: str
+    machine: str | None = None
+
+
+@dataclass(slots=True)
+class Episode(Head):
+    """No page relies on its calls and its turns pairing up."""
+
+    spans: list[Span] = field(default_factory=list)
+    system_prompt: str | None = None
+    tools: list[Any] | None = None
+    observation: str | None = None
+    role: str = "user"
+    images: list[str] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    final: Turn | None = None
+    calls: list[Call] = field(default_factory=list)
+
+    @property
+    def advantage(self) -> float | None:
+        """The mean over its calls."""
+        known = [call.advantage for call in self.calls if call.advantage is not None]
+        return sum(known) / len(known) if known else None
+
+    @property
+    def invalid(self) -> int:
+        return sum(not turn.valid for turn in self.turns)
+
+    @property
+    def cut(self) -> int:
+        return sum(call.cut for call in self.calls)
+
+
+@dataclass(slots=True)
+class Fault:
+    task: str
+    item: int
+    group: int
+    message: str
+    machine: str | None = None
+    spans: list[Span] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Diagnosis:
+    name: str
+    message: str
+    remedy: str | None = None
+
+
+@dataclass(slots=True)
+class Evaluated:
+    step: int = 0
+    episodes: int = 0
+    success_rate: float | None = None
+    reward_mean: float | None = None
+
+
+@dataclass(slots=True)
+class Summary:
+    status: str = "unknown"
+    steps: int = 0
+    episodes: int = 0
+    faults: int = 0
+    dropped: int = 0
+    reward_mean: float | None = None
+    success_rate: float | None = None
+    eval: dict[str, Evaluated] = field(default_factory=dict)
+    time: dict[str, float] = field(default_factory=dict)
+    diagnoses: list[Diagnosis] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class Marker:
+    format: int
+    kind: str
+
+
+@dataclass(slots=True)
+class Trial:
+    point: dict[str, Any]
+    status: str
+
+
+@dataclass(slots=True)
+class Sweep:
+    trials: dict[str, Trial]
+
+
+def parse(kind: type[T], text: bytes) -> T | None:
+    validator = _validator(kind)  # type: ignore[arg-type]
+    try:
+        return validator.validate_json(text)
+    except ValueError:  # unlike Python's own parser, the quick one refuses half of a surrogate pair
+        try:
+            return validator.validate_python(json.loads(text))
+        except (ValueError, RecursionError):
+            return None
+
+
+def parse_head(line: bytes) -> Head | None:
+    """Spares the kilobytes behind the head, where the line is whole and laid out as the store writes it."""
+    if line.endswith(b"}\n"):
+        for key in (b', "spans": ', b', "system_prompt": '):
+            if (end := line.find(key, 0, 1000)) > 0 and (head := parse(Head, line[:end] + b"}")):
+                return head
+    return parse(Head, line)
+
+
+@cache
+def _validator(kind: type) -> Any:
+    return TypeAdapter(kind).validator

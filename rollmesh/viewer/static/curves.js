@@ -1,0 +1,153 @@
+// A chart for each metric, with a line for each run. Only those in sight are drawn.
+"use strict";
+
+const board = document.getElementById("curves");
+const [filter, smoothing] = ["metric", "smoothing"].map((id) => document.getElementById(id));
+const SECTIONS = [
+  ["Results", /^train\/(reward_mean|success_rate)$|^eval\/.*\/(success_rate|reward_mean|pass@\d+)$/],
+  ["Learning", /^train\//],
+  ["Episodes", /^rollout\//],
+  ["Time", /^time\//],
+  ["Other", /^/],
+];
+const LOGARITHMIC = /logprob_gap$/;
+const SHARE = /(success_rate|valid_actions|cut_replies|pass@\d+)$/;
+const charts = new Map(); // by metric
+const inSight = new Set();
+const stale = new Set();
+// This script runs before plotly.js does, so that the curves are on their way meanwhile.
+const plotly = new Promise((resolve) => document.addEventListener("DOMContentLoaded", resolve));
+let runs = [];
+
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
+const seriesColour = (index) => colour(`series-${index % 10}`);
+// Plotly reads a few tags in its labels, links among them.
+const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
+const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(+value.toPrecision(3)));
+const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
+
+// An exponential moving average, corrected so that it does not start from zero.
+function smooth(values, weight) {
+  let sum = 0;
+  let mass = 0;
+  return values.map((value) => (sum = weight * sum + value) / (mass = weight * mass + 1));
+}
+
+function tracesOf(metric) {
+  return runs.flatMap((run, index) => {
+    if (!Object.hasOwn(run.curves, metric)) return [];
+    const [x, y] = run.curves[metric];
+    const weight = metric.startsWith("eval/") ? 0 : +smoothing.value;
+    const line = { color: seriesColour(index), width: 2, dash: ["solid", "dash", "dot"][Math.floor(index / 10) % 3] };
+    const settings = run.point.split(" ").filter(Boolean);
+    const lines = runs.length > 1 ? [run.name.slice(-32), ...settings.map((one) => one.slice(0, 32))] : [];
+    const hovertemplate = ["step %{x}: %{y:.4~g}<extra></extra>", ...lines.map(plain)].join("<br>");
+    const main = { x, y: smooth(y, weight), line, hovertemplate, meta: index, marker: { size: 5 } };
+    main.mode = x.length > 40 ? "lines" : "lines+markers";
+    const raw = { x, y, mode: "lines", line: { ...line, width: 1 }, opacity: 0.25, hoverinfo: "skip" };
+    return weight ? [raw, main] : [main];
+  });
+}
+
+async function draw(chart) {
+  const metric = chart.dataset.metric;
+  const traces = tracesOf(metric);
+  const axis = { gridcolor: colour("line"), zeroline: false };
+  const steps = traces.flatMap((trace) => [trace.x[0], trace.x.at(-1)]);
+  const logarithmic = LOGARITHMIC.test(metric) && traces.every((trace) => trace.y.every((value) => value > 0));
+  const yaxis = { ...axis, type: logarithmic ? "log" : "linear", exponentformat: "e", nticks: 6 };
+  if (SHARE.test(metric)) Object.assign(yaxis, { range: [-0.04, 1.04], tickformat: ".0%" });
+  const layout = {
+    margin: { l: 48, r: 12, t: 6, b: 26 },
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { color: colour("faint"), size: 11, family: getComputedStyle(document.body).fontFamily },
+    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("line"), font: { color: colour("ink"), size: 11 } },
+    hovermode: "closest",
+    hoverdistance: 60,
+    showlegend: false,
+    uirevision: metric, // a zoom outlives new steps
+    xaxis: { ...axis, showgrid: false, dtick: Math.max(...steps) - Math.min(...steps) < 8 ? 1 : undefined },
+    yaxis,
+  };
+  const fresh = !chart.data;
+  await Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true, showTips: false });
+  if (fresh) openOnClick(chart, metric);
+}
+
+function openOnClick(chart, metric) {
+  let opening;
+  chart.on("plotly_doubleclick", () => clearTimeout(opening));
+  chart.on("plotly_click", ({ points: [point] }) => {
+    const side = metric.startsWith("eval/") ? "eval" : "train";
+    const query = new URLSearchParams({ run: runs[point.data.meta].name, side, first: point.x, last: point.x });
+    clearTimeout(opening);
+    opening = setTimeout(() => location.assign(`episodes?${query}`), 350); // unless it is half of a double click
+  });
+}
+
+// One chart at a time, so that the page stays responsive.
+function drawNext() {
+  const chart = [...inSight].find((one) => stale.has(one));
+  if (!chart) return;
+  stale.delete(chart);
+  draw(chart).finally(() => setTimeout(drawNext));
+}
+
+function redraw() {
+  for (const chart of charts.values()) stale.add(chart);
+  drawNext();
+}
+
+const sight = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) inSight[isIntersecting ? "add" : "delete"](target);
+  drawNext();
+});
+
+const grids = SECTIONS.map(([name]) => {
+  const section = board.appendChild(make("section"));
+  section.append(make("h3", { textContent: name }));
+  return section.appendChild(make("div", { className: "charts" }));
+});
+
+function add(metric) {
+  const chart = make("div", { className: "chart" });
+  chart.dataset.metric = metric;
+  const caption = make("figcaption");
+  caption.append(make("span", { textContent: metric }), make("b"));
+  const figure = make("figure", { className: "card" });
+  figure.append(caption, chart);
+  grids[SECTIONS.findIndex(([, pattern]) => pattern.test(metric))].append(figure);
+  charts.set(metric, chart);
+  sight.observe(chart);
+}
+
+function narrow() {
+  for (const [metric, chart] of charts) chart.parentNode.hidden = !metric.toLowerCase().includes(filter.value.toLowerCase());
+}
+
+async function load() {
+  runs = await (await get(board.dataset.source)).json();
+  const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+  const trainingFirst = (a, b) => a.startsWith("eval/") - b.startsWith("eval/");
+  for (const metric of metrics.sort(trainingFirst)) if (!charts.has(metric)) add(metric);
+  for (const [metric, chart] of charts) {
+    const last = runs.length === 1 ? runs[0].curves[metric]?.[1].at(-1) : undefined;
+    const text = last === undefined ? "" : SHARE.test(metric) ? `${Math.round(100 * last)}%` : short(last);
+    chart.previousSibling.lastChild.textContent = text;
+  }
+  for (const swatch of all("[data-series]")) swatch.style.background = seriesColour(swatch.dataset.series);
+  narrow();
+  await plotly;
+  redraw();
+}
+
+smoothing.value = localStorage.getItem("smoothing") ?? 0;
+smoothing.addEventListener("input", () => {
+  localStorage.setItem("smoothing", smoothing.value);
+  redraw();
+});
+filter.addEventListener("input", narrow);
+document.addEventListener("refreshed", load);
+matchMedia("(prefers-color-scheme: dark)").addEventListener("change", load);
+load();

@@ -1,0 +1,43 @@
+"""An episode as a sequence of things shown and things said, with each click on the screenshot that it aimed at."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from rollmesh.viewer.records import Episode, Turn
+
+
+class Click(NamedTuple):
+    """`points` are fractions of the screen. A drag has two."""
+
+    turn: int
+    points: list[tuple[float, float]]
+
+
+@dataclass
+class Scene:
+    """What the environment showed after turn `number`, where 0 is the opening. `clicks` go on its last image."""
+
+    number: int
+    turn: Turn
+    clicks: list[Click] = field(default_factory=list)
+
+
+def scenes_of(episode: Episode) -> list[Scene]:
+    opening = Turn(role=episode.role, observation=episode.observation or "", images=episode.images)
+    scenes, screen = [], None
+    for number, turn in enumerate([opening, *episode.turns]):
+        if screen and (points := _points(turn.info.get("pointer"))):
+            screen.clicks.append(Click(number, points))
+        scenes.append(Scene(number, turn))
+        if turn.images:
+            screen = scenes[-1]
+    return scenes
+
+
+def _points(pointer: Any) -> list[tuple[float, float]]:
+    """`info` is the environment's own, so the key may hold anything."""
+    try:
+        points = [(float(x), float(y)) for x, y in pointer]
+    except (TypeError, ValueError, OverflowError):
+        return []
+    return points if all(0 <= value <= 1 for point in points for value in point) else []
