@@ -3,7 +3,7 @@
 import mmap
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -68,7 +68,7 @@ def redact(text: str) -> str:
     return without(known(), text)
 
 
-def without(secrets: Iterable[str], value: Any) -> Any:
+def without(secrets: Sequence[str], value: Any) -> Any:
     """A copy of JSON-like data, with these masked in its text. Tuples hold token ids, and are left alone."""
     if isinstance(value, str):
         for secret in secrets:

@@ -14,7 +14,7 @@ from typing import NoReturn
 import psutil
 
 from rollmesh import redaction
-from rollmesh.errors import describe
+from rollmesh.errors import RunError, describe
 from rollmesh.loggers.follow import Follower
 from rollmesh.loggers.job import Job, Sink, Unreachable
 
@@ -25,14 +25,18 @@ ORPHAN_SECONDS = 5
 
 def follow(sink: Sink, job: Job, ending: threading.Event) -> None:
     for tries in itertools.count():
+        last_chance = ending.is_set()
         try:
             mark, place = sink.open()
             break
         except Unreachable as error:
+            if last_chance:
+                raise RunError(
+                    f"it cannot be reached ({error}). The same `rollmesh train` sends what it lacks"
+                ) from None
             if not tries:
                 _tell("warn", f"it cannot be reached, and will get every step once it can: {error}")
-            if ending.wait(min(2**tries, 120)):
-                raise
+            ending.wait(min(2**tries, 120))
     _tell("say", place)
     follower, last = Follower(Path(job.folder), job.samples, mark), False
     while not last:

@@ -60,10 +60,10 @@ class WandB:
                 allow_val_change=True,
                 settings=wandb.Settings(**_QUIET_SETTINGS),
             )
-        except wandb.errors.AuthenticationError as error:
-            raise RunError(f"its key was refused ({error}). Run `wandb login`. {_CATCH_UP}") from None
         except wandb.errors.CommError as error:
-            raise Unreachable(str(error)) from None
+            if not (isinstance(error, wandb.errors.AuthenticationError) or "returned error 401" in str(error)):
+                raise Unreachable(str(error).partition("\n")[0]) from None
+            raise RunError(f"its key was refused ({error}). Run `wandb login`. {_CATCH_UP}") from None
         except wandb.errors.UsageError as error:
             raise RunError(f"{error} {_CATCH_UP}") from None
         run.define_metric("step", hidden=True)

@@ -1,8 +1,13 @@
+import threading
+from unittest.mock import Mock, call
+
 from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmesh.cluster.sweep_folder import SweepFolder
-from rollmesh.loggers.follow import Follower
+from rollmesh.loggers import __main__ as process
+from rollmesh.loggers.follow import Entry, Follower
+from rollmesh.loggers.job import Job, Unreachable
 from rollmesh.loggers.ledger import Ledger, Mark
 from rollmesh.store.files import to_lines
 from rollmesh.store.names import group_name, run_name
@@ -50,3 +55,12 @@ def test_a_sweeps_trials_share_a_group_that_lasts_and_is_no_other_sweeps(tmp_pat
     assert group(one, "trial-000") == group(one, "trial-001") != group(other, "trial-000")
     assert group(one, "trial-000").startswith("rates-") and group_name(one) is None
     assert run_name(None, one / "trial-001" / "evals" / "2") == "rates-trial-001-eval-2"
+
+
+def test_a_service_that_comes_back_as_the_run_ends_gets_every_step(tmp_path, monkeypatch):
+    ending, told, sink = threading.Event(), [], Mock()
+    monkeypatch.setattr(process, "_tell", lambda kind, _: (told.append(kind), ending.set()))
+    sink.open.side_effect = [Unreachable("down"), (Mark(), "there")]
+    (tmp_path / "metrics.jsonl").write_text(to_lines([{"step": 1, "a": 2}]))
+    process.follow(sink, Job(str(tmp_path), "train", "run", None, None, 0), ending)
+    assert told == ["warn", "say"] and sink.mock_calls[2:] == [call.write(Entry(1, {"a": 2}, {})), call.close((1, 2))]

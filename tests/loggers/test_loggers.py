@@ -133,15 +133,19 @@ async def test_a_service_that_hangs_holds_up_nothing_and_gets_the_rest_later(tmp
     assert all(path in ("/graphql", "/upload") or path.endswith("/file_stream") for path, _ in service.received)
 
 
-@pytest.mark.parametrize(("missing", "remedy"), [("key", "wandb login"), ("package", "rollmesh[wandb]")])
+@pytest.mark.parametrize(
+    ("missing", "remedy"), [("key", "wandb login"), ("valid key", "was refused"), ("package", "rollmesh[wandb]")]
+)
 async def test_what_is_missing_gets_a_warning(missing, remedy, tmp_path, service, monkeypatch):
-    monkeypatch.delenv("WANDB_API_KEY")
+    service.status = 401
+    if missing == "key":
+        monkeypatch.delenv("WANDB_API_KEY")
     if missing == "package":
         (tmp_path / "wandb.py").write_text("raise ImportError")
         monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(tmp_path), *sys.path]))
     output = await train(rig := rig_in(tmp_path / "run"))
     assert "warning: W&B is off" in output and remedy in output
-    assert rig.summary["status"] == "finished" and not service.received
+    assert rig.summary["status"] == "finished" and bool(service.received) == (missing == "valid key")
 
 
 _DRIVER = """

@@ -47,9 +47,9 @@ def latest(logged):
 
 
 class Service(ThreadingHTTPServer):
-    """It keeps one run. While `answering` is clear, requests hang."""
+    """It keeps one run. While `answering` is clear, requests hang; otherwise they get `status`."""
 
-    daemon_threads = True
+    daemon_threads, status = True, 200
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -101,7 +101,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.answering.wait(60)
             return
         reply = json.dumps(self.server.answer(self.path, json.loads(body)) if self.command == "POST" else {}).encode()
-        self.send_response(200)
+        self.send_response(self.server.status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(reply)))
         self.end_headers()
