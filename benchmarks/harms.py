@@ -122,6 +122,7 @@ def _break_engine(pick: float) -> int:
         def step() -> None:
             raise RuntimeError("the device was lost")
 
+        gc.unfreeze()  # Serve has put the replica out of the collector's sight
         (runner,) = (one for one in gc.get_objects() if type(one) is EngineRunner)
         runner._engine.step = step
         return os.getpid()

@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.report import reported, say
+from benchmarks.report import add_time_limit, reported, say
 from rollmesh.store.files import read_lines
 from tests.support.commands import Cluster, Command, summary_of
 from tests.support.models import make_model
@@ -87,6 +87,8 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
         saved = max((name for kind, name in found if kind == "tensors"), default="none")
         say(f"kill {number:2}: while {hit:8}  steps recorded {max(_steps(broken), default=0):2}  checkpoint {saved}")
         yield from (f"after kill {number}, {one}" for one in differences(found, expected)[:1])
+        if time.monotonic() > options.deadline:
+            break
 
     with cluster.train(*settings, f"run.dir={broken}") as command:
         assert command.status() == 0, command.output
@@ -119,6 +121,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for both runs")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    add_time_limit(parser)
     options = parser.parse_args()
     with reported("kill-driver-") as folder, Cluster().started(cpus=1) as cluster:
         found = list(violations(folder, cluster, options))

@@ -1,8 +1,11 @@
-"""Keeps a benchmark's own lines apart from those of the commands that it runs."""
+"""What the long checks share: their output, kept apart from that of the commands that they run, and a time limit."""
 
+import argparse
 import contextlib
+import math
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,3 +21,15 @@ def reported(prefix: str) -> Iterator[Path]:
     say(f"run folders and logs: {folder}")
     with (folder / "commands.log").open("w", buffering=1) as log, contextlib.redirect_stdout(log):
         yield folder
+
+
+def add_time_limit(parser: argparse.ArgumentParser) -> None:
+    """`options.deadline` is then a time on the monotonic clock."""
+    parser.add_argument(
+        "--minutes",
+        dest="deadline",
+        metavar="N",
+        type=lambda minutes: time.monotonic() + 60 * float(minutes),
+        default=math.inf,
+        help="do no more harm after so long, and go on to the checks",
+    )

@@ -20,7 +20,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.harms import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
-from benchmarks.report import reported, say
+from benchmarks.report import add_time_limit, reported, say
 from benchmarks.testbed import Testbed
 from rollmesh.config import load_config
 from rollmesh.rollout.schedule import Schedule
@@ -101,13 +101,15 @@ class Campaign:
     def __init__(self, bed: Testbed, job: Job, chance: random.Random) -> None:
         self._bed, self._job, self._chance, self._harms = bed, job, chance, Harms(bed, chance)
         self.seconds: dict[Round, list[float]] = defaultdict(list)
+        self.hits: Counter[str] = Counter()
 
-    def play(self, rounds: list[Round]) -> Iterator[str]:
+    def play(self, rounds: list[Round], deadline: float) -> Iterator[str]:
         job, command = self._job, None
         with ExitStack() as commands:
             for number, (faults, following) in enumerate(itertools.zip_longest(rounds, rounds[1:], fillvalue=()), 1):
                 command, name = command or commands.enter_context(job.start()), " + ".join(faults)
                 struck = self._harms.strike(faults, command, job.owner)
+                self.hits.update(faults)
                 # Half of the light faults get no time to heal, so that the next lands on their retries.
                 hurried = {*faults, *following} <= set(LIGHT) and self._chance.random() < 0.5
                 if fatal := any(one in FATAL for one in faults):
@@ -124,6 +126,8 @@ class Campaign:
                     command = None
                     self._harms.repair()
                     yield from (f"{name}: {one} was left" for one in self._bed.leftovers())
+                if time.monotonic() > deadline:
+                    break
             if command:
                 command.process.terminate()
                 command.status()
@@ -149,9 +153,9 @@ def run(folder: Path, bed: Testbed, options: argparse.Namespace) -> int:
     job, chance = Job(bed, make_model(folder / "model"), options), random.Random(options.seed)
     rounds = [tuple(faults) for faults in options.round or draw(options.faults, options.each, chance)]
     campaign, found = Campaign(bed, job, chance), 0
-    for found, violation in enumerate(itertools.chain(campaign.play(rounds), campaign.audit()), 1):
+    for found, violation in enumerate(itertools.chain(campaign.play(rounds, options.deadline), campaign.audit()), 1):
         say(f"VIOLATION {found}: {violation}")
-    counts, summary = Counter(itertools.chain(*rounds)), summary_of(job.folder)
+    counts, summary = campaign.hits, summary_of(job.folder)
     say(f"{counts.total()} faults hit, {found} violation(s)")
     say("summary.json: " + ", ".join(f"{summary[key]} {key}" for key in ("steps", "episodes", "faults", "dropped")))
     for fault, count in sorted(counts.items()):
@@ -185,6 +189,7 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--settle", type=float, default=SETTLE, help="0 is a control: machines are then shared")
+    add_time_limit(parser)
     options = parser.parse_args()
     enclose()
     with reported("survive-") as folder, Testbed.started(folder) as bed:

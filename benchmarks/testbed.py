@@ -15,7 +15,8 @@ from tests.support.machine import FakeMachine
 from tests.support.processes import running, titled
 
 CLEAN_SECONDS = 60
-_STANDING = "ray::IDLE", "ray::ServeController", "ray::MachineLock"
+_RAYS_OWN = "IDLE", "DashboardAgent", "RuntimeEnvAgent", "ServeController", "_AutoscalingCoordinatorActor"
+_STANDING = [f"ray::{title}" for title in (*_RAYS_OWN, "MachineLock")]
 
 
 class Testbed:
@@ -24,6 +25,7 @@ class Testbed:
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         os.environ["ROLLMESH_LOCK_DIR"] = str(folder / "locks")
         self._stack, self.disk = stack, folder / "disk"
+        self._told: set[str] = set()
         self.disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", self.disk], check=True)
         self.servers = {
@@ -48,16 +50,17 @@ class Testbed:
         return [*self.cluster.processes(), *self.node.family()]
 
     def leftovers(self) -> list[str]:
-        """What is still there of a run, some time after its command has ended."""
+        """What is still there of a run, some time after its command has ended. Each is told once."""
         deadline = time.monotonic() + CLEAN_SECONDS
-        while (found := [*self._stray_processes(), *self._held()]) and time.monotonic() < deadline:
-            time.sleep(0.5)
-        return found
+        while (found := {*self._stray_processes(), *self._held()} - self._told) and time.monotonic() < deadline:
+            time.sleep(1)
+        self._told |= found
+        return sorted(found)
 
     def _stray_processes(self) -> Iterator[str]:
         """All but this one, Ray's daemons, and the workers that outlive a job on purpose."""
-        nodes = self.processes()
-        workers = titled(nodes, "")
+        nodes = set(self.processes())
+        workers = set(titled(nodes, ""))
         standing = {one for title in _STANDING for one in titled(workers, title)}
         for process in running(psutil.process_iter()):
             with suppress(psutil.NoSuchProcess):
