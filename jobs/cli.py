@@ -14,6 +14,7 @@ import typer
 from rollmesh.errors import Fault, InputError, RunError, describe
 from rollmesh.jobs.checking import check
 from rollmesh.jobs.common import Files, Overrides, PrintConfig, Terminal, console_for, resolve, with_hydra_flags
+from rollmesh.jobs.containers import clean, dataset
 from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
 from rollmesh.jobs.evaluate import evaluate
@@ -73,6 +74,8 @@ app.command()(trace)
 app.command()(doctor)
 app.command()(check)
 app.command()(desktop)
+app.command()(dataset)
+app.command()(clean)
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

@@ -106,7 +106,8 @@ class Sandbox:
         if state["Running"]:
             return None
         if self.engine.name == "docker" and not self._restarted:
-            since = [f"--since={state['StartedAt']}", f"--until={state['FinishedAt']}"]
+            ended = datetime.fromisoformat(state["FinishedAt"]).timestamp() + 1  # a kill is logged after it has worked
+            since = [f"--since={state['StartedAt']}", f"--until={ended:.9f}"]
             killed = await self.engine.run("events", *since, f"--filter=container={self.main}", "--filter=event=kill")
             # A daemon forgets its events when it starts, but makes its default network anew.
             bridge = (await self.engine.attempt("network", "inspect", "--format={{json .Created}}", "bridge")).text
