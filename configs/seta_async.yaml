@@ -1,10 +1,14 @@
 # Asynchronous training as SETA trains its terminal agent: sampling runs up to two updates ahead. Eight 80 GB GPUs, four
-# for each side. It holds no task:
+# for each side, and Docker (docs/terminal.md). It plays the sample tasks until you give it a table or a folder:
 #
-#   rollmesh train --config seta_async tasks=my_tasks.yaml
+#   rollmesh train --config seta_async tasks.terminal.config.path=dataset/mine_convert/train.parquet
 model:
   path: Qwen/Qwen3-8B
   max_context: 28672
+tasks:
+  terminal:
+    env: terminal
+    config: {path: samples, agent_timeout: 300}
 rollout:
   n: 16
   groups: 16

@@ -1,6 +1,7 @@
 """Every shipped recipe resolves, and trains a tiny model of the same kind for a step."""
 
 import asyncio
+import json
 import re
 
 import pytest
@@ -8,7 +9,9 @@ import pytest
 from rollmesh.cluster.plan import Node, make_plan
 from rollmesh.config import load_config, resolve_config
 from rollmesh.config.load import RECIPES
+from rollmesh.envs.terminal.samples import sample_folder
 from tests.support.commands import ROOT
+from tests.support.containers import Containers
 from tests.support.local import LocalMesh
 from tests.support.models import make_model
 from tests.support.vision import make_vision_model
@@ -44,6 +47,16 @@ def desktop():
         yield f"server_url: '{vm.url}', evaluate_url: '{judge.url}', task_id: {UUID}, action_wait: 0, setup_wait: 0"
 
 
+@pytest.fixture
+def toss():
+    """The keys of a terminal task whose replies run a sample's solution, or do not, by the sampled text's checksum."""
+    with Containers().started():
+        sample = sample_folder(harbor=False) / "count-errors"
+        solve = f"case $sum in [0-7]*)\n{(sample / 'solution.sh').read_text()}esac"
+        reply = {"reply_prefix": "````sh\nsum=$(md5sum <<'END'\n", "reply_suffix": f"\nEND\n)\n{solve}\n````"}
+        yield json.dumps(reply | {"config": {"path": str(sample)}, "max_turns": 1, "holdout": 0})
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
 def test_a_recipe_trains_for_a_step(name, request, tmp_path):
@@ -57,6 +70,12 @@ def test_a_recipe_trains_for_a_step(name, request, tmp_path):
             "model.max_context=null",
             f"tasks.{task}={{{small}, config: {{{request.getfixturevalue('desktop')}}}}}",
             "rollout.groups=1",
+        ]
+    elif played.env == "terminal":
+        overrides = [
+            f"model.path={request.getfixturevalue('roomy')}",
+            f"tasks.{task}={request.getfixturevalue('toss')}",
+            "rollout={groups: 1, n: 6, max_tokens: 4}",
         ]
     else:
         overrides = [
