@@ -62,6 +62,8 @@ class Workbench:
         elif isinstance(call, Kill):
             await shell.interrupt()
         await shell.wait(min(seconds, self.left))
+        if shell.busy and seconds > GLANCE_SECONDS:  # a daemon that hangs looks like a slow command, but is a fault
+            self.damage = await self._sandbox.damage()
         if isinstance(call, Fenced) and shell.busy:  # without tools, there is no way back to it
             await shell.interrupt()
             return f"{await self._report(shell)}\n[interrupted after {seconds:g} s; start long commands with &]"
