@@ -1,7 +1,7 @@
 """Breaks every part of one real training job, over a hundred times, and then audits what the job recorded.
 
 Run it from the checkout's root, as `python -m benchmarks.survive [KEY=VALUE]...`. It exits with 1 if a check fails.
-It needs Linux's `unshare`: its disk is a small tmpfs, and the only processes that it can see are its own.
+It needs `unshare` and `ip`: its disk is a small tmpfs, its network is loopback, and it sees only its own processes.
 """
 
 import argparse
@@ -173,9 +173,10 @@ def _await_step(command: Command) -> None:
 def enclose() -> None:
     """Start again in namespaces of its own. The shell there collects orphans, and all ends with it."""
     if not os.environ.get(_ENCLOSED):
-        spaces = ["--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        spaces = ["--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
         spaces += ["--map-root-user"] if os.getuid() else []
-        again = ["sh", "-c", '"$@"; exit $?', "sh", sys.executable, "-m", "benchmarks.survive", *sys.argv[1:]]
+        script = 'PATH=$PATH:/usr/sbin ip link set lo up && "$@"; exit $?'
+        again = ["sh", "-c", script, "sh", sys.executable, "-m", "benchmarks.survive", *sys.argv[1:]]
         os.execvpe("unshare", ["unshare", *spaces, *again], os.environ | {_ENCLOSED: "1"})
 
 
