@@ -21,6 +21,7 @@ def dataset(
     """Make a Parquet table of terminal-bench or Harbor tasks."""
     import yaml
 
+    from rollmesh.documents import parse_yaml
     from rollmesh.envs.terminal.dataset import convert
     from rollmesh.envs.terminal.settings import Settings
 
@@ -29,7 +30,7 @@ def dataset(
         if not equals:
             raise InputError(f"give one source, and then KEY=VALUE; not {key!r}")
         try:
-            config[key] = yaml.safe_load(value)
+            config[key] = parse_yaml(value)
         except yaml.YAMLError:
             raise InputError(f"{key}: {value!r} is not YAML") from None
     convert(Settings.of(config | {"path": source}), out, revision, subdir, jobs * verify, _say)

@@ -13,6 +13,7 @@ from rollmesh.config import Config, Task, load_config
 from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Machine
 from rollmesh.console import printable
+from rollmesh.documents import parse_json
 from rollmesh.envs.guard import GuardedEnv, time_limit
 from rollmesh.envs.hostlock import HostLock
 from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
@@ -36,7 +37,7 @@ class Player:
                 return line.rstrip("\r\n")
             if line := line.strip().removeprefix("\ufeff"):
                 try:
-                    if isinstance(reply := json.loads(line), str):
+                    if isinstance(reply := parse_json(line), str):
                         return reply
                 except ValueError:
                     pass

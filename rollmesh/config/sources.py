@@ -11,6 +11,7 @@ import yaml
 # also parse every `${` in a prompt, so the loader is used by itself.
 from omegaconf._yaml import get_yaml_loader
 
+from rollmesh.documents import as_yaml_errors
 from rollmesh.errors import InputError
 
 # On the command line these take their value as typed: a prompt often holds ": " or " #", which YAML would act on.
@@ -107,7 +108,8 @@ def _parse(text: str, key: tuple[str, ...]) -> Any:
             return None
         _check_aliases(text, loader_class)
         _keep_spelling(root, key)
-        return loader.construct_document(root)
+        with as_yaml_errors():
+            return loader.construct_document(root)
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ValueError(_problem(error, text)) from None
 

@@ -16,6 +16,7 @@ from pydantic import ValidationError, field_validator
 
 from rollmesh.config.explain import explain, nearest
 from rollmesh.config.schema import Name, Section
+from rollmesh.documents import parse_yaml
 from rollmesh.envs.tables import Columns, Row, read_rows
 from rollmesh.errors import InputError, describe
 
@@ -149,7 +150,7 @@ def _by_card(card: Path, names: Sequence[str]) -> tuple[Subsets, str | None] | N
     subsets: Subsets = {}
     default = None
     try:
-        for config in (yaml.safe_load(front[1]) or {}).get("configs") or ():
+        for config in (parse_yaml(front[1]) or {}).get("configs") or ():
             name, folder = str(config["config_name"]), config.get("data_dir") or ""
             default = name if config.get("default") else default
             if not config.get("data_files"):

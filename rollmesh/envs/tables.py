@@ -16,6 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
 
+from rollmesh.documents import parse_json
 from rollmesh.errors import InputError
 
 MAX_ROW = 64 * 2**20
@@ -100,7 +101,7 @@ def read_json(path: Path, encoding: str | None = None) -> Any:
     with _opened(path) as file:
         text = _as_text(file, path, encoding)
         try:
-            return json.load(text)
+            return parse_json(text.read())
         except UnicodeError:
             raise _undecodable(path, text.encoding) from None
         except json.JSONDecodeError as error:

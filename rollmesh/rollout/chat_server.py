@@ -15,6 +15,7 @@ from typing import Any
 import httpx
 
 from rollmesh.config.explain import nearest
+from rollmesh.documents import parse_json
 from rollmesh.errors import Fault, InputError, describe
 from rollmesh.rollout.chat import ContextFull
 
@@ -195,7 +196,7 @@ class ChatServer:
 
 def _json(response: httpx.Response) -> Any:
     try:
-        return response.json()
+        return parse_json(response.content)
     except ValueError:
         return response.text
 

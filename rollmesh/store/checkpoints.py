@@ -45,6 +45,8 @@ class Checkpoint:
         fetch(path, part)  # outside the `try`: an outage or a full disk is no damage
         try:
             manifest = read_versioned(path / MANIFEST)
+            if not (isinstance(manifest["step"], int) and isinstance(manifest["model"], str | None)):
+                raise ValueError(f"{MANIFEST} names no step or no model")
             for name, size in manifest["files"].items():
                 if not name.startswith(part) and Bucket.behind(path):
                     continue

@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rollmesh.documents import parse_json
 from rollmesh.errors import InputError
 
 FORMAT = 1
@@ -84,7 +85,7 @@ def read_lines(path: Path, skip_damaged: bool = False) -> list[dict[str, Any]]:
     for number, line in enumerate(lines, 1):
         try:
             if line.strip():
-                if not isinstance(value := json.loads(line), dict):
+                if not isinstance(value := parse_json(line), dict):
                     raise ValueError("not an object")
                 values.append(value)
         except ValueError:
@@ -95,7 +96,7 @@ def read_lines(path: Path, skip_damaged: bool = False) -> list[dict[str, Any]]:
 
 def read_versioned(path: Path) -> dict[str, Any]:
     """Raises ValueError or OSError for a damaged file."""
-    value = json.loads(path.read_bytes())
+    value = parse_json(path.read_bytes())
     if not (isinstance(value, dict) and isinstance(value.get("format"), int)):
         raise ValueError("it states no format")
     if value["format"] > FORMAT:

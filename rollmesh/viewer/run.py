@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from rollmesh.documents import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Episode, Fault, Head, Marker, Summary, Trial, parse, parse_head
 
@@ -167,7 +168,7 @@ def _curves(lines: Iterator[bytes]) -> dict[str, Curve]:
 @Digest(500)
 def _settings(lines: Iterator[bytes]) -> dict[str, Any]:
     try:
-        config = yaml.load(b"".join(lines), _LOADER)
+        config = parse_yaml(b"".join(lines), _LOADER)
         return dict(_leaves(json.loads(json.dumps(config, default=str)))) if isinstance(config, dict) else {}
     except (yaml.YAMLError, ValueError, TypeError):
         return {}

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.config.sources import read_text
+from rollmesh.documents import parse_json
 from rollmesh.envs.agentgym.dialects import DIALECTS
 from rollmesh.errors import InputError
 
@@ -33,7 +34,7 @@ def _read(path: Path, name: str, _version: tuple[int, int]) -> tuple[int, ...]:
 def _rows(path: Path) -> Iterator[tuple[str, Any]]:
     def parse(text: str, first_line: int) -> Any:
         try:
-            return json.loads(text)
+            return parse_json(text)
         except json.JSONDecodeError as error:
             raise InputError(f"{path}: line {first_line + error.lineno - 1}: not JSON ({error.msg})") from None
 

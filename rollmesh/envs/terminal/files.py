@@ -14,6 +14,7 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rollmesh.config.explain import explain
+from rollmesh.documents import parse_yaml
 from rollmesh.errors import InputError
 
 MAX_TEXT = 2**20
@@ -66,7 +67,7 @@ def read_text(path: Path) -> str:
 def read_data(path: Path) -> Any:
     """YAML or TOML."""
     try:
-        data = (tomllib.loads if path.suffix == ".toml" else yaml.safe_load)(read_text(path))
+        data = (tomllib.loads if path.suffix == ".toml" else parse_yaml)(read_text(path))
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise InputError(f"{path.name} cannot be read: {' '.join(str(error).split())[:200]}") from None
     values = [data]

@@ -2,7 +2,6 @@
 
 import bisect
 import itertools
-import json
 import math
 import random
 import re
@@ -14,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from rollmesh.documents import parse_json
 from rollmesh.envs.tables import Columns, Row, read_json
 from rollmesh.errors import EnvFault, InputError
 
@@ -219,7 +219,7 @@ def _nested(value: Any) -> Any:
     """A CSV cell holds a list or an object as JSON."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            return json.loads(value)
+            return parse_json(value)
         except ValueError:
             pass
     return value.strip() if isinstance(value, str) else value

@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from rollmesh.documents import parse_json
 from rollmesh.envs.waa.addresses import is_loopback, name_of
 from rollmesh.errors import EnvFault, describe
 
@@ -62,7 +63,7 @@ class Server:
 def fields(response: httpx.Response) -> dict[str, Any]:
     """The JSON object in an answer; empty if it holds anything else."""
     try:
-        value = response.json()
+        value = parse_json(response.content)
     except ValueError:
         return {}
     return value if isinstance(value, dict) else {}

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollmesh.config.sources import read_text
+from rollmesh.documents import parse_json
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.errors import InputError
 
-_RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
+_RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 _MAX_RANGE = 100_000
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _SUFFIXES = ("-WOS", "-wos", "-2-WOS", "-2-wos", "-WOS-2", "-wos-2")
@@ -73,7 +74,7 @@ def catalogue(settings: Settings) -> list[Path | str]:
 
 def read_task(path: Path) -> DesktopTask:
     try:
-        return DesktopTask.parse(path.stem, json.loads(read_text(path)))
+        return DesktopTask.parse(path.stem, parse_json(read_text(path)))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}: line {error.lineno} is not JSON: {error.msg}") from None
     except ValueError as error:
