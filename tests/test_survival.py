@@ -22,6 +22,7 @@ from tests.support.audit import TURNS, Audit
 from tests.support.commands import DRY
 from tests.support.local import LocalMesh
 from tests.support.machine import FakeMachine
+from tests.support.rig import Rig, configure
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +104,16 @@ def test_a_write_to_a_full_disk_names_its_file_and_leaves_the_old_one_alone(tmp_
     with pytest.raises(OSError, match=r"summary\.json") as caught:
         write_atomically(path, "new")
     assert (caught.value.errno, list(tmp_path.iterdir()), path.read_text()) == (errno.ENOSPC, [path], "old")
+
+
+async def test_a_resume_removes_what_a_kill_left_half_written(tmp_path):
+    await Rig(configure(f"run.dir={tmp_path}")).train()
+    (tmp_path / "episodes/.faults-train-000002.jsonl.partial").write_text("{")
+    await Rig(configure(f"run.dir={tmp_path}", "run.steps=2")).train()
+    assert sorted(path.name for path in (tmp_path / "episodes").iterdir()) == [
+        "train-000001.jsonl",
+        "train-000002.jsonl",
+    ]
 
 
 def test_the_cause_reaches_the_terminal_when_the_log_cannot_be_written(tmp_path):

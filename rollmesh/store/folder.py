@@ -98,6 +98,9 @@ class RunFolder:
     def rewind(self, step: int) -> None:
         """Forget what was done after the checkpoint of this step, since it will be done again."""
         self.checkpoints.tidy(step)
+        for name in () if self._bucket else ("episodes", "images"):  # in a working copy, a reader may be fetching them
+            for path in (self.path / name).glob(".*.partial"):
+                path.unlink()
         self.load_rows()
         self.rows = [row for row in self.rows if 0 < step >= row["step"]]
         write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
