@@ -16,7 +16,7 @@ from rollmesh.metrics import eval_metrics, totals
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.stopping import Stopper
 from rollmesh.store.folder import RunFolder
-from rollmesh.types import Completion, Group, GroupSpec, Request
+from rollmesh.types import Completion, Group, GroupSpec, Request, Stop
 
 Hook = Callable[[], Awaitable[None]]
 
@@ -82,6 +82,12 @@ class Run:
             self._check([groups[index] for index in places], allowed)
         if faults := [fault for group in groups for fault in group.faults]:
             self.console.warn(f"{len(faults)} faulty attempt(s), none of them scored. The last: {faults[-1]}")
+        late = sum(episode.stop is Stop.TIME_LIMIT for group in groups for episode in group.episodes)
+        if self.config.engine.deterministic and (lost := late + sum(group.dropped for group in groups)):
+            self.console.warn(
+                f"{lost} episode(s) were dropped or ran out of time, so another run may not repeat this one, "
+                "engine.deterministic or not. Raise faults.retries, or the task's timeouts"
+            )
         self._unrecorded = []
         return groups
 

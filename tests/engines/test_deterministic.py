@@ -7,6 +7,7 @@ from rollmesh.errors import Fault
 from tests.support.engines import answers_by_company
 from tests.support.local import LocalMesh, tiny_run
 from tests.support.repeats import content, differences
+from tests.support.rig import Rig, configure, first
 
 
 def test_no_bit_of_a_completion_depends_on_other_requests(tiny):
@@ -39,3 +40,10 @@ async def test_retries_and_a_resume_leave_the_same_tensors(tiny, tmp_path):
     await mesh_of("other", "run.steps=2", "optim.lr=1.001e-3").train()
     found = differences(content(tmp_path / "other/run"), expected)
     assert "the tensors of step-000002 differ" in found and not any("tasks" in one for one in found)
+
+
+@pytest.mark.parametrize(("retries", "warned"), [(0, True), (1, False)])
+async def test_a_dropped_episode_gets_a_warning_that_the_run_may_not_repeat(tmp_path, retries, warned):
+    rig = Rig(configure(f"run.dir={tmp_path}", "engine.deterministic=true", f"faults.retries={retries}"))
+    await rig.trouble("step", Fault("down"), first(1)).train()
+    assert ("another run may not repeat this one" in rig.output.getvalue()) == warned
