@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class App:
-    """`home` is `share_home()`, and `node` the driver's node."""
+    """`home` is `share_home()`, and `node` the driver's node. A `viewed` app serves its run's pages."""
 
     name: str
     config: Config
@@ -38,13 +38,14 @@ class App:
     home: list[Any]
     node: str
     logs: str
+    viewed: bool = False
 
     def deploy(self, sites: Sequence[Site]) -> tuple[Any, list[Any]]:
         """Blocks until every replica has its resources. Returns handles to the EnvProxy and to each replica."""
         engine, model, timeout = self.config.engine, _slim(self.config, self.model), self.config.faults.sample_timeout
         policies = [_at(site, Policy).bind(engine, model, site, self.weights, self.logs, timeout) for site in sites]
         proxy = serve.deployment(EnvProxy, ray_actor_options=on_node(self.node) | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
-        ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, policies)
+        ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, self.viewed, policies)
         _start_serve()
         handle = serve.run(ingress, name=self.name, route_prefix=None)
         return handle, [serve.get_deployment_handle(site.name, self.name) for site in sites]

@@ -5,6 +5,7 @@ import logging
 import re
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
@@ -22,6 +23,7 @@ from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.loop import Learner
 from rollmesh.preflight import Findings
 from rollmesh.run import Run
+from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, Site
@@ -58,9 +60,8 @@ class Mesh:
         self._collector = _start(
             Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name
         )
-        self._app = App(
-            self.name, config, found.model, found.machines, self.weights, share_home(), this_node(), self._logs
-        )
+        where = share_home(), this_node(), self._logs
+        self._app = App(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._trainer: TrainLearner | None = None
         self._policies: list[Any] = []
         self._learner_has_gpus = True
@@ -182,6 +183,9 @@ class Mesh:
         config, served, part = self._config, self._served, "Policy" if sites else "EnvProxy"
         self._waiting_for.add(part)
         proxy, self._policies = await in_thread(lambda: self._app.deploy(sites))
+        if config.run.viewer:
+            url = viewer.address(Path(self._logs))
+            self._run.console.say(f"viewer: {url or 'not started; see logs/envproxy.log'}")
         engines = await asyncio.gather(*(reply_of("Policy", policy.ready.remote()) for policy in self._policies))
         if served:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]

@@ -138,6 +138,7 @@ run:
   keep: 2                    # recent checkpoints to keep
   keep_best: true            # also keep the checkpoint with the best evaluation
   init_from: null            # a checkpoint or a run folder whose weights start this run
+  viewer: true               # serve the run's pages on loopback while it lasts
   loggers: [console]         # any of console, wandb and tensorboard
   name: null                 # in W&B and the Ray dashboard; null is the folder's name
   project: null              # W&B's; null is WANDB_PROJECT, or else rollmesh

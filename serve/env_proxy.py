@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -24,6 +25,7 @@ from rollmesh.envs.hostlock import BEATS
 from rollmesh.errors import EnvFault, Fault, SessionLost
 from rollmesh.redaction import redact
 from rollmesh.relay import Answers, Relay, answer
+from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
 from rollmesh.serve.machines import Machines
@@ -58,10 +60,13 @@ class EnvProxy(Batched):
         machines: Mapping[str, Sequence[Machine]],
         home: Sequence[Any],
         logs: str,
+        viewed: bool,
         _policies: Sequence[Any],
     ) -> None:
         keep_replica_on_loopback()
         log_to(logs, "envproxy")
+        if viewed:
+            viewer.mount(Path(logs))
         self._tasks, self._needs = tasks, machines
         # `home` is an object reference, since the driver's variables must not be stored with the deployment.
         self._session_args = tasks, home[0], logs

@@ -334,6 +334,7 @@ class RunConfig(Section):
     keep: Count
     keep_best: bool
     init_from: Name | None
+    viewer: bool
     loggers: list[Logger]
     name: Name | None
     project: Name | None

@@ -1,10 +1,12 @@
 """Runs that join a cluster as `ray start --head` makes it on two cores."""
 
 import json
+import re
 import shutil
 import signal
 from pathlib import Path
 
+import httpx
 import pytest
 
 from rollmesh.store.files import read_lines
@@ -96,6 +98,10 @@ def test_two_runs_share_the_cluster_and_take_turns_at_its_machines(cluster, tmp_
             return [sum(one.get(key, 0) for one in found) for key in ("queue_depth:lease", "machine_busy")]
 
         wait_for(lambda: queues() == [62, 2], 60)
+        viewers = {name: re.search(r"viewer: (\S+)", job.output)[1] for name, job in (("one", one), ("two", two))}
+        for name, url in viewers.items():
+            page = httpx.get(url, follow_redirects=True, trust_env=False, timeout=60)
+            assert url.startswith("http://127.0.0.1:") and f"Overview · {name}" in page.text and "running" in page.text
         stall.unlink()
         assert (one.status(), two.status()) == (0, 0)
     lines = [line.split() for line in log.read_text().splitlines()]

@@ -23,7 +23,8 @@ const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${n
 const seriesColour = (index) => colour(`series-${index % 10}`);
 // Plotly reads a few tags in its labels, links among them.
 const plain = (text) => text.replace(/[&<>%]/g, (character) => `&#${character.charCodeAt(0)};`);
-const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : String(+value.toPrecision(3)));
+const digits = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, roundingMode: "halfEven" }); // as the server rounds
+const short = (value) => (value && Math.abs(value) < 1e-3 ? value.toExponential(1) : digits.format(value));
 const make = (tag, properties) => Object.assign(document.createElement(tag), properties);
 
 // An exponential moving average, corrected so that it does not start from zero.
