@@ -158,7 +158,10 @@ class Renderer:
         """Whether the chat template shows tools to the model."""
         tool = {"name": "probe", "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
         chat = [Message("user", "Hello")]
-        return self.render(chat, "", [{"type": "function", "function": tool}]) != self.render(chat)
+        try:
+            return self.render(chat, "", [{"type": "function", "function": tool}]) != self.render(chat)
+        except InputError:
+            return False
 
     def length(self, context: Sequence[int], images: Sequence[Image]) -> int:
         """The room that a context takes once its images are expanded."""

@@ -101,7 +101,11 @@ async def test_a_cut_reply_is_continued_from_its_ids():
     assert [call.cut for call in episode.calls] == [True, False, False] and episode.success
 
 
-@pytest.mark.parametrize("template", [WITH_TOOLS, CHATML], ids=["template with tools", "without"])
+@pytest.mark.parametrize(
+    "template",
+    [WITH_TOOLS, CHATML, "{{ raise_exception('no tools') if tools }}" + CHATML],
+    ids=["a template that shows tools", "drops them", "refuses them"],
+)
 async def test_tool_calls_come_back_as_the_ids_that_were_sampled(template):
     async def body(client):
         async with client.chat.completions.stream(model="any", messages=[user("A")], tools=[]) as stream:
