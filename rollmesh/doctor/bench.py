@@ -32,6 +32,7 @@ HANG_REMEDY = "Give each wait a deadline, and never exit the process. If it is o
 _TURNS = 4
 _TICK_SECONDS = 0.01
 _KEPT_CHARACTERS = 2000
+_UNCOMPARED = "observation", "info", "reset_seconds"
 
 Transcript = dict[str, str]
 """All that the model or the learner would see of an episode, under labels such as "the reward of step 2"."""
@@ -81,7 +82,7 @@ class Played:
         for call, fields in (parts | {"finish": vars(self.final or Outcome(Observation("")))}).items():
             shown = fields["observation"]
             values = vars(shown) | fields | {"images": [image.digest for image in shown.images if images]}
-            seen |= {f"`{key}` of {call}": _short(values[key]) for key in values if key not in ("observation", "info")}
+            seen |= {f"`{key}` of {call}": _short(values[key]) for key in values if key not in _UNCOMPARED}
         return seen
 
 
