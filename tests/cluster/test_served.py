@@ -46,7 +46,7 @@ def client_of(served, key="any"):
 
 def greet(client):
     messages = [{"role": "user", "content": "Hello"}]
-    return client.chat.completions.create(model="any", messages=messages, temperature=0, max_tokens=16).choices[0]
+    return client.chat.completions.create(model="any", messages=messages, temperature=0, max_tokens=16)
 
 
 def sampled(path):
@@ -78,7 +78,7 @@ def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
                 for place, step in [("", 0), ("", 4), ("evals/1/", 0)]
             )
             assert after == pytest.approx(before, abs=1e-4) and after != pytest.approx(trained, abs=1e-2)
-            assert greet(client_of(served)).message.content
+            assert 1 <= greet(client_of(served)).usage.completion_tokens <= 16
 
             served.process.send_signal(signal.SIGTERM)
             assert served.status() == 0
