@@ -8,13 +8,13 @@ model:
 tasks:
   terminal:
     env: terminal
+    max_turns: 20
     config: {path: samples, agent_timeout: 300}
 rollout:
   n: 16
   groups: 16
   max_tokens: 10240
   max_staleness: 2
-  turn_limits: [20]
 engine: {replicas: 4}
 algorithm:
   name: grpo
