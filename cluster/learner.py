@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import os
 from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from typing import Any
@@ -22,6 +23,10 @@ from rollmesh.models import ModelInfo
 from rollmesh.stopping import in_thread
 from rollmesh.types import Metrics, Reading, Sample
 from rollmesh.weights import Chunk
+
+# On CPUs, malloc returns each pass's activations to the kernel, and a seventh of an update went on faulting them in
+# again. It uses huge pages only in its main arena. glibc before 2.35, and other systems, ignore the first setting.
+_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1")}
 
 
 class _OwnGroupBackend(Backend):
@@ -57,7 +62,11 @@ class TrainLearner:
             learner,
             torch_config=_OwnGroup(),
             scaling_config=ScalingConfig(num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker=resources),
-            run_config=RunConfig(name=name, storage_path=f"{scratch}/rollmesh"),
+            run_config=RunConfig(
+                name=name,
+                storage_path=f"{scratch}/rollmesh",
+                worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
+            ),
         )
         self._fitting = in_thread(trainer.fit)
 

@@ -1,4 +1,4 @@
-"""Faster linear layers on AMD CPUs with AVX-512, which oneDNN uses and torch's float32 default (MKL) does not."""
+"""Faster linear layers on AMD CPUs, where oneDNN beats torch's float32 default (MKL) at most products."""
 
 import os
 from functools import cache, partial
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
+
+_FEW_ROWS = 64
 
 
 @cache
@@ -16,7 +18,7 @@ def prefers_onednn() -> bool:
     if choice := os.environ.get("ROLLMESH_ONEDNN"):
         return choice != "0"
     info = Path("/proc/cpuinfo")
-    return info.exists() and {"AuthenticAMD", "avx512f"} <= set(info.read_text().split())
+    return info.exists() and "AuthenticAMD" in info.read_text()
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
@@ -33,6 +35,10 @@ def speed_up_linears(model: torch.nn.Module) -> None:
             module.forward = partial(_forward, module)  # type: ignore[method-assign]
 
 
+def _has_avx512() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
 def _forward(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return linear(x, module.weight, module.bias)
 
@@ -45,12 +51,18 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
-        return _times_transposed(x, weight)
+        if x.shape[:-1].numel() > _FEW_ROWS:
+            return _times_transposed(x, weight)
+        # oneDNN repacks its right operand at every call. When decoding, doing that to the weight costs most.
+        product = _times_transposed(weight, x.flatten(0, -2).contiguous())
+        return product.t().view(*x.shape[:-1], -1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, weight = ctx.saved_tensors
+        # With transposed operands oneDNN wins only by AVX-512, which MKL leaves unused on these CPUs.
+        times = _times_transposed if _has_avx512() else torch.nn.functional.linear
         by_weight = None
         if ctx.needs_input_grad[1]:
-            by_weight = _times_transposed(grad.flatten(0, -2).t(), x.flatten(0, -2).contiguous().t())
-        return _times_transposed(grad, weight.t()), by_weight
+            by_weight = times(grad.flatten(0, -2).t(), x.flatten(0, -2).contiguous().t())
+        return times(grad, weight.t()), by_weight
