@@ -49,6 +49,7 @@ class StoredWeights:
             _get(self.store.begin.remote())
             for chunk in chunks:
                 _get(self.store.add.remote(chunk))
+                del chunk  # or it would stay while the next is made
             _get(self.store.commit.remote(version))
         except RayError as error:
             raise RunError(f"the WeightStore failed: {brief(error)}") from error
