@@ -10,6 +10,8 @@ from transformers import DynamicCache
 from rollmesh.learner.attention import tree_masks
 from rollmesh.learner.vision import Vision
 
+_PREFILL = 2048  # a longer prompt goes in parts, since a pass has a mask of its new tokens by all tokens
+
 
 class PrefixCache(DynamicCache):
     """Every token in a given context has one slot. A path is the slots of a sequence, from its first token on."""
@@ -42,9 +44,16 @@ class PrefixCache(DynamicCache):
             path.append(slot)
 
     def next_logits(self, model: Any, paths: Sequence[Sequence[int]]) -> torch.Tensor:
-        """The logits that follow each path, from one forward pass over the slots that are not yet computed."""
+        """The logits that follow each path. Only the slots that are not yet computed go through the model."""
         if len(self._computed) < self.size:
             self._computed = np.pad(self._computed, (0, self.size))
+        for path in paths:
+            for stop in range(_PREFILL, len(path), _PREFILL):
+                if not self._computed[path[stop - 1]]:
+                    self._forward(model, [path[:stop]])
+        return self._forward(model, paths)
+
+    def _forward(self, model: Any, paths: Sequence[Sequence[int]]) -> torch.Tensor:
         lengths = np.array([len(path) for path in paths])
         owners = np.repeat(np.arange(len(paths)), lengths)
         keys, first, columns = np.unique(np.concatenate(paths), return_index=True, return_inverse=True)

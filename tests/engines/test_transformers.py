@@ -26,3 +26,11 @@ def test_a_cache_that_is_too_small_changes_no_reply(tiny):
     roomy, cramped = (make_engine(tiny, "engine.name=transformers", f"engine.cache_gib={size}") for size in (1, 2e-4))
     assert [one.ids for one in complete(cramped, REQUESTS)] == [one.ids for one in complete(roomy, REQUESTS)]
     assert cramped._cache.size < roomy._cache.size
+
+
+def test_a_long_prompt_is_read_in_parts(tiny, monkeypatch):
+    monkeypatch.setattr("rollmesh.engines.prefix_cache._PREFILL", 16)
+    engine, lengths = make_engine(tiny, "engine.name=transformers"), []
+    engine._model.lm_head.register_forward_pre_hook(lambda *_: lengths.append(len(engine._cache._writing)))
+    assert largest_gap(load_model(tiny), REQUESTS[:1], complete(engine, REQUESTS[:1])) < 1e-4
+    assert lengths[:4] == [16, 16, 16, 2]
