@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from rollmesh.config.schema import Adapter
 from rollmesh.models import empty_model, load_pretrained, lora_targets
-from rollmesh.weights import Chunk, from_chunk
+from rollmesh.weights import Chunk, from_chunk, is_quantized
 
 
 def load_policy(folder: str, dtype: torch.dtype, adapter: Adapter | None, device: torch.device) -> Any:
@@ -64,10 +64,6 @@ def plain_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
             yield name, dequantize_4bit(weight.data, weight.quant_state)
         else:
             yield name, weight.data
-
-
-def is_quantized(parameter: torch.Tensor) -> bool:
-    return hasattr(parameter, "quant_state")
 
 
 def save_adapter(out: Path, folder: str, adapter: Adapter, chunks: Iterable[Chunk], base: str | None = None) -> None:

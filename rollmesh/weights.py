@@ -40,3 +40,7 @@ def from_chunk(chunk: Chunk) -> Iterator[tuple[str, "torch.Tensor"]]:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # about that read-only memory
             tensor = torch.from_numpy(array)
         yield name, tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+
+
+def is_quantized(parameter: "torch.Tensor") -> bool:
+    return hasattr(parameter, "quant_state")

@@ -1,7 +1,7 @@
 """What spreads a network over the workers and trains it. Every worker makes the same calls in the same order."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,14 +10,12 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from rollmesh.learner.network import Network
-from rollmesh.learner.tree import Tree
 
 
 class Backend(ABC):
     network: Network
-
-    @abstractmethod
-    def forward(self, tree: Tree, nodes: torch.Tensor) -> tuple[torch.Tensor, ...]: ...
+    forward: Callable[..., tuple[torch.Tensor, ...]]
+    """Runs the network."""
 
     @abstractmethod
     def backward(self, loss: torch.Tensor) -> None:

@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rollmesh.adapters import is_quantized
-from rollmesh.config.schema import LearnerConfig, OptimConfig
 from rollmesh.learner.backend import Backend, blocks, rank_and_size, summed
 from rollmesh.learner.network import Network
-from rollmesh.learner.tree import Tree
+from rollmesh.weights import is_quantized
+
+if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
+    from rollmesh.config.schema import LearnerConfig, OptimConfig
 
 _HOST = torch.device("cpu")
 
@@ -21,15 +22,13 @@ _HOST = torch.device("cpu")
 class Fsdp(Backend):
     """Offloading the parameters takes gradients and optimizer along: the step then runs on the host."""
 
-    def __init__(self, network: Network, config: LearnerConfig, optim: OptimConfig, device: torch.device) -> None:
+    def __init__(self, network: Network, config: "LearnerConfig", optim: "OptimConfig", device: torch.device) -> None:
         self.network, self._config, self._clip, self._device = network, config, optim.grad_clip, device
         _shard(network, device, config.offload_parameters)
+        self.forward = network
         groups = network.groups() or [{"params": []}]
         self._optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True)
         self._home = _HOST if config.offload_parameters else device
-
-    def forward(self, tree: Tree, nodes: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self.network(tree, nodes)
 
     def backward(self, loss: torch.Tensor) -> None:
         loss.backward()

@@ -1,55 +1,67 @@
-"""A model as the learner runs it: a tree goes in, and logits, values or both come out."""
+"""A model as the learner runs it: a tree goes in, and scores, values or both come out."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
-from rollmesh.adapters import load_policy
 from rollmesh.kernels import speed_up_linears
-from rollmesh.learner.attention import takes_trees, tree_logits
+from rollmesh.learner.attention import choose_masking, tree_inputs
+from rollmesh.learner.head import Scorer, slice_head
 from rollmesh.learner.tree import Tree
-from rollmesh.learner.vision import Vision
-from rollmesh.models import ModelInfo
+
+if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
+    from rollmesh.learner.vision import Vision
 
 
 class Network(nn.Module):
-    """What is `trained` is held in float32, and a backend makes it compute in `dtype`. The rest is held in `dtype`."""
+    """What is trained is held in float32, and a backend makes it compute in `dtype`. `adapted` is for LoRA."""
 
-    def __init__(self, info: ModelInfo, device: torch.device, dtype: torch.dtype, trained: bool = True) -> None:
+    def __init__(
+        self,
+        model: Any,
+        device: torch.device,
+        dtype: torch.dtype,
+        adapted: bool = False,
+        vision: "Vision | None" = None,
+    ) -> None:
         super().__init__()
-        self.dtype, self.adapted = dtype, info.adapter is not None
-        held = torch.float32 if trained and not self.adapted else dtype
-        self.model: Any = load_policy(info.local_folder(), held, info.adapter, device)
-        if not trained:
-            self.model.requires_grad_(False)
-        frozen = info.freeze_vision or not trained
-        self.vision = Vision(info, self.model, frozen) if info.image_token else None
+        self.model, self.dtype, self.adapted, self.vision = model, dtype, adapted, vision
         if device.type == "cpu":
-            speed_up_linears(self.model)
-        self.takes_trees = takes_trees(self.model)
-        for parameter in self.model.parameters():
+            speed_up_linears(model)
+        self.masking = choose_masking(model, device, dtype)
+        self.sliced = slice_head(model)
+        for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
         self.value_head: nn.Linear | None = None
-        self._hidden: list[torch.Tensor] = []
+        self._has_logits = True
 
     def add_value_head(self, keep_logits: bool) -> None:
-        """It reads what the output layer reads, and starts from zero, so that the first advantages are the returns."""
+        """It reads the last hidden states, and starts from zero, so that the first advantages are the returns."""
         self.value_head = nn.Linear(self.model.get_output_embeddings().in_features, 1)
         for parameter in self.value_head.parameters():
             nn.init.zeros_(parameter)
         if not keep_logits:
             self.model.set_output_embeddings(nn.Identity())
-        self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: self._hidden.append(inputs[0]))
+            self._has_logits = False
 
-    def forward(self, tree: Tree, nodes: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        """The logits that follow these nodes; with a value head, then their values."""
-        logits = tree_logits(self.model, tree, nodes, self.dtype, self.vision)
-        if self.value_head is None:
-            return (logits,)
-        hidden = self._hidden.pop()[0]
-        return logits, self.value_head(hidden if len(hidden) == len(nodes) else hidden[nodes])[:, 0].float()
+    def forward(self, tree: Tree, nodes: torch.Tensor, scorer: Scorer) -> tuple[torch.Tensor, ...]:
+        """What `scorer` makes of the logits that follow these nodes, and then their values; as far as it has each."""
+        inputs = tree_inputs(self.model.config, tree, self.masking, nodes.device, self.dtype)
+        if self.vision and (steps := self.vision.rotary_steps(tree.tokens)):
+            offsets, moves = steps
+            inputs["position_ids"] = torch.from_numpy(offsets + tree.sums_above(moves)).to(nodes.device)[:, None]
+        if self.sliced:
+            hidden = self.model.base_model(**inputs).last_hidden_state[0, nodes]
+            scores = self.model.get_output_embeddings()(hidden, scorer) if self._has_logits else ()
+        else:
+            output = self.model(**inputs, logits_to_keep=nodes, output_hidden_states=bool(self.value_head))
+            logits = output.logits[0]
+            logits = logits if len(logits) == len(nodes) else logits[nodes]  # a few models ignore logits_to_keep
+            scores = scorer(logits, lambda rows: rows) if self._has_logits else ()
+            hidden = output.hidden_states[-1][0, nodes] if self.value_head else None
+        return (*scores, self.value_head(hidden)[:, 0].float()) if self.value_head else scores
 
     def body(self) -> dict[str, nn.Parameter]:
         """The model's weights that checkpoints and the sampler take, by Transformers' names: all, or the adapter's."""

@@ -2,17 +2,20 @@
 
 import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from rollmesh.learner.head import ToLogits
 from rollmesh.learner.tree import Tree, deal, pack
 from rollmesh.types import Sample
 
-SLICE = 256
+SLICE = {"cpu": 256, "cuda": 1024}
+DEFAULT_BUDGET = {"cpu": 768, "cuda": 8192}
 
 
 @dataclass
@@ -32,26 +35,32 @@ class Pass:
     term_places: torch.Tensor
     anchors: torch.Tensor | None = field(default=None, init=False)
 
-    def score(self, logits: torch.Tensor, entropy_grad: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each term's log-prob, and the entropy of the distribution that it was drawn from."""
-        # Scoring takes several float32 copies of the logits. A slice at a time, and again in the backward pass.
-        run = partial(checkpoint, _score, use_reentrant=False) if len(logits) > SLICE else _score
-        parts = []
-        for number, block in enumerate(logits.split(SLICE)):
-            own, temperatures = self.term_slots // SLICE == number, self.slot_temperatures.split(SLICE)[number]
-            parts.append(run(block, temperatures, self.term_slots[own] % SLICE, self.term_tokens[own], entropy_grad))
-        logprobs, entropy = map(torch.cat, zip(*parts, strict=True))
-        return logprobs, entropy
+    @classmethod
+    def idle(cls, device: torch.device) -> "Pass":
+        """One token and no terms: it takes part in the collectives and adds nothing to the gradient."""
+        indices = torch.zeros(1, dtype=torch.long, device=device)
+        return cls(Tree.of_one(), indices, torch.ones(1, device=device), indices[:0], indices[:0], indices[:0])
 
+    def through(self, network: Callable[..., Any], entropy_grad: bool = False) -> tuple[torch.Tensor, ...]:
+        """Each term's log-prob, and the entropy of the distribution that it was drawn from; then each slot's value."""
+        # The scorer is a function because FSDP would round any tensor that it finds, such as the temperatures.
+        return network(self.tree, self.slot_nodes, partial(self._score, entropy_grad))
 
-def _score(
-    logits: torch.Tensor, temperatures: torch.Tensor, slots: torch.Tensor, tokens: torch.Tensor, entropy_grad: bool
-) -> tuple[torch.Tensor, torch.Tensor]:
-    logprobs = (logits.float() / temperatures[:, None]).log_softmax(-1)
-    with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
-        finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf
-        entropy = -torch.linalg.vecdot(finite.exp(), finite)
-    return logprobs[slots, tokens], entropy[slots]
+    def _score(self, entropy_grad: bool, rows: torch.Tensor, to_logits: ToLogits) -> tuple[torch.Tensor, ...]:
+        """Logits are made a slice at a time, and again in the backward pass."""
+        size = SLICE[rows.device.type]
+
+        def score(number: int, part: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+            own = self.term_slots // size == number
+            slots, temperatures = self.term_slots[own] % size, self.slot_temperatures.split(size)[number]
+            logprobs = (to_logits(part).float() / temperatures[:, None]).log_softmax(-1)
+            with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
+                finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf
+                entropy = -torch.linalg.vecdot(finite.exp(), finite)
+            return logprobs[slots, self.term_tokens[own]], entropy[slots]
+
+        run = partial(checkpoint, score, use_reentrant=False) if len(rows) > size else score
+        return tuple(map(torch.cat, zip(*itertools.starmap(run, enumerate(rows.split(size))), strict=True)))
 
 
 def split_minibatches(samples: Sequence[Sample], count: int, seed: int) -> list[list[Sample]]:
@@ -78,7 +87,7 @@ def plan_passes(
     hands = deal(trees, workers)
     starts = [0, *itertools.accumulate(len(sample.sampled) for sample in samples)]
     passes = [_pass(tree, samples, starts, device) for tree in hands[rank]]
-    return passes + [_idle(device) for _ in range(len(passes), max(1, len(hands[0])))]
+    return passes + [Pass.idle(device) for _ in range(len(passes), max(1, len(hands[0])))]
 
 
 def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: torch.device) -> Pass:
@@ -92,9 +101,3 @@ def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: 
     columns = [*zip(*slots, strict=True), *zip(*sorted(terms), strict=True)]
     types = torch.long, torch.float32, torch.long, torch.long, torch.long
     return Pass(tree, *(torch.tensor(c, dtype=t, device=device) for c, t in zip(columns, types, strict=True)))
-
-
-def _idle(device: torch.device) -> Pass:
-    """One token and no terms: it takes part in the collectives and adds nothing to the gradient."""
-    indices = torch.zeros(1, dtype=torch.long, device=device)
-    return Pass(Tree.of_one(), indices, torch.ones(1, device=device), indices[:0], indices[:0], indices[:0])

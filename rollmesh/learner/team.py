@@ -6,12 +6,14 @@ from dataclasses import replace
 
 import torch
 
+from rollmesh.adapters import load_policy
 from rollmesh.config import Config
 from rollmesh.errors import InputError
 from rollmesh.hardware import pick_dtype
 from rollmesh.learner.backend import Backend, recompute_blocks
 from rollmesh.learner.fsdp import Fsdp
 from rollmesh.learner.network import Network
+from rollmesh.learner.vision import Vision
 from rollmesh.learner.zero import Zero
 from rollmesh.models import ModelInfo, critic_model
 from rollmesh.types import Sample
@@ -31,10 +33,10 @@ class Team:
         self._all: list[Backend] = []
 
         def join(info: ModelInfo, trained: bool = True, head: str | None = None) -> Backend:
-            network = Network(info, device, self.dtype, trained)
-            if learner.packing == "tree" and not network.takes_trees:
+            network = _load(info, device, self.dtype, trained)
+            if learner.packing == "tree" and network.masking == "none":
                 raise InputError(f"learner.packing: {info.name} computes a tree differently from its rows; use flat")
-            self.branching &= network.takes_trees
+            self.branching &= network.masking != "none"
             if head:
                 network.add_value_head(keep_logits=head == "head")
             if learner.gradient_checkpointing and trained:
@@ -118,3 +120,13 @@ class Team:
         backend = self.critic or self.policy
         own = backend.network.head() | ({} if backend is self.policy else backend.network.body())
         return backend, {_CRITIC + name: parameter for name, parameter in own.items()}
+
+
+def _load(info: ModelInfo, device: torch.device, dtype: torch.dtype, trained: bool) -> Network:
+    """Weights that are not trained are held in `dtype`."""
+    adapted = info.adapter is not None
+    model = load_policy(info.local_folder(), torch.float32 if trained and not adapted else dtype, info.adapter, device)
+    if not trained:
+        model.requires_grad_(False)
+    vision = Vision(info, model, info.freeze_vision or not trained) if info.image_token else None
+    return Network(model, device, dtype, adapted, vision)

@@ -31,7 +31,7 @@ class _Layout:
 
 
 class Vision:
-    """Takes over the model's `forward`. The features of a `frozen` tower are cached until `forget_features`."""
+    """Takes over the base model's `forward`. The features of a `frozen` tower are cached until `forget_features`."""
 
     def __init__(self, info: ModelInfo, model: Any, frozen: bool) -> None:
         self._model, self._frozen = model, frozen
@@ -49,7 +49,7 @@ class Vision:
         for name in self._tower:
             model.get_parameter(name).requires_grad_(not frozen)
         # Inside `forward`, since only there has FSDP gathered the embeddings and the tower.
-        model.forward = partial(self._forward, model.forward)
+        model.model.forward = partial(self._forward, model.model.forward)
 
     def keys(self, ids: Sequence[int], images: Sequence[Image]) -> tuple[int, ...]:
         """The keys of a context, in which one token stands for each image."""
@@ -102,7 +102,7 @@ class Vision:
         if not self._frozen and torch.is_grad_enabled():
             # FSDP's workers must reduce the same gradients, also when some of them saw no image.
             embeddings = embeddings + 0 * sum(self._model.get_parameter(name).flatten()[0] for name in self._tower)
-        return forward(inputs_embeds=embeddings[None], **inputs)
+        return forward(**inputs | {"inputs_embeds": embeddings[None]})
 
     def _encode(self, image: Image) -> torch.Tensor:
         features = self._features.pop(image.digest, None)

@@ -12,13 +12,11 @@ from rollmesh.config import Config
 from rollmesh.errors import Disagreement
 from rollmesh.hardware import dtype_name
 from rollmesh.learner.backend import rank_and_size, summed
-from rollmesh.learner.passes import Pass, plan_passes, split_minibatches
+from rollmesh.learner.passes import DEFAULT_BUDGET, Pass, plan_passes, split_minibatches
 from rollmesh.learner.team import Team
 from rollmesh.models import ModelInfo
 from rollmesh.types import Metrics, Reading, Sample
 from rollmesh.weights import Chunk
-
-_DEFAULT_BUDGET = {"cpu": 768, "cuda": 8192}
 
 
 @dataclass(frozen=True)
@@ -65,10 +63,10 @@ class LearnerWorker:
         values: list[tuple[float, ...]] = [()] * len(samples)
         reference = values
         if critic := team.critic:
-            values = by_sample(lambda one: critic.forward(one.tree, one.slot_nodes)[1][one.term_slots])
+            values = by_sample(lambda one: one.through(critic.forward)[-1][one.term_slots])
         if self.config.kl.coef:
             with team.as_reference() as frozen:
-                reference = by_sample(lambda one: one.score(frozen.forward(one.tree, one.slot_nodes)[0])[0])
+                reference = by_sample(lambda one: one.through(frozen.forward)[0])
         return list(map(Reading, values, reference))
 
     def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
@@ -114,7 +112,7 @@ class LearnerWorker:
         }
 
     def plan(self, samples: Sequence[Sample]) -> list[Pass]:
-        budget = self.config.learner.token_budget or _DEFAULT_BUDGET[self.device.type]
+        budget = self.config.learner.token_budget or DEFAULT_BUDGET[self.device.type]
         return plan_passes(samples, budget, self.team.branching, *rank_and_size(), self.device)
 
     def weights(self) -> Iterator[Chunk]:
@@ -162,7 +160,7 @@ class LearnerWorker:
         critic = self.team.critic
         assert critic
         for one in part.passes:
-            _, values = critic.forward(one.tree, one.slot_nodes)
+            (values,) = one.through(critic.forward)
             critic.backward(self._value_loss(values, one, part.terms[one.term_places], during) * rank_and_size()[1])
 
     def _value_loss(self, values: torch.Tensor, one: Pass, terms: Terms, during: _Tally) -> torch.Tensor:
@@ -175,8 +173,7 @@ class LearnerWorker:
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
         """Log-probs, anchors and entropy by term; and, from a value head, the values by slot."""
         config = self.config
-        logits, *values = self.team.policy.forward(one.tree, one.slot_nodes)
-        logprobs, entropy = one.score(logits, entropy_grad=config.algorithm.entropy_coef != 0)
+        logprobs, entropy, *values = one.through(self.team.policy.forward, config.algorithm.entropy_coef != 0)
         if one.anchors is None:
             anchors, fresh, trained = logprobs.detach(), ~terms.stale, terms.trained
             one.anchors = anchors

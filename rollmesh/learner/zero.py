@@ -11,7 +11,7 @@ import torch
 from rollmesh.config.schema import LearnerConfig, OptimConfig
 from rollmesh.learner.backend import Backend, rank_and_size
 from rollmesh.learner.network import Network
-from rollmesh.learner.tree import Tree
+from rollmesh.learner.passes import Pass
 
 _BUCKET = 2**24  # elements; DeepSpeed's default takes 2 GB for each buffer, whatever the model
 
@@ -28,8 +28,9 @@ class Zero(Backend):
         masters = [(one, one.detach()) for one in network.parameters() if one.requires_grad]
         settings = _settings(config, optim, network.dtype, device)
         self._engine, *_ = self._deepspeed.initialize(model=network, optimizer=self._adam, config=settings)
+        self.forward = self._engine
         # DeepSpeed makes its master copy after casting, and gives access to Adam's state only after a step.
-        outputs = self.forward(Tree.of_one(), torch.tensor([0], device=device))
+        outputs = Pass.idle(device).through(self.forward)
         self.backward(0 * torch.stack([output.float().sum() for output in outputs]).sum())
         self.step([0.0, 0.0])
         for state in self._adam.state.values():
@@ -39,9 +40,6 @@ class Zero(Backend):
             self._engine.optimizer._lazy_init_hp_params_optimizer_state()
         for parameter, value in masters if network.dtype != torch.float32 else ():
             self.put(parameter, "", value)
-
-    def forward(self, tree: Tree, nodes: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self._engine(tree, nodes)
 
     def backward(self, loss: torch.Tensor) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)

@@ -2,6 +2,7 @@
 
 from concurrent.futures import as_completed
 from dataclasses import replace
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -49,6 +50,14 @@ def folder(request, tmp_path_factory):
 
 def gradient(folder, batch, settings):
     return first_gradient(make_worker(folder, "optim.grad_clip=0", *settings), batch)
+
+
+def gradient_in_parts(folder, batch, settings):
+    with (
+        patch.dict("rollmesh.learner.passes.SLICE", cpu=7),
+        patch.multiple("rollmesh.learner.sparse", BLOCK=16, _KEPT=0),
+    ):
+        return gradient(folder, batch, settings)
 
 
 def train(folder, batch, settings, steps, restore=(), offload=False):
@@ -106,6 +115,14 @@ def test_every_loss_on_uneven_batches_matches_float64(on_both, tiny, backend, ex
     for readings, found in on_both(read_and_differentiate, tiny, plain.settings, plain.chunks(), batch):
         assert flat(readings) == pytest.approx(flat(one.reading for one in batch), abs=1e-4)
         assert distance(found, plain.gradient(batch)) < 1e-5
+
+
+@on_each_backend
+@pytest.mark.parametrize("rank", [0, 4])
+def test_workers_may_recompute_different_numbers_of_slices(on_both, tiny, backend, rank):
+    batch, lora = make_batch(load_model(tiny), (40, 3))[:7], f"model.lora_rank={rank}"
+    found, _ = on_both(gradient_in_parts, tiny, batch, [backend, lora])
+    assert distance(found, gradient(tiny, batch, [lora])) < 1e-5
 
 
 @on_each_backend

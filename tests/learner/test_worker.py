@@ -34,14 +34,15 @@ def test_the_gradient_does_not_depend_on_the_layout(tiny, setting, entropy_coef)
 
 @pytest.mark.parametrize("entropy_coef", [0.0, 0.05])
 def test_the_gradient_does_not_depend_on_the_slices_that_logits_are_scored_in(tiny, monkeypatch, entropy_coef):
-    monkeypatch.setattr("rollmesh.learner.passes.SLICE", 7)
+    monkeypatch.setattr("rollmesh.learner.passes.SLICE", {"cpu": 7})
     model, worker = load_model(tiny), make_worker(tiny, UNCLIPPED, f"algorithm.entropy_coef={entropy_coef}")
     batch = make_batch(model, still=[1])
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch, entropy_coef)) < 1e-5
 
 
-@pytest.mark.parametrize("onednn", [False, True])
-def test_the_gradient_does_not_depend_on_the_kernel(tiny, monkeypatch, onednn):
+@pytest.mark.parametrize(("onednn", "avx512"), [(False, False), (True, False), (True, True)])
+def test_the_gradient_does_not_depend_on_the_kernel(tiny, monkeypatch, onednn, avx512):
+    monkeypatch.setattr(kernels, "_has_avx512", lambda: avx512)
     monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
     model = load_model(tiny)
     batch = make_batch(model)
@@ -70,7 +71,7 @@ def test_packed_equals_flat_or_packing_is_refused(tmp_path, model_type, settings
 
 
 def test_the_start_up_check_finds_a_model_that_ignores_the_mask(tiny, monkeypatch):
-    monkeypatch.setattr("rollmesh.learner.attention.tree_masks", lambda *_: None)
+    monkeypatch.setattr("rollmesh.learner.attention._by_layer_type", lambda *_: None)
     assert not make_worker(tiny).team.branching
 
 
@@ -124,7 +125,8 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny):
 def test_tokens_that_the_model_rules_out_leave_the_gradient_finite(tiny):
     model, worker = load_model(tiny), make_worker(tiny, UNCLIPPED, "algorithm.entropy_coef=0.05")
     for one, floor in ((model, -1e30), (worker.team.policy.network.model, -torch.inf)):
-        one.lm_head.register_forward_hook(lambda _, __, out, floor=floor: out.index_fill(-1, torch.tensor(9), floor))
+        del one.lm_head.bias
+        one.lm_head.register_buffer("bias", torch.zeros(one.config.vocab_size).index_fill(0, torch.tensor(9), floor))
     batch = make_batch(model)
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch, 0.05)) < 1e-5
 

@@ -1,0 +1,48 @@
+"""Lets a model's output layer run on a slice of its rows at a time, so that a pass's logits never exist all at once."""
+
+import logging
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+log = logging.getLogger(__name__)
+
+ToLogits = Callable[[torch.Tensor], torch.Tensor]
+Scorer = Callable[[torch.Tensor, ToLogits], tuple[torch.Tensor, ...]]
+"""Reduces rows to a few numbers each, given what turns any slice of them into logits."""
+
+
+@torch.no_grad()
+def slice_head(model: Any) -> bool:
+    """Make the output layer take a `Scorer` after its input; unless the model computes its logits in an unknown way."""
+    head, config = model.get_output_embeddings(), model.config.get_text_config()
+    plain = head.forward
+
+    def to_logits(hidden: torch.Tensor) -> torch.Tensor:
+        logits = plain(hidden)
+        if scale := getattr(config, "logit_scale", None):  # Cohere
+            logits = logits * scale
+        if divisor := getattr(config, "logits_scaling", None):  # Granite
+            logits = logits / divisor
+        if cap := getattr(config, "final_logit_softcapping", None):  # Gemma
+            logits = (logits / cap).tanh() * cap
+        return logits
+
+    inputs = {"input_ids": torch.arange(8, device=model.device)[None], "use_cache": False}
+    expected = model(**inputs).logits.float()
+    try:
+        same = torch.allclose(to_logits(model.base_model(**inputs).last_hidden_state).float(), expected, atol=1e-6)
+    except (TypeError, RuntimeError, AttributeError):
+        same = False
+    if same:
+        # Inside the layer's own `forward`, and once a pass: that is when ZeRO-3 gathers its weight, on all workers.
+        head.forward = partial(_forward, plain, to_logits)
+    else:
+        log.warning("this model's logits are not simply its output layer's, so each pass holds all of its logits")
+    return same
+
+
+def _forward(plain: ToLogits, to_logits: ToLogits, hidden: torch.Tensor, scorer: Scorer | None = None) -> Any:
+    return scorer(hidden, to_logits) if scorer else plain(hidden)
