@@ -33,7 +33,7 @@ lint: install
 	$(BIN)/lint-imports
 
 benchmark: install
-	$(BIN)/python benchmarks/step_vs_trl.py $(ARGS)
+	$(BIN)/python -m benchmarks.step_vs_trl $(ARGS)
 
 $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit("rollmesh needs Python 3.11 or later; try make PYTHON=python3.11" if sys.version_info < (3, 11) else 0)'
