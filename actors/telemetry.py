@@ -62,8 +62,8 @@ class Meter:
         for name, key in OF_STEP.items():
             if rows and (value := rows[-1].get(key)) is not None:
                 self.set(name, value)
-        evaluated = next((row for row in reversed(rows) if any(key.startswith("eval/") for key in row)), {})
-        for key, value in evaluated.items():
+        evaluations = (row.items() for row in reversed(rows) if any(key.startswith("eval/") for key in row))
+        for key, value in next(evaluations, ()):
             if key.startswith("eval/") and key.endswith("/success_rate"):
                 self.set("eval_success_rate", value, task=key.removeprefix("eval/").removesuffix("/success_rate"))
 

@@ -89,7 +89,7 @@ def guard(stream: TextIO) -> None:
             write(redact(text))
             return len(text)
 
-        stream.write = redacting  # type: ignore[method-assign, assignment]
+        stream.write = redacting  # type: ignore[method-assign]
 
 
 def scrub(logs: Path) -> None:

@@ -110,8 +110,8 @@ class EnvProxy(Batched):
             outcome = await self._dispatch("finish", session)
             try:
                 await self._close(session)
-            except Fault as fault:  # the score stands
-                log.warning("%s", fault)
+            except Fault as error:  # the score stands
+                log.warning("%s", error)
             return outcome
         if operation == "close":
             return await self._close(session)
