@@ -19,6 +19,7 @@ from rollmesh.jobs.desktop import desktop
 from rollmesh.jobs.doctor import doctor
 from rollmesh.jobs.evaluate import evaluate
 from rollmesh.jobs.export import export
+from rollmesh.jobs.incident import incident
 from rollmesh.jobs.proxying import proxy
 from rollmesh.jobs.serving import serve
 from rollmesh.jobs.trace import trace
@@ -74,6 +75,7 @@ app.command()(trace)
 app.command()(doctor)
 app.command()(check)
 app.command()(desktop)
+app.add_typer(incident, name="incident")
 app.command()(dataset)
 app.command()(clean)
 

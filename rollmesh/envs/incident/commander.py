@@ -118,7 +118,7 @@ class IncidentCommander(Env):
             match await server.ask("GET", "/k8s/health"):
                 case {"enabled": True}:
                     return
-            raise Refusal(f"{server.name} has no cluster. {_REMEDY}")
+            raise Refusal(f"{server.name} has no cluster: start it with REAL_K8S=true")
 
     async def _on_cluster(self, path: str, body: dict[str, str]) -> None:
         answer = await self._server.ask("POST", path, body)
