@@ -1,6 +1,6 @@
 """Kills the driver of a run on terminal tasks midway, and counts what a real Docker daemon is left with.
 
-Run it as root from the checkout's root, as `python -m benchmarks.containers`. It exits with 1 if anything is left.
+Run it as root from the checkout's root, as `python -m benchmarks.containers`. It exits with 1 after any fault or leftover.
 """
 
 import argparse
@@ -50,7 +50,7 @@ def main() -> None:
         f"resumed to {len(rows) * GROUPS * MEMBERS} episodes, with {sum(row['rollout/faults'] for row in rows)} faults"
     )
     print(f"left at the end: {sorted(left) or 'nothing'}")
-    raise SystemExit(bool(status or left))
+    raise SystemExit(bool(status or left or any(row["rollout/faults"] for row in rows)))
 
 
 if __name__ == "__main__":

@@ -79,7 +79,8 @@ class Engine:
 
         async def feed() -> None:
             assert process.stdin
-            with suppress(ConnectionError):
+            # It may have ended already. uvloop, which Ray's actors run on, calls that a RuntimeError.
+            with suppress(ConnectionError, RuntimeError):
                 process.stdin.write(given)
                 await process.stdin.drain()
             process.stdin.close()
@@ -121,9 +122,14 @@ async def end(process: asyncio.subprocess.Process) -> None:
     if process.returncode is None:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, 9)
-    # Its pipes are closed only once they have been read to the end.
+    if process.stdin:
+        process.stdin.close()
+    # Its other pipes are closed only once they have been read to the end.
     with suppress(TimeoutError, ConnectionError):
-        await asyncio.wait_for(process.communicate(), 5)
+        async with asyncio.timeout(5):
+            for stream in filter(None, (process.stdout, process.stderr)):
+                await stream.read()
+            await process.wait()
 
 
 @asynccontextmanager

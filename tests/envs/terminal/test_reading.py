@@ -1,5 +1,6 @@
 """Task folders, tables, replies and test output, none of which needs a container."""
 
+import asyncio
 import json
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 
 import pyarrow.parquet
 import pytest
+import uvloop
 import yaml
 
 from rollmesh.config import Task
@@ -15,6 +17,7 @@ from rollmesh.envs.terminal import calls
 from rollmesh.envs.terminal.catalogue import survey, tasks_of
 from rollmesh.envs.terminal.compose import interpolate
 from rollmesh.envs.terminal.dataset import convert
+from rollmesh.envs.terminal.engine import Engine
 from rollmesh.envs.terminal.env import Terminal
 from rollmesh.envs.terminal.scoring import read_reward, read_summary, share_of
 from rollmesh.envs.terminal.settings import Settings
@@ -214,3 +217,19 @@ def test_harbors_reward_files():
     assert read_reward({"reward.json": b'{"a": 0, "b": 1}'}) == 0.5
     for written in [{}, {"reward.txt": b""}, {"reward.txt": b"nan"}, {"reward.json": b"{}"}, {"reward.json": b'"1"'}]:
         assert read_reward(written) is None
+
+
+@pytest.mark.parametrize("runner", [asyncio.run, uvloop.run], ids=["asyncio", "Ray's uvloop"])
+def test_a_call_may_end_before_it_is_given_its_input(runner, tmp_path, monkeypatch):
+    (tmp_path / "docker").symlink_to("/bin/echo")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    engine = Engine("docker")
+    spawn = engine.spawn
+
+    async def late(*arguments, **options):
+        await (process := await spawn(*arguments, **options)).wait()
+        await asyncio.sleep(0.05)
+        return process
+
+    monkeypatch.setattr(engine, "spawn", late)
+    assert runner(engine.run("a")) == runner(engine.run("a", given=b"unread")) == "a"
