@@ -1,6 +1,6 @@
 """Kills the driver of a run on terminal tasks midway, and counts what a real Docker daemon is left with.
 
-Run it as root from the checkout's root, as `python -m benchmarks.containers`. It exits with 1 after any fault or leftover.
+Run it as root from the checkout's root, as `python -m benchmarks.containers`. A fault or a leftover exits with 1.
 """
 
 import argparse
