@@ -83,7 +83,7 @@ def group(run: Run, params: Params) -> Page:
 
 def timeline(run: Run, params: Params) -> Page:
     batch = Where.model_validate(params).batch(run)
-    attempts = [*run.episodes(batch, run.entries(batch)), *((None, fault) for fault in run.faults(batch))]
+    attempts = run.attempts(batch, run.entries(batch))
     lanes = sorted((one for one in attempts if one[1].spans), key=lambda one: (one[1].group, one[1].spans[0].start))
     spans = [span for _, attempt in lanes for span in attempt.spans]
     neighbours = _neighbours(run.batches, batch)

@@ -124,6 +124,10 @@ class Run:
     def faults(self, batch: Batch) -> list[Fault]:
         return _faults(self.store, f"faults-{batch.file}") if batch in self._faulty else []
 
+    def attempts(self, batch: Batch, entries: Iterable[Entry]) -> list[tuple[int | None, Episode | Fault]]:
+        """Those episodes, and the batch's faulty attempts, which have no line."""
+        return [*self.episodes(batch, entries), *((None, fault) for fault in self.faults(batch))]
+
     @cached_property
     def _faulty(self) -> set[Batch]:
         return set(self.faulty_batches)

@@ -98,9 +98,7 @@ class Fleet:
                 break
             window.insert(0, batch)
             count += len(entries := run.entries(batch))
-            attempts: list[tuple[int | None, Episode | Fault]] = [(None, fault) for fault in run.faults(batch)]
-            attempts += run.episodes(batch, [entry for entry in entries if entry.head.machine])
-            for line, attempt in attempts:
+            for line, attempt in run.attempts(batch, [entry for entry in entries if entry.head.machine]):
                 if attempt.machine and (lease := _lease(attempt.spans)):
                     machines.setdefault(attempt.machine, Machine()).leases.append(Lease(*lease, batch, line, attempt))
         faults = [(batch, fault) for batch in reversed(run.faulty_batches) for fault in reversed(run.faults(batch))]
