@@ -1,0 +1,34 @@
+import os
+
+import pytest
+
+from tests.support.commands import run
+from tests.support.kubernetes import CONTEXT, IMAGE, WRONG_IMAGE, kubernetes
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "whole_cluster: on a real Kubernetes, only `make test-cluster` runs it")
+
+
+def pytest_runtest_setup(item):
+    """All nine faults take minutes on a real cluster."""
+    on_cluster = item.get_closest_marker("slow") and item.get_closest_marker("whole_cluster")
+    if on_cluster and not os.environ.get("WHOLE_CLUSTER"):
+        pytest.skip("`make test-cluster` runs this on a real Kubernetes")
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A real Kubernetes with the services installed. `incident(...)` runs that command against it."""
+    with kubernetes(tmp_path_factory.mktemp("kubernetes")) as found:
+        found.config = {"context": CONTEXT, "kubeconfig": found.kubeconfig}
+        where = [f"--{key}={value}" for key, value in found.config.items()]
+        found.incident = lambda *words, status=0: run("rollmesh", "incident", *words, *where, status=status)
+        found.incident("up", f"--image={IMAGE}", f"--wrong-image={WRONG_IMAGE}", "--wait=120")
+        yield found
+
+
+@pytest.fixture(params=["simulator", pytest.param("cluster", marks=pytest.mark.slow)])
+def backend(request):
+    """The config that chooses a backend."""
+    return request.getfixturevalue("cluster").config if request.param == "cluster" else {}
