@@ -4,6 +4,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from rollmesh.envs.incident.backend import Rejected
+from rollmesh.envs.incident.patches import quota_pods
 from rollmesh.errors import InputError
 from tests.support.parsers import AWKWARD, PARSERS
 from tests.support.parsers.listing import split
@@ -13,7 +15,8 @@ from tests.support.parsers.listing import split
 def mangled(draw, parser):
     """A sample with a few of its pieces replaced, since wholly random text would not get past the first character."""
     pieces = [piece.encode() for piece in split(draw(st.sampled_from(parser.samples)))]
-    new = st.sampled_from([piece.encode() for piece in (*AWKWARD, *parser.pieces)]) | st.binary(max_size=3)
+    shallow = [one for one in (*AWKWARD, *parser.pieces) if one.count("[") + one.count("{") < 99]  # or YAML crawls
+    new = st.sampled_from([piece.encode() for piece in shallow]) | st.binary(max_size=3)
     for _ in range(draw(st.integers(1, 3))):
         at = draw(st.integers(0, len(pieces)))
         pieces[at : at + draw(st.integers(0, 2))] = [draw(new)]
@@ -52,3 +55,9 @@ def test_what_a_library_answers_with_a_stray_error_is_bad_input(names, text, mes
     for name in names.split():
         with pytest.raises(InputError, match=message):
             PARSERS[name].check(text)
+
+
+def test_a_patch_of_endless_brackets_never_reaches_the_scanner(monkeypatch):
+    monkeypatch.setattr("yaml.scan", lambda _: pytest.fail("it was scanned"))
+    with pytest.raises(Rejected):
+        quota_pods(3, "[" * 60_000, "merge")

@@ -9,6 +9,7 @@ from rollmesh.envs.incident import manifests
 from rollmesh.envs.incident.backend import Deployment, Rejected
 from rollmesh.envs.incident.manifests import Object
 
+_MAX_BRACKETS = 200
 _MALFORMED = LookupError, TypeError, ValueError, AttributeError, RecursionError, yaml.YAMLError
 
 
@@ -43,6 +44,8 @@ def quota_pods(pods: int, patch: str, kind: str) -> int:
 def _patched(document: Object, text: str, kind: str) -> Any:
     document = copy.deepcopy(document)
     try:
+        if text.count("[") + text.count("{") > _MAX_BRACKETS:  # YAML's scanner would take minutes over a full reply
+            raise ValueError
         if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):  # it could expand to any size
             raise ValueError
         patch = yaml.safe_load(text)
