@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from benchmarks.report import add_time_limit, reported, say
+from benchmarks.report import add_time_limit, enclose, reported, say
 from rollmesh.store.files import read_lines
 from tests.support.commands import Cluster, Command, summary_of
 from tests.support.models import make_model
@@ -123,6 +123,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     add_time_limit(parser)
     options = parser.parse_args()
+    enclose("benchmarks.kill_driver")
     with reported("kill-driver-") as folder, Cluster().started(cpus=1) as cluster:
         found = list(violations(folder, cluster, options))
     sys.exit("\n".join(found) or None)

@@ -1,13 +1,16 @@
-"""What the long checks share: their output, kept apart from that of the commands that they run, and a time limit."""
+"""What the long checks share: output that is kept apart from their commands', a time limit, and namespaces."""
 
 import argparse
 import contextlib
 import math
+import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+
+_ENCLOSED = "ROLLMESH_BENCHMARK_ENCLOSED"
 
 
 def say(text: str) -> None:
@@ -33,3 +36,13 @@ def add_time_limit(parser: argparse.ArgumentParser) -> None:
         default=math.inf,
         help="do no more harm after so long, and go on to the checks",
     )
+
+
+def enclose(module: str) -> None:
+    """Start again in namespaces of its own. The shell there collects orphans, and all ends with it, however it ends."""
+    if not os.environ.get(_ENCLOSED):
+        spaces = ["--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
+        spaces += ["--map-root-user"] if os.getuid() else []
+        script = 'PATH=$PATH:/usr/sbin ip link set lo up && "$@"; exit $?'
+        again = ["sh", "-c", script, "sh", sys.executable, "-m", module, *sys.argv[1:]]
+        os.execvpe("unshare", ["unshare", *spaces, *again], os.environ | {_ENCLOSED: "1"})

@@ -7,7 +7,6 @@ It needs `unshare` and `ip`: its disk is a small tmpfs, its network is loopback,
 import argparse
 import itertools
 import json
-import os
 import random
 import shutil
 import statistics
@@ -20,7 +19,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.harms import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
-from benchmarks.report import add_time_limit, reported, say
+from benchmarks.report import add_time_limit, enclose, reported, say
 from benchmarks.testbed import Testbed
 from rollmesh.config import load_config
 from rollmesh.rollout.schedule import Schedule
@@ -32,7 +31,6 @@ from tests.support.models import make_model
 
 STOP_SECONDS = 120
 """Allowed for a run to stop, after a fault that it cannot survive."""
-_ENCLOSED = "ROLLMESH_SURVIVE_ENCLOSED"
 
 
 def draw(count: int, each: int, chance: random.Random) -> list[Round]:
@@ -170,16 +168,6 @@ def _await_step(command: Command) -> None:
     command.wait_until(lambda: command.output.count("\nstep ") > steps)
 
 
-def enclose() -> None:
-    """Start again in namespaces of its own. The shell there collects orphans, and all ends with it."""
-    if not os.environ.get(_ENCLOSED):
-        spaces = ["--net", "--mount", "--pid", "--fork", "--mount-proc", "--kill-child"]
-        spaces += ["--map-root-user"] if os.getuid() else []
-        script = 'PATH=$PATH:/usr/sbin ip link set lo up && "$@"; exit $?'
-        again = ["sh", "-c", script, "sh", sys.executable, "-m", "benchmarks.survive", *sys.argv[1:]]
-        os.execvpe("unshare", ["unshare", *spaces, *again], os.environ | {_ENCLOSED: "1"})
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for the job")
@@ -192,7 +180,7 @@ def main() -> None:
     parser.add_argument("--settle", type=float, default=SETTLE, help="0 is a control: machines are then shared")
     add_time_limit(parser)
     options = parser.parse_args()
-    enclose()
+    enclose("benchmarks.survive")
     with reported("survive-") as folder, Testbed.started(folder) as bed:
         try:
             found = run(folder, bed, options)
