@@ -20,8 +20,15 @@ train: .venv/.train
 
 install: .venv/.install
 
+# A Ray cluster or a real model fills two cores by itself. The other tests mostly wait, and run side by side.
+ALONE := tests/cluster tests/test_learning.py tests/learner/test_sharding.py
+
 test: install
+ifdef ARGS
 	$(BIN)/pytest $(ARGS)
+else
+	$(BIN)/pytest -n 3 --dist loadfile $(addprefix --ignore=,$(ALONE)); others=$$?; $(BIN)/pytest $(ALONE) && exit $$others
+endif
 
 test-fast: install
 	$(BIN)/pytest -m "not slow" -n 2 $(ARGS)
@@ -52,4 +59,5 @@ $(BIN)/uv:
 .venv/.install: $(PINS) | $(BIN)/uv
 	@echo "installing rollmesh, with all that tests and benchmarks need, into .venv"
 	@$(PIP) -e $(PACKAGE) -e '.[4bit,deepspeed,wandb]' --group dev --override requirements/dev-overrides.txt $(TEST_VLLM)
+	@$(BIN)/python -m compileall -q rollmesh actors cluster jobs serve
 	@touch $@ .venv/.train
