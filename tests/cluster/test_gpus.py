@@ -5,7 +5,7 @@ import signal
 
 import pytest
 
-from tests.support.commands import LOOPBACK, Cluster, ray_scratch, rows_of
+from tests.support.commands import LOOPBACK, Cluster, head_variables, ray_scratch, rows_of
 from tests.support.local import tiny_run
 from tests.support.remote import Child
 
@@ -39,7 +39,7 @@ def test_training_on_one_node(tiny, tmp_path, gpus, replicas, workers, said):
 
 def start_two_nodes(scratch):
     """`ray start` refuses to join a cluster that is on loopback."""
-    os.environ.update(LOOPBACK, RAY_TMPDIR=scratch)
+    os.environ.update(head_variables(scratch), RAY_TMPDIR=scratch)
     from ray import cluster_utils
 
     node = {"num_cpus": 2, "num_gpus": 8, "node_ip_address": "127.0.0.1", "include_dashboard": False}

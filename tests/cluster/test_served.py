@@ -10,7 +10,7 @@ import openai
 import pytest
 
 from tests.support.chat_server import chat_server, completion
-from tests.support.commands import DRY, LOOPBACK, Command, ray_scratch, rows_of, run, summary_of
+from tests.support.commands import DRY, Command, head_variables, ray_scratch, rows_of, run, summary_of
 from tests.support.local import tiny_run
 from tests.support.processes import family, listening, running, titled, wait_for
 from tests.support.remote import Child
@@ -22,7 +22,8 @@ KEY = "a-key-of-sixteen-characters"
 
 def start_two_nodes(folders, store_bytes=2**28):
     """Each has one logical GPU. `ray start` refuses to join a cluster that is on loopback."""
-    os.environ.update(LOOPBACK, RAY_TMPDIR=folders[0])  # or other commands on this host would find the cluster
+    os.environ.update(head_variables(folders[0]))
+    os.environ["RAY_TMPDIR"] = folders[0]  # or other commands on this host would find the cluster
     Path(folders[0], "ray").mkdir()
     from ray import cluster_utils
 

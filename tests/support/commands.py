@@ -100,7 +100,7 @@ def _free_ports(count):
     return ports
 
 
-def _head_variables(home):
+def head_variables(home):
     """A head without this file in its home asks three clouds' metadata services where it is."""
     Path(home, "ray_bootstrap_config.yaml").write_text("{}")
     models = os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
@@ -124,7 +124,7 @@ class Cluster:
         with (
             ray_scratch() as scratch,
             Command(
-                "ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **_head_variables(scratch)
+                "ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **head_variables(scratch)
             ) as self._head,
         ):
             self._head.wait_to_say("Ray runtime started")
