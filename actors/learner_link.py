@@ -7,6 +7,8 @@ from typing import Any
 
 import ray
 
+from rollmesh import tracing
+
 
 @dataclass(frozen=True)
 class Started:
@@ -27,7 +29,7 @@ class LearnerLink:
         self._replies: dict[int, dict[int, Any]] = defaultdict(dict)
         self._changed = asyncio.Condition()
 
-    async def ask(self, number: int, command: Any) -> list[Any]:
+    async def ask(self, number: int, command: Any) -> tuple[list[Any], list[tracing.Event]]:
         """Every worker's reply, by rank; or the first exception alone, since the others may now wait for ever."""
         replies = self._replies[number]
 
@@ -38,10 +40,11 @@ class LearnerLink:
             self._commands[number] = command
             self._changed.notify_all()
             await self._changed.wait_for(lambda: len(replies) == self._workers or errors())
-        return errors()[:1] or [replies[rank] for rank in range(self._workers)]
+        return errors()[:1] or [replies[rank] for rank in range(self._workers)], tracing.drain()
 
-    async def exchange(self, rank: int, number: int, reply: Any) -> Any:
+    async def exchange(self, rank: int, number: int, reply: Any, events: list[tracing.Event]) -> Any:
         """Hand in the reply to one command, and wait for the next."""
+        tracing.adopt(events)
         async with self._changed:
             self._replies[number][rank] = reply
             if len(self._replies[number]) == self._workers:

@@ -23,6 +23,7 @@ _QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # else, under `uv run`, Ray installs everything again for each worker
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER": "0",  # a process more, whose warnings the Learner does not read
 }
 
 

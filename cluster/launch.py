@@ -18,6 +18,7 @@ from rollmesh.loop import Training
 from rollmesh.preflight import Findings, preflight
 from rollmesh.rollout import pass_rates
 from rollmesh.run import Run
+from rollmesh.startup import importing
 from rollmesh.store.bucket import shown
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import run_name
@@ -40,7 +41,8 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
     address = _find_cluster(config)
     # A run that has a checkpoint of its own no longer needs the one that it started from.
     start_from = None if folder.checkpoints.steps() else choose_checkpoint(config, None, "last", console)
-    found = preflight(config, training=True, console=console)
+    with importing():
+        found = preflight(config, training=True, console=console)
 
     with folder.claimed("train", config):
         on_logs(folder.path / "logs")

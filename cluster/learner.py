@@ -4,22 +4,22 @@ import asyncio
 import itertools
 import os
 from collections.abc import AsyncIterator, Sequence
-from functools import partial
 from typing import Any
 
 import ray
 from ray.train import RunConfig, ScalingConfig
-from ray.train.backend import Backend
-from ray.train.torch import TorchConfig, TorchTrainer
+from ray.train.backend import Backend, BackendConfig
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
+from rollmesh import tracing
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
 from rollmesh.actors.learner_link import LearnerLink, Started
 from rollmesh.actors.weight_store import StoredWeights
-from rollmesh.cluster.learner_worker import serve_commands
 from rollmesh.cluster.plan import CPU_RESERVATION, Plan
 from rollmesh.config import Config
 from rollmesh.errors import RunError
 from rollmesh.models import ModelInfo
+from rollmesh.startup import importing
 from rollmesh.stopping import in_thread
 from rollmesh.types import Metrics, Reading, Sample
 from rollmesh.weights import Chunk
@@ -33,8 +33,8 @@ class _OwnGroupBackend(Backend):
     share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
 
 
-class _OwnGroup(TorchConfig):
-    """The workers make their process group themselves: Train's would listen on every interface."""
+class _OwnGroup(BackendConfig):
+    """The workers make their process group themselves: that of `TorchTrainer` would listen on every interface."""
 
     @property
     def backend_cls(self) -> type[Backend]:
@@ -53,14 +53,16 @@ class TrainLearner:
         self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
         on_gpus = plan.placement != "cpu"
         resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
-        work = partial(serve_commands, config, model, plan.learner_threads, self._link, logs)
+        arguments = config, model, plan.learner_threads, self._link, logs
 
         def learner() -> None:
-            work()
+            with importing():  # here, or Train's controller would import torch before any worker can start
+                from rollmesh.cluster.learner_worker import serve_commands
+            serve_commands(*arguments)
 
-        trainer = TorchTrainer(
+        trainer = DataParallelTrainer(
             learner,
-            torch_config=_OwnGroup(),
+            backend_config=_OwnGroup(),
             scaling_config=ScalingConfig(num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker=resources),
             run_config=RunConfig(
                 name=name,
@@ -113,7 +115,8 @@ class TrainLearner:
             await asyncio.wait([asking, self._fitting], return_when=asyncio.FIRST_COMPLETED)
             if not asking.done():
                 self.check()
-            replies = asking.result()
+            replies, events = asking.result()
+            tracing.adopt(events)
         finally:
             asking.cancel()
         if isinstance(replies[0], Exception):

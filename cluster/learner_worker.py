@@ -16,12 +16,14 @@ from ray.exceptions import RayActorError
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
+from rollmesh import tracing
 from rollmesh.actors.common import log_to, this_node
 from rollmesh.actors.learner_link import Started
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError, describe
 from rollmesh.hardware import pick_device
+from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models import ModelInfo
 from rollmesh.weights import Chunk
 
@@ -40,7 +42,9 @@ def serve_commands(config: Config, model: ModelInfo, threads: int, link: Any, lo
     command = "start", config, model
     try:
         for number in itertools.count():
-            command = ray.get(link.exchange.remote(rank, number, commands.carry_out(*command)))
+            with tracing.span(command[0]):
+                reply = commands.carry_out(*command)
+            command = ray.get(link.exchange.remote(rank, number, reply, tracing.drain()))
     except RayActorError:
         return
 
@@ -67,8 +71,6 @@ class _Commands:
             return RunError(f"Learner worker {self._rank} failed in {name}: {describe(error).splitlines()[0]}")
 
     def start(self, config: Config, model: ModelInfo) -> Started:
-        from rollmesh.learner.worker import LearnerWorker  # the driver imports this module, and needs no model code
-
         gpus = ray.get_gpu_ids()
         device = pick_device(get_device().index if gpus else None)
         _join_process_group(device, config.faults.learner_timeout)

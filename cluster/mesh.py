@@ -202,7 +202,7 @@ class Mesh:
         """The node and GPU of each worker."""
         if not self._plan.workers:
             return []
-        from rollmesh.cluster.learner import TrainLearner  # imports torch, which a dry run does without
+        from rollmesh.cluster.learner import TrainLearner  # imports Ray Train, which a dry run does without
 
         self._waiting_for.add("Learner")
         self._trainer = TrainLearner(

@@ -10,8 +10,10 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from rollmesh import tracing
 from rollmesh.engines import Engine
 from rollmesh.errors import Disagreement, Fault, InputError, RunError, describe
+from rollmesh.startup import importing
 from rollmesh.stopping import in_thread
 from rollmesh.types import BASE_VERSION, Completion, Request
 from rollmesh.weights import Chunk
@@ -96,7 +98,8 @@ class EngineRunner:
 
     def _run(self, create: Callable[[], Engine]) -> None:
         try:
-            self._engine = create()
+            with importing():
+                self._engine = create()
         except Exception as error:
             log.exception("the engine did not start")
             known = isinstance(error, InputError)
@@ -150,7 +153,8 @@ class EngineRunner:
                 job.resolve(Disagreement(f"version {request.min_version} of the weights was never published"))
                 return
             if not version == self.version == BASE_VERSION:  # which is the same in every source
-                self._engine.load(chunks)
+                with tracing.span("load weights", version=version):
+                    self._engine.load(chunks)
             self._loaded_from, self.version = job.source, version
         key = next(self._keys)
         self._engine.add(key, request)

@@ -13,6 +13,7 @@ from tests.support.commands import Command, ray_scratch, rows_of, run, summary_o
 from tests.support.local import tiny_run
 from tests.support.models import load_model
 from tests.support.processes import listening, running, wait_for
+from tests.support.traces import slices_by_process
 
 pytestmark = pytest.mark.slow
 
@@ -47,7 +48,7 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
     with Command("rollmesh", "train", *arguments, "learner.workers=1", "cluster.dashboard=true") as command:
         command.wait_to_say(f"step {stopped['steps'] + 7:6}/")
         assert f"resuming from {folder}/checkpoints/step-{stopped['steps']:06}" in command.output
-        page, metrics = re.findall(r"http://127\.0\.0\.1:[\w/]+", command.output)
+        page, metrics = re.search(r"Ray dashboard: (\S+); metrics: (\S+)", command.output).groups()
         assert [job["entrypoint"] for job in dashboard.get(page, "/api/jobs/")] == ["rollmesh train run"]
         dashboard.wait_for_metrics(metrics, "run", {"reward_mean"})
         processes = command.family()
@@ -58,6 +59,13 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
     rows = {row["step"]: row for row in rows_of(folder)}
     assert [row["step"] for row in rows_of(folder)] == list(range(len(rows)))
     assert max(row.get("train/logprob_gap", 0) for row in rows.values()) < 1e-4
+
+    run("rollmesh", "trace", folder, f"--out={tmp_path}/trace.json")
+    traced = slices_by_process(tmp_path / "trace.json")
+    assert {(process.split()[0], one["name"]) for process in traced for one in traced[process]} >= {
+        *[("driver", "update"), ("episodes", "generating"), ("collector", "batch"), ("sessions", "step")],
+        *[("policy", "sample"), ("policy", "load weights"), ("learner-0", "update"), ("learner-1", "update")],
+    }
 
     run("rollmesh", "eval", f"run.dir={folder}", "--checkpoint=best")
     (again,) = rows_of(folder / "evals" / "1")

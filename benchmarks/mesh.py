@@ -1,0 +1,148 @@
+"""What the mesh itself costs: real `rollmesh train` runs with the scripted engine and an environment that does nothing.
+
+Run it from the checkout's root, as `python -m benchmarks.mesh [ROW ...]`. All figures are read from the run folders.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import itertools
+import json
+import random
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+import psutil
+
+from rollmesh import Env, Observation, Outcome
+from rollmesh.store.files import read_lines
+from tests.support.commands import DRY, Cluster, Command
+
+
+class Empty(Env):
+    """A share `slow` of its steps takes `seconds`. With `pixels`, it shows a new square of noise in each episode."""
+
+    async def reset(self, seed: int) -> Observation:
+        side = self.config.get("pixels")
+        return Observation(".", [PIL.Image.frombytes("L", (side, side), random.randbytes(side**2))] if side else [])
+
+    async def step(self, reply: str) -> Outcome:
+        if random.random() < self.config.get("slow", 0):
+            await asyncio.sleep(self.config["seconds"])
+        return Outcome(Observation("."))
+
+
+class Bench:
+    def __init__(self, cluster: Cluster, scratch: Path) -> None:
+        self.cluster, self._folders = cluster, (scratch / str(number) for number in itertools.count())
+        self._locks = scratch / "locks"
+
+    def start(self, sessions: int, turns: int, steps: int, *more: str, **keys: Any) -> Command:
+        self.folder = next(self._folders)
+        task = {"env": "benchmarks.mesh:Empty", "max_turns": turns, "max_concurrent": sessions, **keys}
+        size = f"rollout={{n: {min(sessions, 8)}, groups: {max(sessions // 8, 1)}}}"
+        settings = [*DRY, f"tasks.empty={json.dumps(task)}", size, f"run.steps={steps}", f"run.dir={self.folder}"]
+        return self.cluster.train(*settings, *more, ROLLMESH_LOCK_DIR=str(self._locks))
+
+    def run(self, *shape: Any, **keys: Any) -> list[dict[str, Any]]:
+        """The rows of metrics, less the first, in which processes warm up."""
+        with self.start(*shape, **keys) as command:
+            assert command.status() == 0, command.output
+        return self.rows()[1:]
+
+    def rows(self) -> list[dict[str, Any]]:
+        return read_lines(self.folder / "metrics.jsonl")
+
+    def spans(self) -> list[list[dict[str, Any]]]:
+        paths = sorted((self.folder / "episodes").glob("train-*.jsonl"))[1:]
+        return [episode["spans"] for path in paths for episode in read_lines(path)]
+
+
+def rate(rows: list[dict[str, Any]]) -> float:
+    """Turns a second, where all of a training step's time counts: storing the episodes too."""
+    turns = sum(row["rollout/episodes"] * row["rollout/episode_length"] for row in rows)
+    return turns / sum(row["time/step"] for row in rows)
+
+
+def throughput(bench: Bench) -> Iterator[str]:
+    yield f"256 sessions: {rate(bench.run(256, 20, 4)):.0f} steps/s"
+    # A batch ends with its slowest episode, so the next ones are started meanwhile, with the same 256 places.
+    rows = bench.run(256, 20, 10, "rollout.max_staleness=4", config={"slow": 0.01, "seconds": 1})
+    yield f"256 sessions, 1% of steps take 1 s: {rate(rows[:-4]):.0f} steps/s"
+
+
+def lone(bench: Bench) -> Iterator[str]:
+    bench.run(2, 20, 6, max_concurrent=1)
+    turns = [
+        first["seconds"] + second["seconds"]
+        for spans in bench.spans()
+        for first, second in itertools.pairwise(spans)
+        if first["name"] == "generating"
+    ]
+    yield f"a lone step: median {1000 * statistics.median(turns):.1f} ms, of {len(turns)}"
+
+
+def scale(bench: Bench) -> Iterator[str]:
+    base = rate(bench.run(104, 5, 11))
+    yield f"104 sessions of 5 turns: {base:.0f} steps/s"
+    yield f"10x the sessions: {base / rate(bench.run(1040, 5, 3)):.2f}x the time a step"
+    yield f"10x the turns: {base / rate(bench.run(104, 50, 3)):.2f}x the time a step"
+
+
+def soak(bench: Bench) -> Iterator[str]:
+    memory = {}
+    with bench.start(8, 2, 100_000, config={"pixels": 256}) as command:
+        for step in 30, 100, 200, 300:
+            command.wait_until(lambda: (bench.folder / "episodes" / f"train-{step + 1:06d}.jsonl").exists())  # noqa: B023
+            memory[step] = sum(map(_megabytes, {*command.family(), *bench.cluster.processes()}))
+        command.process.terminate()
+        command.status()
+    # From start to start, so that what the driver does between steps counts too.
+    starts = [
+        event["ts"] for event in read_lines(bench.folder / "traces" / "driver.jsonl") if event["name"] == "collect"
+    ]
+    yield f"10x the steps: {(starts[300] - starts[270]) / (starts[35] - starts[5]):.2f}x the time a step"
+    yield "memory of all processes, with images: " + ", ".join(f"{mb:.0f} MB at step {n}" for n, mb in memory.items())
+
+
+def lease(bench: Bench) -> Iterator[str]:
+    for seconds in 0.25, 1:
+        slow = {"slow": 1, "seconds": seconds}
+        bench.run(2, 4, 4, "rollout.max_staleness=1", machines=["benchmark"], config=slow)
+        held = [(spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]) for spans in bench.spans()]
+        share = sum(end - start for start, end in held) / (max(held)[1] - min(held)[0])
+        yield f"one machine, staleness 1, episodes of {4 * seconds:g} s: leased {share:.1%} of the time"
+
+
+def _megabytes(process: psutil.Process) -> float:
+    """Its proportional share, so that Ray's object store counts once."""
+    with contextlib.suppress(psutil.Error):
+        return process.memory_full_info().pss / 1e6
+    return 0
+
+
+def main() -> None:
+    rows = {row.__name__: row for row in (throughput, lone, scale, soak, lease)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(rows)}; all by default")
+    chosen, out = parser.parse_args().rows or list(rows), sys.stdout
+    if unknown := set(chosen) - set(rows):
+        parser.error(f"no such row: {min(unknown)}")
+    with (
+        contextlib.redirect_stdout(io.StringIO()),  # commands print as they end
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        Cluster().started() as cluster,
+    ):
+        bench = Bench(cluster, Path(scratch))
+        for line in itertools.chain.from_iterable(rows[name](bench) for name in chosen):
+            print(line, file=out, flush=True)
+
+
+if __name__ == "__main__":
+    main()

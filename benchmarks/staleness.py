@@ -1,0 +1,48 @@
+"""Steps an hour and final success at staleness 0 and 2, on the default maze with a wait in each episode.
+
+Run it from the checkout's root, as `python -m benchmarks.staleness`. Choose `--wait` to equal the compute time.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import statistics
+import tempfile
+from pathlib import Path
+
+from rollmesh import Outcome
+from rollmesh.envs.maze import Maze
+from tests.support.commands import rows_of, run
+
+
+class SlowMaze(Maze):
+    def __init__(self, config: dict) -> None:
+        self.wait = config.pop("wait")
+        super().__init__(config)
+
+    async def finish(self) -> Outcome | None:
+        await asyncio.sleep(self.wait)
+        return await super().finish()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wait", type=float, default=7, help="seconds in each episode")
+    parser.add_argument("--steps", type=int, default=12)
+    options, first = parser.parse_args(), None
+    settings = ["tasks.maze.env=benchmarks.staleness:SlowMaze", f"tasks.maze.config.wait={options.wait}"]
+    settings += ["engine.name=transformers", f"run.steps={options.steps}", "eval={every: 1000, at_start: false}"]
+    for staleness in 0, 2:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            run("rollmesh", "train", *settings, f"rollout.max_staleness={staleness}", f"run.dir={folder}")
+            rows = rows_of(Path(folder))
+        seconds = statistics.fmean(row["time/step"] for row in rows)
+        first = first or seconds
+        speed = f"{3600 / seconds:.0f} steps an hour ({first / seconds:.2f}x)"
+        compute = "" if staleness else f"; a step computes for {seconds - options.wait:.1f} s"
+        print(f"staleness {staleness}: {speed}, success {rows[-1]['eval/maze/success_rate']:.0%}{compute}", flush=True)
+
+
+if __name__ == "__main__":
+    main()
