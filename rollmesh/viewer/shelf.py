@@ -11,6 +11,7 @@ from rollmesh.errors import InputError
 from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
 from rollmesh.store.copies import refresh
 from rollmesh.store.files import MARKER
+from rollmesh.store.names import SWEEP_MARKER
 from rollmesh.viewer.files import Folder
 from rollmesh.viewer.records import Marker, Sweep, parse
 from rollmesh.viewer.run import Run
@@ -58,7 +59,7 @@ class Shelf:
                 yield Run(name, folder, marker, self._name(folder.path.parent) if trial else None, trial)
                 folder = folder / "evals"
             if not root.remote:
-                sweep = parse(Sweep, folder.read("sweep.json"))
+                sweep = parse(Sweep, folder.read(SWEEP_MARKER))
                 waiting.extend((folder / name, sweep) for name in folder.listing()[1])
 
     def _name(self, path: Path) -> str:
