@@ -19,11 +19,17 @@ _NAME = (
     r"|(?:api|access|secret|private|account|license|subscription)[-_]?keys?"
 )
 _SECRET_NAME = re.compile(rf"(?:^|_)(?:{_NAME}|pass)$|[a-z]password$")
-_MODEL_TOKEN = re.compile(r"(?:^|_)(?:bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|think|answer)_token$")
+_PLAIN_NAME = re.compile(
+    r"(?:^|_)(?:bos|eos|pad|unk|sep|cls|mask|stop|start|end|image|video|think|answer)_token$"
+    r"|(?:^|_)(?:to|must|should|on|first|second|last|forward|backward)_pass$"
+)
+# $NAME, ${NAME}, $(command), <name> and {name} say where a secret goes, and are none.
+_FILLED = r"(?!\$\(|(?:\$[A-Z_][A-Z\d_]*|\$\{[\w.:]+\}|<[\w/|-]+>|\{\w+\})(?:[\s\"'`@&,.;]|$))"
 _EMBEDDED = re.compile(
-    r"(?<=://)(?P<userinfo>[^\s/?#@:\"']*:[^\s/?#\"']+|[\w.-]{16,})(?=@)"
-    rf"|[?&](?i:(?:[\w-]{{0,40}}[-_])?(?:{_NAME}|sig|signature))=(?P<query>[^\s&#\"']+)"
-    rf"|--(?:[\w-]{{0,40}}-)?(?:{_NAME})[= ]['\"]?(?P<option>[^\s\"'-][^\s\"']*)"
+    rf"(?<=://)(?P<userinfo>[^\s/?#@:\"']*:{_FILLED}[^\s/?#\"']+|[\w.-]{{16,}})(?=@)"
+    rf"|[?&](?i:(?:[\w-]{{0,40}}[-_])?(?:{_NAME}|sig|signature))={_FILLED}(?P<query>[^\s&#\"']+)"
+    rf"|(?:--(?!no-)(?:[\w-]{{0,40}}-)?(?:{_NAME})[= ]|sshpass -p ?|(?:PASSWORD|SECRET|TOKEN|API_KEY|ACCESS_KEY)=)"
+    rf"['\"]?{_FILLED}(?P<option>[^\s\"'-][^\s\"']*)"
     r"|\b(?:Bearer|Basic) (?P<header>(?=[a-zA-Z_-]*[\d.=])[\w.~+/=-]{16,})"
     r"|\b(?P<issued>(?:hf_|sk-|gh[opsu]_|github_pat_|wandb_v1_)(?=[a-z_-]{0,40}[A-Z\d])[\w-]{20,})"
 )
@@ -35,7 +41,7 @@ _values: set[str] = set()
 def names_a_secret(name: str) -> bool:
     """For a key of a config, a header or a variable."""
     words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", "_", name).lower()
-    return bool(_SECRET_NAME.search(words)) and not _MODEL_TOKEN.search(words)
+    return bool(_SECRET_NAME.search(words)) and not _PLAIN_NAME.search(words)
 
 
 def secret_variables() -> dict[str, str]:
@@ -69,13 +75,13 @@ def redact(text: str) -> str:
 
 
 def without(secrets: Sequence[str], value: Any) -> Any:
-    """A copy of JSON-like data, with these masked in its text. Tuples hold token ids, and are left alone."""
+    """A copy of JSON-like data, with these masked in its text."""
     if isinstance(value, str):
         for secret in secrets:
             value = value.replace(secret, MASK)
     elif isinstance(value, dict):
         return {key: without(secrets, item) for key, item in value.items()}
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple) and not _token_ids(value):
         return [without(secrets, item) for item in value]
     return value
 
@@ -102,6 +108,11 @@ def scrub(logs: Path) -> None:
                 while (at := content.find(secret, at)) >= 0:
                     content[at : at + len(secret)] = b"*" * len(secret)
                     at += len(secret)
+
+
+def _token_ids(value: Sequence[Any]) -> bool:
+    """Or their log-probs. They are most of an episode, so they are not gone through."""
+    return isinstance(value, tuple) and bool(value) and isinstance(value[0], int | float)
 
 
 @cache

@@ -12,12 +12,17 @@ Path = tuple[Any, ...]
 REFERENCE = re.compile(r"\$\{secret:([A-Za-z_]\w*)(,int)?\}")
 _FROM_OMEGACONF = re.compile(r"\$\{oc\.env:([A-Za-z_]\w*)\}")
 _KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
+_WORD_LIKE = re.compile(r"[A-Za-z_-]{,15}")
+_MODEL_TOKEN = re.compile(r"<[^<>]+>|\[[\w/]+\]")
 # Only inside these does the user choose the keys. A task may well be called "auth".
 _FREE_FORM = {"config", "vllm", "chat_template_kwargs", "processor_kwargs"}
 
 _referred_to: set[str] = set()
 _as_given: dict[tuple[Any, Any], str] = {}
-"""For each key and value that references were filled in for, the text that held them."""
+"""For each key and value that references were filled in for, the text that held them.
+
+Text around a reference tells the value by itself and has the key None, since the schema may move it to another.
+"""
 
 
 def filled(raw: Any) -> Any:
@@ -34,7 +39,7 @@ def filled(raw: Any) -> Any:
         if result != given:
             whole = REFERENCE.fullmatch(given)
             result = int(result) if whole and whole[2] and re.fullmatch(r"-?\d+", str(result)) else result
-            _as_given[path[-1], result] = given
+            _as_given[path[-1] if whole else None, result] = given
         return result
 
     raw = _mapped(raw, fill)
@@ -47,8 +52,10 @@ def concealed(raw: Any) -> tuple[Any, dict[str, str]]:
     variables: dict[str, str] = {}
     is_set = redaction.secret_variables() | {name: os.environ[name] for name in _referred_to if os.environ.get(name)}
     exported = {value: name for name, value in sorted(is_set.items(), reverse=True)}
+    own = {value for name, value in is_set.items() if name in _referred_to}
 
     def refer(path: Path, secret: str | int) -> str:
+        own.add(str(secret))
         if not (name := exported.get(str(secret))):
             name = re.sub(r"[^A-Z0-9]+", "_", "_".join(map(str, ("ROLLMESH_SECRET", *path))).upper())
             while name in variables:
@@ -62,21 +69,25 @@ def concealed(raw: Any) -> tuple[Any, dict[str, str]]:
         return text
 
     def find(path: Path, value: str | int) -> str | int:
-        value = _as_given.get((path[-1], value), value)
+        value = _as_given.get((path[-1], value)) or _as_given.get((None, value), value)
         if value != "" and _under_secret_key(path, value) and not REFERENCE.search(str(value)):
             return refer(path, value)
         return _between_references(value, lambda text: by_form(path, text)) if isinstance(value, str) else value
 
     def find_again(path: Path, value: str | int) -> str | int:
         """Where one that is known by now also stands in other text, such as a prompt or a command."""
-        if not isinstance(value, str):
+        # A password such as "postgres" is also a task's name or part of a path, which must not change along with it.
+        in_task = path[0] == "tasks" and path[2:] != ("env",)
+        words = own if in_task or _FREE_FORM.intersection(path) else ()
+        wanted = [secret for secret in long if secret in words or not _WORD_LIKE.fullmatch(secret)]
+        if not (wanted and isinstance(value, str)):
             return value
+        again = re.compile("|".join(map(re.escape, wanted)))
         return _between_references(value, lambda text: again.sub(lambda match: refer(path, match[0]), text))
 
     raw = _mapped(raw, find)
     long = sorted((value for value in exported if len(value) >= redaction.MIN_LENGTH), key=len, reverse=True)
-    again = re.compile("|".join(map(re.escape, long)))
-    return _mapped(raw, find_again) if long else raw, variables
+    return _mapped(raw, find_again), variables
 
 
 def unfilled(raw: Any) -> dict[str, str]:
@@ -98,6 +109,8 @@ def _under_secret_key(path: Path, value: str | int) -> bool:
     own = names[first + 1 :]
     if isinstance(value, int):  # a number among credentials is a port or a limit
         return bool(own) and own[-1].lower().endswith(("password", "passwd"))
+    if own and own[-1].lower().endswith("token") and _MODEL_TOKEN.fullmatch(value):
+        return False
     # "key" alone is as often the name of a column.
     key_like = bool(own and own[-1].lower().endswith("key") and _KEY_LIKE.fullmatch(value))
     return key_like or any(map(redaction.names_a_secret, own))

@@ -232,8 +232,12 @@ _SCORES = ("success_rate", "reward_mean")
 
 
 def _without_secrets(records: Iterable[dict[str, Any]]) -> str:
+    """A task may be named like its password, and readers find episodes by that name."""
     secrets = redaction.known()
-    return to_lines(redaction.without(secrets, record) for record in records)
+    return to_lines(
+        redaction.without(secrets, record) | {key: record[key] for key in record.keys() & {"task", "stop"}}
+        for record in records
+    )
 
 
 def _event(name: str, start: float, seconds: float, details: dict[str, Any]) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from rollmesh.cluster.sweep_space import resolve_points
 from rollmesh.config import dump_config, load_config, secrets
 from rollmesh.config.load import check_secrets, secret_variables
 from rollmesh.errors import InputError, describe
+from rollmesh.store.folder import _without_secrets
 from tests.support.secrets import CONFIG, PLANTED, leaks
 
 TASK = "tasks.a.env=maze"
@@ -44,6 +45,8 @@ def reloaded(config, folder):
         "tasks.a={system_prompt: Log in with planted-1., config: {password: planted-1}}",
         "tasks.a.machines=[{name: vm, restore: 'vmctl --password planted-1 revert', config: {token: planted-2}}]",
         "tasks.a.machines=['http://me:planted-1@vm.test']",
+        "tasks.a.machines=[{name: vm, restore: 'GOVC_PASSWORD=planted-1 sshpass -p planted-2 revert'}]",
+        "tasks.a={system_prompt: Log in with plantedword., config: {password: plantedword}}",
         "engine.vllm.hf_token=planted-1",
         "engine.vllm.anything=${oc.env:SOME_TOKEN}",
         "tasks.a.config.api_key=${oc.env:PLAIN}",
@@ -68,8 +71,31 @@ def test_a_stored_config_holds_no_secret_and_loads_back_with_its_variables(setti
 def test_what_only_resembles_a_secret_stays():
     settings = {"answer_key": "answer", "key": "id", "eos_token": "</s>", "max_tokens": 5, "secret": 7, "token": ""}
     settings |= {"url": "ssh://git@host.test:22/a@b", "prompt": "Basic instructions-for-everyone, at a@b.test"}
+    settings |= {"tool_call_token": "<tool_call>", "FAIL_TO_PASS": ["test_login"], "usage": "--token <token>"}
+    settings |= {"command": 'TOKEN=$(cat t) vm --password "$PW" --no-auth ssh://me:${PW}@vm.test/?token={token}'}
     config = load_config([], [f"tasks.auth={json.dumps({'env': 'maze', 'config': settings})}"])
     assert "${secret" not in dump_config(config)
+
+
+def test_a_password_that_is_a_word_changes_no_name_or_path(tmp_path, monkeypatch):
+    monkeypatch.setenv("OTHER_PASSWORD", "examples")
+    task = "tasks.postgres={env: 'postgres:Env', config: {password: postgres, data: /data/examples}}"
+    config = load_config([], [task, "model.path=me/postgres-7b", "run.dir=runs/examples"])
+    assert dump_config(config).count("${secret:") == 1
+    check_secrets(reloaded(config, tmp_path), plays=False)
+
+
+def test_a_stored_episode_keeps_its_tasks_name_and_its_tokens():
+    redaction.remember(["postgres"])
+    record = {"task": "postgres", "tools": ({"description": "as postgres"},), "calls": [{"sampled": (1, 2)}]}
+    expected = {"task": "postgres", "tools": [{"description": "as ***"}], "calls": [{"sampled": [1, 2]}]}
+    assert json.loads(_without_secrets([record])) == expected
+
+
+def test_a_reference_outlasts_the_schemas_moving_its_value(monkeypatch):
+    monkeypatch.setenv("PW", "planted-1")
+    config = load_config([], [TASK, "tasks.a.machines=['http://me:${secret:PW}@vm.test']"])
+    assert "name: http://me:${secret:PW}@vm.test" in dump_config(config) and not secret_variables(config)
 
 
 def test_a_stored_config_says_what_to_supply(tmp_path):
