@@ -65,7 +65,7 @@ def main() -> None:
                 flush=True,
             )
             time.sleep(1)  # until the killed store's objects are gone
-    sys.exit(sum(found[1]) > sum(found[0]) + 1)
+    sys.exit(sum(found[1]) > sum(found[0]) + 2)  # Ray may free a chunk late; a third version would add four
 
 
 if __name__ == "__main__":

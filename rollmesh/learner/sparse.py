@@ -66,7 +66,7 @@ def flex(query: Any, key: Any, value: Any, mask: BlockMask, scale: float | None 
 @cache
 def _compiled_flex() -> Callable[..., torch.Tensor]:
     # Uncompiled, it would build the whole score matrix. With `fullgraph`, torch raises rather than fall back to that.
-    return torch.compile(flex_attention, fullgraph=True, recompile_limit=64)
+    return torch.compile(flex_attention, fullgraph=True, recompile_limit=64)  # type: ignore[call-overload]
 
 
 def flex_error(config: Any, device: torch.device, dtype: torch.dtype, window: int | None = None) -> float:
@@ -78,7 +78,7 @@ def flex_error(config: Any, device: torch.device, dtype: torch.dtype, window: in
     shared = getattr(config, "num_key_value_heads", None) or heads
     width = getattr(config, "head_dim", None) or config.hidden_size // heads
     (tree,) = pack([[0] * 300 + [1] * 150, [0] * 300 + [2] * 40, [0] * 70 + [3] * 200], budget=1024)
-    mask = outline(*(torch.from_numpy(one).to(device) for one in (tree.ends, tree.depths)), window)
+    mask = outline(torch.from_numpy(tree.ends).to(device), torch.from_numpy(tree.depths).to(device), window)
     draws, backward = torch.Generator().manual_seed(0), device.type != "cpu"
     shapes = [(1, count, len(tree), width) for count in (heads, heads, shared, shared)]
     weights, *inputs = (torch.randn(shape, generator=draws).to(device, dtype) for shape in shapes)

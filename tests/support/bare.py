@@ -24,6 +24,6 @@ if __name__ == "__main__":
     for module, owners in metadata.packages_distributions().items():
         if not allowed & set(map(canonicalize_name, owners)) and module not in ("benchmarks", "tests"):
             sys.modules.setdefault(module, None)  # importing it now fails, and `find_spec` finds nothing
-    assert sys.modules["pydantic"] is sys.modules["PIL"] is sys.modules["ray"] is None
+    assert sys.modules["omegaconf"] is sys.modules["PIL"] is sys.modules["ray"] is None
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__")
