@@ -71,7 +71,7 @@ class Cluster:
 
     async def restore(self) -> None:
         async def clear() -> None:  # again and again, since a controller may replace what has just been deleted
-            left = []
+            left: list[Object] = []
             for name in NAMESPACES:
                 for kind in ("replicasets", "pods"):
                     left += (await self.api.ask("DELETE", path_of(kind, name), labelSelector=_OURS))["items"] or []

@@ -157,7 +157,7 @@ class Simulator:
             return _REJECTED if self._pay(env["JWT_SECRET"]) == _REJECTED else None
         if name == "inventory-service":
             return None if env["REDIS_HOST"] in _HOSTS else f"cannot reach the cache at {env['REDIS_HOST']}"
-        reached = env["DATABASE_URL"] in (f"db://{host}/payments" for host in _HOSTS)
+        reached = env["DATABASE_URL"] in [f"db://{host}/payments" for host in _HOSTS]
         return None if reached else f"cannot reach the database at {env['DATABASE_URL']}"
 
     def _pay(self, secret: str | SecretKey) -> str | None:

@@ -30,7 +30,7 @@ class Operator:
 
     async def rollback(self, deployment: Deployment, revision: int | None = None) -> str:
         revision = revision or max((one for one in deployment.history if one < deployment.revision), default=None)
-        if revision not in deployment.history:
+        if revision is None or revision not in deployment.history:
             self.writes.append(deployment.name)
             raise Rejected(f"{deployment.name} has no {f'revision {revision}' if revision else 'earlier revision'}")
         await self.change(deployment, release=deployment.history[revision])
