@@ -1,13 +1,13 @@
-"""Runs a user's function on a thread and an event loop of its own, so that it may block."""
+"""Runs a user's function on a thread of its own, so that it may block."""
 
 import asyncio
 import ctypes
+import inspect
 import threading
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from rollmesh.envs.values import awaited
 from rollmesh.errors import describe
 
 
@@ -41,15 +41,18 @@ class AgentThread:
 
     def _run(self) -> None:
         try:
-            self.result = asyncio.run(self._main())
+            result = self._function()  # outside any event loop, since a plain function may start its own
+            self.result = asyncio.run(self._main(result)) if inspect.isawaitable(result) else result
         except BaseException as error:
             self.error = error if isinstance(error, Exception) else RuntimeError(f"the agent raised {describe(error)}")
         with suppress(RuntimeError):  # nobody is left to tell
             self._home.call_soon_threadsafe(self._end)
 
-    async def _main(self) -> Any:
+    async def _main(self, work: Awaitable[Any]) -> Any:
         self._task = asyncio.current_task()
-        return None if self._stopping else await awaited(self._function())
+        if self._task and self._stopping:
+            self._task.cancel()
+        return await work
 
     def _end(self) -> None:
         self.ended.set()

@@ -48,10 +48,11 @@ def as_env(name: str, function: Callable[..., Any]) -> type[Env]:
 
 @dataclass(frozen=True)
 class _Waiting:
-    """A request that has no answer yet. `answer` is cancelled if its client leaves."""
+    """A request that has no answer yet. `answer` is cancelled if its client leaves. It came `after` so many replies."""
 
     request: ChatRequest
     digest: bytes
+    after: int
     answer: asyncio.Future[Answer]
 
 
@@ -73,8 +74,8 @@ class OwnAgent(Env):
         self._given: dict[bytes, Answer] = {}
         self._timed_out: set[bytes] = set()
         self._limits_met: set[str] = set()
-        self._standing_refusal = ""
-        self._unanswered = 0
+        self._unserved = ""  # what went wrong with the latest request
+        self._replies = self._unanswered = 0
         self._last_word: Answer | None = None
 
     async def reset(self, seed: int) -> Observation:
@@ -100,7 +101,10 @@ class OwnAgent(Env):
             self._timed_out.discard(waiting.digest)
             self._given[waiting.digest] = answer
             self._note(answer)
+        elif waiting.after == self._replies:  # else it may have been content with the reply to another
+            self._unserved = "it had stopped waiting for its last reply; leave deadlines to faults.sample_timeout"
         heard = listening and not answer.error
+        self._replies += heard
         self._unanswered = 0 if heard else self._unanswered + 1
         if self._unanswered > _MAX_UNANSWERED:
             why = answer.error.get("message", "it did not wait")
@@ -147,7 +151,8 @@ class OwnAgent(Env):
             return self._given[digest]
         if self._last_word is not None:
             return self._last_word
-        self._waiting.append(waiting := _Waiting(request, digest, asyncio.get_running_loop().create_future()))
+        waiting = _Waiting(request, digest, self._replies, asyncio.get_running_loop().create_future())
+        self._waiting.append(waiting)
         self._news.set()
         try:
             return await waiting.answer
@@ -171,7 +176,8 @@ class OwnAgent(Env):
     def _note(self, answer: Answer) -> None:
         if limit := answer.error.get("code") in _LIMITS:
             self._limits_met.add(answer.error["message"])
-        self._standing_refusal = "" if limit else answer.error.get("message", "")
+        refusal = "" if limit else answer.error.get("message", "")
+        self._unserved = refusal and f"its last request was refused: {refusal}"
 
     def _refuse_all(self, refusal: Refusal) -> None:
         self._last_word = refused(refusal)
@@ -189,8 +195,8 @@ class OwnAgent(Env):
             if _is_about(error, self._limits_met):
                 return Outcome(Observation(""), done=True)
             raise error
-        if self._standing_refusal:
-            raise EnvFault(f"the agent returned after its last request was refused: {self._standing_refusal}")
+        if self._unserved:
+            raise EnvFault(f"the agent returned after {self._unserved}")
         match self._agent.result:
             case (reward, success) if success in (True, False):
                 return Outcome(Observation(""), reward, True, success)

@@ -222,6 +222,34 @@ async def test_nor_is_a_sampler_that_is_too_slow_for_the_agent_s_client():
     assert not group.episodes and "client timed out" in group.faults[0]
 
 
+@pytest.mark.parametrize("racing", [False, True])
+async def test_nor_is_a_reply_that_the_agent_gave_up_on_unless_it_took_another_instead(racing):
+    sent, gave_up = threading.Event(), threading.Event()
+
+    async def body(client):
+        await client.models.list()  # a client's first request waits for a thread
+        asked = [asyncio.create_task(say(client, "A")) for _ in range(1 + racing)]
+        for _ in range(3):  # by then, the server has them all
+            await client.models.list()
+        sent.set()
+        if racing:
+            await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
+        while len(rig.contexts) < len(asked):
+            await asyncio.sleep(0.01)
+        for one in asked:
+            one.cancel()
+        await asyncio.wait(asked)
+        await client.models.list()
+        gave_up.set()
+        return 0
+
+    rig = AgentRig(with_client(body), ONCE)
+    rig.trouble("generate", lambda: asyncio.to_thread(gave_up.wait, 60), lambda count, _: count > racing)
+    group = await rig.trouble("generate", lambda: asyncio.to_thread(sent.wait, 60)).group()
+    assert [len(episode.calls) for episode in group.episodes] == [1] * racing
+    assert racing or "stopped waiting for its last reply" in group.faults[0]
+
+
 async def crash(client):
     raise KeyError("lost")
 
@@ -328,6 +356,14 @@ async def test_blocking_agents_with_the_synchronous_client_run_side_by_side():
     rig = AgentRig(agent, "tasks.walk={config: {bonus: 0.5}, reply_prefix: I go}")
     assert [(episode.reward, episode.success) for episode in (await rig.group(3)).episodes] == [(7.5, True)] * 3
     assert len({request.seed for request in rig.seen("generate") if request.temperature == 1}) == 3
+
+
+async def test_a_plain_function_may_run_an_event_loop_of_its_own():
+    def agent(base_url, seed, config):  # as the `run_sync` of a framework does
+        return asyncio.run(with_client(swallowing)(base_url, seed, config))
+
+    group = await AgentRig(agent, ONCE).group()
+    assert (group.faults, [episode.reward for episode in group.episodes]) == ((), [1])
 
 
 async def test_a_lease_is_unclean_only_if_the_agent_had_to_be_cancelled(monkeypatch):
