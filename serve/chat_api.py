@@ -10,7 +10,7 @@ from rollmesh.config import Task
 from rollmesh.config.schema import MIN_TEMPERATURE
 from rollmesh.endpoint.app import make_app
 from rollmesh.endpoint.request import ChatRequest
-from rollmesh.endpoint.response import CONTEXT_FULL, Answer
+from rollmesh.endpoint.response import Answer, too_long
 from rollmesh.errors import Fault, RunError
 from rollmesh.rollout.chat import Chat, Sampler
 from rollmesh.rollout.conversation import Conversation
@@ -31,7 +31,7 @@ def chat_app(
     async def complete(request: ChatRequest, _: Request) -> Answer:
         # Both would hold up every other client, only to be found too long.
         if sum(len(said.content) for said in request.messages) > _CHARACTERS_A_TOKEN * model.context:
-            raise Refusal(400, CONTEXT_FULL, f"the model's maximum context length is {model.context} tokens")
+            return too_long()
         if sum(len(said.images) for said in request.messages) > limits.images:
             raise Refusal(400, "invalid_request", f"a request may hold {limits.images} images at most")
         temperature = 1.0 if request.temperature is None else request.temperature

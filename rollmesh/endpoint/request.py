@@ -16,7 +16,8 @@ from rollmesh.web import Refusal
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
-_WITHOUT_EFFECT = {"user", "store", "service_tier", "prompt_cache_key", "prompt_cache_retention", "safety_identifier"}
+_WITHOUT_EFFECT = {"user", "store", "service_tier", "safety_identifier"}
+_WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 _WHOLE = "replies are sampled from the model's whole distribution, so that their log-probs are exact"
 # The values that ask for nothing, and why no other is taken.
 _NEUTRAL: dict[str, tuple[list[Any], str]] = {

@@ -64,6 +64,11 @@ def refused(refusal: Refusal) -> Answer:
     return answer
 
 
+def too_long() -> Answer:
+    """LiteLLM knows an overflow by these first words, and the agents built on it then shorten their history."""
+    return refused(Refusal(400, CONTEXT_FULL, "this model's maximum context length is too small for these messages"))
+
+
 def overflowed(reply: str) -> bool:
     return isinstance(reply, Answer) and reply.error.get("code") == CONTEXT_FULL
 

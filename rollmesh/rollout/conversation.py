@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from rollmesh.config import Task
 from rollmesh.endpoint.request import ChatRequest, Said
-from rollmesh.endpoint.response import CONTEXT_FULL, Answer, as_message, completed, refused
+from rollmesh.endpoint.response import Answer, as_message, completed, refused, too_long
 from rollmesh.endpoint.tools import ToolCall, introduce
 from rollmesh.envs.images import count_pixels, prepare_image
 from rollmesh.errors import EnvFault, InputError
@@ -39,8 +39,7 @@ class Conversation:
         try:
             return await self._answer(observation.request)
         except ContextFull:
-            why = "the messages exceed the model's maximum context length"
-            return refused(Refusal(400, CONTEXT_FULL, why))
+            return too_long()
         except InputError as error:  # of the chat template, or about an image
             return refused(Refusal(400, "invalid_request", str(error)))
 

@@ -53,12 +53,13 @@ async def test_a_completion_follows_its_request():
             ({"max_completion_tokens": 3}, "Esc", "length", 3),
             ({"stop": ["pe", "ca"], "temperature": 0.5, "seed": 3}, "Es", "stop", 4),
             ({"temperature": 0.001, "seed": 3, "top_p": 1, "n": 1, "user": "me"}, "Escape", "stop", 7),
+            ({"temperature": 0, "extra_body": {"prompt_cache_options": {"ttl": "30m"}}}, "Escape", "stop", 7),
         ]:
             response = await client.chat.completions.create(model="any", messages=[user("<|im_end|>")], **options)
             assert (response.choices[0].message.content, response.choices[0].finish_reason) == (content, reason)
             assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (len(rig.contexts[-1]), count)
     requests = rig.seen("generate")
-    assert [request.temperature for request in requests] == [1, 1, 0.5, 0]
+    assert [request.temperature for request in requests] == [1, 1, 0.5, 0, 0]
     assert requests[0].seed != requests[1].seed and requests[2].seed == requests[3].seed
     assert rig.contexts[0].count(1) == 1  # the template's; a message cannot forge one
 
@@ -102,6 +103,8 @@ async def test_errors_have_openai_s_shape_and_the_server_goes_on():
         assert await failure(client, image(data_url("PNG"))) == (400, "invalid_request")  # it reads only text
         for length in (400, 100_000):
             assert await failure(client, "x" * length, stream=True) == (400, "context_length_exceeded")
+            with pytest.raises(openai.BadRequestError, match="this model's maximum context length is"):
+                await say(client, "x" * length)
         assert await failure(client, "A") == (503, "policy_failed")
         rig.holders.append("a run")
         assert await failure(client, "A") == (503, "policy_in_use")
