@@ -77,7 +77,7 @@ def of_steps(rows: Sequence[Row], config: Config, steps: int) -> list[Diagnosis]
     if count := recent.total("rollout/out_of_memory"):
         found.append(Diagnosis("out_of_memory", f"{count:g} recent attempt(s) failed for lack of memory"))
     if rows and len(rows) >= min(WINDOW, steps):
-        found += [*_rewards(recent, config), *_replies(recent, config), *_slowness(recent)]
+        found += [*_rewards(recent, config), *_replies(recent), *_slowness(recent)]
     if len(rows) > WINDOW:
         found += _drift(_Steps(rows[:-WINDOW][:WINDOW]), recent)
     return found
@@ -114,8 +114,9 @@ class _Steps(NamedTuple):
 
 
 def _rewards(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
-    # A critic, or a baseline wider than the group, still learns from differences between groups.
-    within_groups = config.algorithm.name != "ppo" and config.reward.grouping == "group"
+    # With a critic, a baseline wider than the group or none, it still learns from differences between groups.
+    reward = config.reward
+    within_groups = config.algorithm.name != "ppo" and reward.grouping == "group" and reward.normalize != "identity"
     if recent.all("train/reward_max", lambda top: top == 0) and recent.all("train/reward_std", lambda std: std == 0):
         yield Diagnosis("all_rewards_zero", "every episode's reward was 0, so there is nothing to learn from")
     elif recent.unsolved and not config.dry_run:
@@ -126,7 +127,7 @@ def _rewards(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
             yield Diagnosis("no_reward_variance", "all episodes of a step scored alike")
 
 
-def _replies(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
+def _replies(recent: _Steps) -> Iterator[Diagnosis]:
     if invalid := recent.all("rollout/valid_actions", lambda share: share < 0.5):
         share = 1 - recent.mean("rollout/valid_actions")
         yield Diagnosis("invalid_actions", f"{share:.0%} of replies were no action that the environment knows")
@@ -136,9 +137,9 @@ def _replies(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
         and recent.unsolved
     ):
         yield Diagnosis("turn_limit", "every episode was ended by the turn limit")
-    limit = max(map(config.max_tokens, config.data.train))
-    if recent.all("rollout/cut_replies", lambda share: share >= 0.25) and (limit > SHORT_ANSWER or invalid):
-        yield Diagnosis("cut_replies", f"{recent.mean('rollout/cut_replies'):.0%} of replies ran into a token limit")
+    key = "rollout/cut_replies" if invalid else "rollout/long_cut_replies"
+    if recent.all(key, lambda share: share >= 0.25):
+        yield Diagnosis("cut_replies", f"{recent.mean(key):.0%} of replies ran into a token limit")
 
 
 def _drift(early: _Steps, recent: _Steps) -> Iterator[Diagnosis]:

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from rollmesh.diagnoses import out_of_memory
+from rollmesh.algorithms.rewards import all_equal
+from rollmesh.diagnoses import SHORT_ANSWER, out_of_memory
 from rollmesh.types import Episode, Group, Metrics, Mishap, Span, Stop
 
 _PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
@@ -25,12 +26,16 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
             seconds = sum(span.seconds for episode in episodes for span in episode.spans if span.name in phases)
             metrics[f"time/episode_{name}"] = seconds / len(episodes)
     if compared := [[episode.reward for episode in group.episodes] for group in groups if len(group.episodes) > 1]:
-        metrics["train/varied_groups"] = statistics.fmean(not math.isclose(min(one), max(one)) for one in compared)
+        metrics["train/varied_groups"] = statistics.fmean(not all_equal(one) for one in compared)
     if count := sum(out_of_memory(fault) for group in groups for fault in group.faults):
         metrics["rollout/out_of_memory"] = count
     if turns := [turn for episode in episodes for turn in episode.turns]:
         metrics["rollout/valid_actions"] = statistics.fmean(turn.outcome.valid for turn in turns)
-        metrics["rollout/cut_replies"] = statistics.fmean(call.cut for episode in episodes for call in episode.calls)
+        calls = [call for episode in episodes for call in episode.calls]
+        metrics["rollout/cut_replies"] = statistics.fmean(call.cut for call in calls)
+        metrics["rollout/long_cut_replies"] = statistics.fmean(
+            call.cut and len(call.sampled) > SHORT_ANSWER for call in calls
+        )
     return metrics | _traffic(groups)
 
 

@@ -47,12 +47,20 @@ def mesh(tiny, tmp_path):
         (outcome(done=False, success=True), [], []),
         (outcome(), ["engine.replies=[a reply that goes on and on]", "rollout.max_tokens=5"], ["cut_replies"]),
         (outcome(), ["engine.replies=[a reply that goes on and on]", "rollout.max_tokens=1"], []),
+        (outcome(valid=False), ["rollout.max_tokens=1"], ["invalid_actions", "cut_replies"]),
+        (outcome(), ["tasks.walk.max_tokens=1", "tasks.other.env=tests.support.rig:Walk"], []),
     ],
 )
 async def test_what_episodes_show(rig, step, overrides, expected):
     run = rig(*overrides).trouble("step", step)
     await run.train()
     assert named(run) == expected
+
+
+async def test_an_agent_that_asks_for_one_token_has_no_cut_replies(rig):
+    run = rig("run.steps=1", "tasks.walk.env=rollmesh.envs.maze_agent:play")
+    (row,) = await run.train()
+    assert row["rollout/cut_replies"] == 1 and "cut_replies" not in named(run)
 
 
 async def test_a_problem_that_passes_leaves_the_summary(rig):
@@ -67,6 +75,7 @@ async def test_a_problem_that_passes_leaves_the_summary(rig):
         ([], []),
         (["tasks.parity.env=tests.support.plugins:ByItem"], ["no_reward_variance"]),
         (["tasks.parity.env=tests.support.plugins:ByItem", "reward.grouping=batch"], []),
+        (["tasks.parity.env=tests.support.plugins:ByItem", "reward.normalize=identity"], []),
     ],
 )
 async def test_groups_that_score_alike(mesh, overrides, expected):

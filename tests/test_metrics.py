@@ -46,12 +46,13 @@ def test_a_batch_is_measured_over_its_scored_episodes():
         "rollout/episode_length": 2,
         "rollout/valid_actions": 0.5,
         "rollout/cut_replies": 0.5,
+        "rollout/long_cut_replies": 0,
         "rollout/at_turn_limit": 0,
         "time/episode_waiting": 0,
         "time/episode_generating": 0,
         "time/episode_environment": 0,
     }
-    varied, alike = group("a", 2, episode(0), episode(1)), group("a", 2, episode(0.1 + 0.2), episode(0.3))
+    varied, alike = group("a", 2, episode(0), episode(1)), group("a", 2, episode(0.1 + 0.2 - 0.3), episode(0))
     assert batch_metrics([varied, alike, group("a", 1, episode(5))])["train/varied_groups"] == 0.5
 
 
