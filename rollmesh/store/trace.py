@@ -25,16 +25,17 @@ class _Slice:
 
 
 def write_trace(run: Path, out: TextIO, steps: range | None = None) -> int:
-    """Returns the number of slices. With `steps`, it covers only the time in which the driver worked on those."""
+    """Returns the number of slices. With `steps`, it covers only the time that those and their episodes took."""
     fetch(run / "traces")
     fetch(run / "episodes")
     processes: dict[str, list[_Slice]] = defaultdict(list)
     try:
         phases = list(_events(run / "traces" / "driver.jsonl"))
-        phases = [pair for pair in phases if steps is None or pair[1].details["step"] in steps]
-        begin = min((one.start for _, one in phases), default=0) if steps is not None else 0
-        end = max((one.end for _, one in phases), default=0) if steps is not None else float("inf")
-        for source in (phases, _events(run / "traces" / "parts.jsonl"), _episodes(run / "episodes", steps)):
+        own = [pair for pair in phases if steps is None or pair[1].details["step"] in steps]
+        own += _episodes(run / "episodes", steps)  # with staleness, they are played before their step begins
+        begin = min((one.start for _, one in own), default=0) if steps is not None else 0
+        end = max((one.end for _, one in own), default=0) if steps is not None else float("inf")
+        for source in (own, _events(run / "traces" / "parts.jsonl")):
             for process, one in source:
                 if one.start <= end and one.end >= begin:
                     processes[process].append(one)

@@ -6,6 +6,8 @@ import pytest
 from rollmesh import tracing
 from rollmesh.errors import EnvFault
 from rollmesh.relay import Relay, answer
+from rollmesh.store.trace import write_trace
+from tests.support.rig import Counter as Learner
 from tests.support.rig import Rig, configure, first
 from tests.support.terminal import rollmesh
 from tests.support.traces import slices_by_process
@@ -31,6 +33,16 @@ def test_a_trace_has_every_step_episode_and_fault_even_after_a_torn_line(run, tm
     assert counts(out, "episodes").items() >= {"episode of walk": 12, "fault of walk": 1, "scoring": 12}.items()
     assert rollmesh(tmp_path, "trace", str(run), "--steps", "2-3", "--out", str(out := tmp_path / "some.json"))[0] == 0
     assert (counts(out, "driver")["collect"], counts(out, "episodes")["episode of walk"]) == (2, 8)
+
+
+async def test_a_step_has_its_episodes_although_they_were_played_ahead(tmp_path):
+    rig, learner = Rig(configure(f"run.dir={tmp_path}/run", "run.steps=3", "rollout.max_staleness=2")), Learner()
+    rig.collection.probe = lambda request: asyncio.sleep(0, [])
+    learner.publish = lambda version: asyncio.sleep(0.05)
+    await rig.train(learner)
+    with (out := tmp_path / "last.json").open("w") as file:
+        write_trace(tmp_path / "run", file, range(3, 4))
+    assert (counts(out, "driver")["collect"], counts(out, "episodes")["episode of walk"]) == (1, 2)
 
 
 def test_refusals(run, tmp_path):
