@@ -8,9 +8,10 @@ from pathlib import Path
 from rollmesh.envs.datasets import once
 from rollmesh.envs.tables import Columns, read_rows
 from rollmesh.envs.terminal.files import within
-from rollmesh.envs.terminal.formats import MARKS, TerminalTask, read_task
+from rollmesh.envs.terminal.formats import MARKS, read_task
 from rollmesh.envs.terminal.samples import SAMPLES, sample_folder
 from rollmesh.envs.terminal.settings import Settings
+from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.errors import InputError
 
 COLUMNS = Columns(("task_path",), ("task_name", "instruction"))

@@ -9,6 +9,8 @@ import io
 import re
 import shlex
 from collections.abc import Mapping
+from itertools import permutations
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -75,13 +77,18 @@ def _or_text(convert: Any) -> BeforeValidator:
     return BeforeValidator(lambda value: convert(value) if isinstance(value, str) else value)
 
 
-def _mount(text: str) -> dict[str, str]:
-    source, target, *_ = text.split(":") if ":" in text else ("", text)
+def _mount(text: str) -> dict[str, Any]:
+    source, target, *options = text.split(":") if ":" in text else ("", text)
     return {
         "source": source,
         "target": target,
+        "read_only": "ro" in ",".join(options).split(","),
         "type": "bind" if text.startswith(tuple("./~:")) and ":" in text else "volume",
     }
+
+
+def _inside(path: str, folder: str) -> bool:
+    return PurePath(path).is_relative_to(folder)
 
 
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]
@@ -162,7 +169,7 @@ class Service(Part):
     init: bool = False
     shm_size: Word | None = None
     tmpfs: Several = Field(default_factory=list)
-    volumes: list[Annotated[Mount, _or_text(_mount)]] = Field(default_factory=list)
+    volumes: list[Annotated[Mount, _or_text(_mount)]] = Field(default_factory=list, max_length=32)
     network_mode: Literal["bridge", "none"] | None = None
     networks: Annotated[dict[Word, Link], BeforeValidator(_named)] = Field(default_factory=dict)
     extra_hosts: Several = Field(default_factory=list)
@@ -205,6 +212,18 @@ class Compose(Part):
         """The networks that must be made for a service. One that is alone has nobody to reach, and needs none."""
         alone = len(self.services) == 1 or service.network_mode
         return {} if alone else service.networks or {"default": Link()}
+
+    def check_copies(self) -> None:
+        """A bind mount becomes a copy. Refuse where that would make another task of it. Its source is real by now."""
+        mounts = [(name, mount) for name, service in self.services.items() for mount in service.volumes]
+        pairs = [(a, one, b, other) for (a, one), (b, other) in permutations(mounts, 2) if one.source and other.source]
+        shared = {(a, one) for a, one, b, other in pairs if a != b and one.source == other.source}
+        for a, one, b, other in (pair for pair in pairs if pair[1].type == "bind"):
+            if a == b and (b, other) in shared and other.type == "volume" and _inside(one.target, other.target):
+                raise InputError(f"{a}'s mount at {one.target} would be copied into a volume that other services see")
+            writable = not (one.read_only and other.read_only)
+            if a != b and other.type == "bind" and writable and _inside(one.source, other.source):
+                raise InputError(f"{a} and {b} share the writable mount at {one.target}, but each would get a copy")
 
     def is_internal(self, network: str) -> bool:
         return self.networks.get(network, Network()).internal

@@ -15,11 +15,12 @@ from rollmesh.envs.terminal import files
 from rollmesh.envs.terminal.catalogue import locate, survey
 from rollmesh.envs.terminal.engine import Engine
 from rollmesh.envs.terminal.env import Terminal
-from rollmesh.envs.terminal.formats import TerminalTask, read_keys
+from rollmesh.envs.terminal.formats import read_keys
 from rollmesh.envs.terminal.samples import SAMPLES
 from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.settings import Settings
 from rollmesh.envs.terminal.shell import Shell
+from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.errors import EnvFault, InputError, describe
 from rollmesh.types import Outcome
 

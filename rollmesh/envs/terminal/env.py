@@ -9,11 +9,11 @@ from rollmesh.envs.base import Check, Env
 from rollmesh.envs.terminal import calls
 from rollmesh.envs.terminal.catalogue import tasks_of
 from rollmesh.envs.terminal.engine import CALL_SECONDS, INSTALL, Engine
-from rollmesh.envs.terminal.formats import TerminalTask
 from rollmesh.envs.terminal.leftovers import is_abandoned, things
 from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.scoring import SHELL_STATE, Verdict, run_tests
 from rollmesh.envs.terminal.settings import Settings
+from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.envs.terminal.workbench import Workbench
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.types import Observation, Outcome
@@ -107,7 +107,7 @@ class Terminal(Env):
                 await self.sandbox.close()
 
     async def _judge(self, sandbox: Sandbox) -> Verdict:
-        """Where the tests give no verdict, the agent is to blame only if they give one in an untouched sandbox."""
+        """Where the tests give no verdict or are changed, the agent is to blame unless that happens without it too."""
         task, shell = sandbox.task, self._bench.last
         by_summary = self.settings.reward == "share" or not task.harbor
         await sandbox.check_disk()
@@ -119,15 +119,17 @@ class Terminal(Env):
         if self.settings.background == "kill":
             await sandbox.restart()
         for _ in range(2):  # a download may have failed
-            if (verdict := await run_tests(sandbox, by_summary)).score is not None:
+            if (verdict := await run_tests(sandbox, by_summary)).score is not None and not verdict.changed:
                 return verdict
             if damage := await sandbox.damage():
                 return Verdict(0.0, damage)
-            if verdict.final:
+            if verdict.final or verdict.score is not None:
                 break
         await self.close()
         self.sandbox = control = Sandbox(task, self.settings)
         await control.start()
         if (untouched := await run_tests(control, by_summary)).score is None:
             raise EnvFault(f"the tests of {task.name} do not work in an untouched container either. {untouched.note}")
+        if forged := verdict.changed - untouched.changed:
+            return Verdict(0.0, f"/{min(forged)} was changed while the tests ran.")
         return verdict

@@ -1,7 +1,7 @@
 """Reads a task folder of terminal-bench or of Harbor into one shape."""
 
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,15 +11,18 @@ from rollmesh.config.schema import Positive, Whole
 from rollmesh.envs.terminal.compose import Compose, ImageName, Pairs, Service, interpolate, read_variables
 from rollmesh.envs.terminal.files import Lenient, parse, read_data, read_text, vet, within
 from rollmesh.envs.terminal.settings import Settings
+from rollmesh.envs.terminal.task import Role, TerminalTask
 from rollmesh.errors import InputError
 
 MARKS = "task.toml", "task.yaml"
 IDLE = ["sh", "-c", "sleep infinity"]
 _COMPOSE_FILES = "docker-compose.yaml", "docker-compose.yml", "compose.yaml", "compose.yml"
 _HOST_LOGS = "/rollmesh-host-logs"  # stands where both harnesses mount a folder of the host, and is dropped
+_CLIENT = "rollmesh-client"
+_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+", re.IGNORECASE)
 _VARIABLES = {
     "T_BENCH_TASK_DOCKER_CLIENT_IMAGE_NAME": "client",
-    "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": "client",
+    "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": _CLIENT,
     "T_BENCH_TASK_DOCKER_NAME_PREFIX": "task",
     "T_BENCH_TEST_DIR": "/tests",
     "T_BENCH_CONTAINER_LOGS_PATH": "/logs",
@@ -31,45 +34,11 @@ _VARIABLES = {
     "TEST_DIR": "/tests",
     "ENV_VERIFIER_LOGS_PATH": "/logs/verifier",
     "ENV_AGENT_LOGS_PATH": "/logs/agent",
+    "ENV_ARTIFACTS_PATH": "/logs/artifacts",
+    "HOST_ARTIFACTS_PATH": _HOST_LOGS,
     "HOST_VERIFIER_LOGS_PATH": _HOST_LOGS,
     "HOST_AGENT_LOGS_PATH": _HOST_LOGS,
 }
-
-
-@dataclass(frozen=True)
-class Role:
-    """How the agent's commands, the tests or the solution are run."""
-
-    user: str | None = None
-    variables: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class TerminalTask:
-    """The agent works in the service `main`. Every path in `compose` is real, and inside `folder`."""
-
-    name: str
-    folder: Path
-    harbor: bool
-    instruction: str
-    compose: Compose
-    main: str
-    build_timeout: float = 600
-    agent_timeout: float = 1800
-    test_timeout: float = 600
-    cpus: float = 1
-    memory_mb: int = 2048
-    storage_mb: int = 10240
-    network: bool = True
-    same_shell: bool = False
-    agent: Role = Role()
-    verifier: Role = Role(variables={"TEST_DIR": "/tests"})
-    solver: Role = Role()
-
-    @property
-    def secrets(self) -> list[Path]:
-        """What the agent must not see."""
-        return [self.folder / name for name in ("tests", "run-tests.sh", "solution", "solution.sh", "solution.yaml")]
 
 
 def _megabytes(value: Any) -> Any:
@@ -88,10 +57,20 @@ class _Bench(Lenient):
     run_tests_in_same_shell: bool = False
 
 
+_NetworkMode = Literal["public", "no-network", "none"]
+
+
 class _Phase(Lenient):
+    network_mode: _NetworkMode | None = None
+    environment_mode: str | None = None
+    environment: Any = None
     timeout_sec: Positive | None = None
     user: str | None = None
     env: Pairs = Field(default_factory=dict)
+
+
+class _Ready(Lenient):
+    command: str
 
 
 class _Environment(Lenient):
@@ -103,7 +82,10 @@ class _Environment(Lenient):
     gpus: Whole = 0
     workdir: str | None = None
     env: Pairs = Field(default_factory=dict)
-    network_mode: Literal["public", "no-network", "none"] = "public"
+    healthcheck: _Ready | None = None
+    mcp_servers: Any = None
+    os: Literal["linux"] = "linux"
+    network_mode: _NetworkMode = "public"
     allow_internet: bool = True
 
 
@@ -148,43 +130,72 @@ def read_task(name: str, folder: Path, settings: Settings) -> TerminalTask:
     limits = "cpus", "memory_mb", "storage_mb", "build_timeout", "agent_timeout", "test_timeout"
     given = {key: value for key in limits if (value := getattr(settings, key))}
     compose = task.compose.model_copy(update={"services": services})
+    compose.check_copies()
     return replace(task, compose=compose, network=task.network and settings.network, **given)
 
 
 def _bench(name: str, folder: Path, settings: Settings) -> TerminalTask:
     spec = parse(_Bench, read_data(folder / "task.yaml"), "task.yaml")
     data = _compose_data(folder, settings) or {"services": {"client": {"build": ".", "command": IDLE}}}
+    compose = parse(Compose, data, "its Compose file")
     return TerminalTask(
         name,
         folder,
         harbor=False,
         instruction=spec.instruction.strip(),
-        compose=parse(Compose, data, "its Compose file"),
-        main="client",
+        compose=compose,
+        main=next((key for key, one in compose.services.items() if one.container_name == _CLIENT), "client"),
+        memory_mb=max(TerminalTask.memory_mb, *map(_memory_of, data["services"].values()), 0),
         agent_timeout=spec.max_agent_timeout_sec,
         test_timeout=4 * spec.max_test_timeout_sec,  # as in SETA: many episodes share the host
         same_shell=spec.run_tests_in_same_shell,
     )
 
 
+def _memory_of(service: dict[str, Any]) -> int:
+    """The megabytes that a service of a Compose file asks for, or 0."""
+    value: Any = service
+    for key in "deploy", "resources", "limits", "memory":
+        value = value.get(key) if isinstance(value, dict) else None
+    size = _megabytes(str(value or service.get("mem_limit")))
+    return size if isinstance(size, int) else 0
+
+
 def _harbor(name: str, folder: Path, settings: Settings) -> TerminalTask:
     spec = parse(_Harbor, read_data(folder / "task.toml"), "task.toml")
-    box = spec.environment
-    if spec.steps or box.gpus:
-        raise InputError(f"tasks with {'several steps' if spec.steps else 'GPUs'} are not supported")
-    data = _compose_data(folder / "environment", settings) or {}
+    box, home = spec.environment, folder / "environment"
+    usual = box.network_mode if box.allow_internet else "none"
+    online = {(phase.network_mode or usual) == "public" for phase in (spec.agent, spec.verifier)}
+    unsupported = {
+        "several steps": spec.steps,
+        "GPUs": box.gpus,
+        "MCP servers": box.mcp_servers,
+        "a separate verifier": spec.verifier.environment is not None or spec.verifier.environment_mode == "separate",
+        "a network for only one of agent and verifier": len(online) > 1 and settings.network,
+    }
+    if feature := next((what for what, asked in unsupported.items() if asked), None):
+        raise InputError(f"tasks with {feature} are not supported")
+    variables = interpolate(box.env, settings.variables)
+    data = _compose_data(home, settings, variables | {"PREBUILT_IMAGE_NAME": box.docker_image or ""}) or {}
+    buildable = (home / "Dockerfile").exists()
+    if box.docker_image and not (data or buildable) and any(home.glob("*")):  # Harbor copies these into the image
+        if not box.workdir:
+            raise InputError("environment/ holds files for the image, but task.toml names no workdir for them")
+        data = {"services": {"main": {"volumes": [f".:{box.workdir}"]}}}
     if isinstance(data, dict) and isinstance(services := data.setdefault("services", {}), dict):
         own = services.get("main") or {}
         if isinstance(own, dict):  # the file only adds to the harness's own service
-            source = {"image": box.docker_image} if box.docker_image else {} if "image" in own else {"build": "."}
-            services["main"] = {"command": IDLE, "working_dir": box.workdir} | source | own
+            source = {"build": "."} if buildable or "image" not in own else {}
+            source = {"image": box.docker_image} if box.docker_image else source
+            ready = {"healthcheck": {"test": box.healthcheck.command}} if box.healthcheck else {}
+            services["main"] = {"command": IDLE, "working_dir": box.workdir} | source | own | ready
     compose = parse(Compose, data, "its Compose file")
-    compose.services["main"].environment.update(interpolate(box.env, settings.variables))
+    compose.services["main"].environment.update(variables)
     return TerminalTask(
         name,
         folder,
         harbor=True,
-        instruction=read_text(folder / "instruction.md").strip(),
+        instruction=_CANARY.sub("", read_text(folder / "instruction.md")).strip(),
         compose=compose,
         main="main",
         build_timeout=box.build_timeout_sec,
@@ -193,17 +204,17 @@ def _harbor(name: str, folder: Path, settings: Settings) -> TerminalTask:
         cpus=box.cpus,
         memory_mb=box.memory_mb,
         storage_mb=box.storage_mb,
-        network=box.allow_internet and box.network_mode == "public",
+        network=all(online),
         agent=Role(spec.agent.user),
         verifier=Role(spec.verifier.user, {"TEST_DIR": "/tests"} | interpolate(spec.verifier.env, settings.variables)),
         solver=Role(spec.agent.user, interpolate(spec.solution.env, settings.variables)),
     )
 
 
-def _compose_data(folder: Path, settings: Settings) -> Any:
+def _compose_data(folder: Path, settings: Settings, given: dict[str, str] | None = None) -> Any:
     file = next((folder / name for name in _COMPOSE_FILES if (folder / name).exists()), None)
     own = read_variables(read_text(folder / ".env")) if (folder / ".env").is_file() else {}
-    return file and interpolate(read_data(file), own | _VARIABLES | settings.variables)
+    return file and interpolate(read_data(file), own | (given or {}) | _VARIABLES | settings.variables)
 
 
 def _confined(task: TerminalTask, service: Service, settings: Settings) -> Service:

@@ -11,8 +11,8 @@ from pathlib import Path
 from rollmesh.envs.terminal.compose import Build, Service
 from rollmesh.envs.terminal.engine import Engine, slots
 from rollmesh.envs.terminal.files import digest, walk
-from rollmesh.envs.terminal.formats import TerminalTask
 from rollmesh.envs.terminal.leftovers import IMAGE_LABEL, REPOSITORY, scratch_prefix
+from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.errors import EnvFault
 
 RETRY_SECONDS = 30

@@ -70,7 +70,8 @@ async def things(engine: Engine) -> list[Thing]:
         options += [f"--filter=label={OWNER_LABEL}", f"--format={{{{.{name}}}}} {{{{{label}}}}}"]
         lines = (await engine.run(kind, "ls", *options)).splitlines()
         found += [Thing(kind, *line.partition(" ")[::2]) for line in lines]
-    return found
+    # A container inherits the label from an image that somebody committed from one of ours.
+    return [thing for thing in found if thing.name.startswith("rollmesh-")]
 
 
 async def remove(engine: Engine, kind: str, names: list[str]) -> bool:

@@ -14,17 +14,18 @@ from typing import Any
 from rollmesh.envs.terminal import files
 from rollmesh.envs.terminal.compose import Service
 from rollmesh.envs.terminal.engine import Done, Engine, slots
-from rollmesh.envs.terminal.formats import Role, TerminalTask
 from rollmesh.envs.terminal.images import image_for
 from rollmesh.envs.terminal.leftovers import OWNER_LABEL, owner, remove, sweep, tell_watcher
 from rollmesh.envs.terminal.settings import Settings
+from rollmesh.envs.terminal.task import Role, TerminalTask
 from rollmesh.errors import EnvFault
 
 ROOT = Role("0")
 MAX_STARTS = 8
 HEALTH_SECONDS = 180
 DISK_CHECK_SECONDS = 10
-_PREPARE = "mkdir -p /logs/agent /agent-logs; chmod 777 /logs/agent /agent-logs; command -v bash || command -v sh"
+_LOGS = "/logs/agent /logs/artifacts /agent-logs"
+_PREPARE = f"mkdir -p {_LOGS}; chmod 777 {_LOGS}; command -v bash || command -v sh"
 
 
 class Sandbox:
@@ -96,6 +97,8 @@ class Sandbox:
     async def get(self, folder: str, limit: int) -> dict[str, bytes]:
         """A folder's plain files, each named from the folder's own name on. There are none past the limit."""
         done = await self.engine.attempt("cp", f"{self.main}:{folder}", "-", limit=limit)
+        if done.status is None and done.whole:
+            raise EnvFault(f"`{self.engine.name} cp` gave no answer in time")
         return files.unpack(done.out) if done.status == 0 and done.whole else {}
 
     async def damage(self) -> str | None:
@@ -170,7 +173,12 @@ class Sandbox:
         await self.engine.run("start", container)
 
     def _options(self, service: Service) -> list[str]:
-        task, volumes = self.task, [one for one in service.volumes if one.type == "volume"]
+        task = self.task
+        volumes = [
+            f"{self._name(one.source)}:{one.target}{':ro' * one.read_only}" if one.source else one.target
+            for one in service.volumes
+            if one.type == "volume"
+        ]
         values: dict[str, list[Any]] = {
             "pull": ["never"],
             "log-driver": ["none"],
@@ -181,7 +189,7 @@ class Sandbox:
             "pids-limit": [self._settings.processes],
             "ulimit": [f"fsize={task.storage_mb * 2**20}", "core=0"],
             "env": [f"{name}={value}" for name, value in service.environment.items()],
-            "volume": [f"{self._name(one.source)}:{one.target}" if one.source else one.target for one in volumes],
+            "volume": volumes,
             "tmpfs": [*service.tmpfs, *(one.target for one in service.volumes if one.type == "tmpfs")],
             "hostname": [service.hostname],
             "workdir": [service.working_dir],

@@ -9,8 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rollmesh.envs.terminal import files
-from rollmesh.envs.terminal.formats import TerminalTask
 from rollmesh.envs.terminal.sandbox import ROOT, Sandbox
+from rollmesh.envs.terminal.task import TerminalTask
 
 SHELL_STATE = "/tmp/.rollmesh-shell"
 _REWARDS = b"/logs/verifier"
@@ -18,7 +18,10 @@ _MAX_LOGS = 2**26
 _PASSING = {"PASSED", "SKIPPED", "XFAIL"}
 _BANNER = re.compile(r"^=+ short test summary info =+\s*$", re.MULTILINE)
 _RESULT = re.compile(
-    r"^(PASSED|SKIPPED|XFAIL|FAILED|XPASS|ERROR) +(?:\[\d+\] )?(\S[^\[\n]*?(?:\[.*?\])?)(?: - .*)?$", re.M
+    r"^(PASSED|SKIPPED|XFAIL|FAILED|XPASS|ERROR) (?:\[\d+\] )?(\S[^\[\n]*?(?:\[.*?\])?)(?: - .*)?$", re.M
+)
+_NO_RUNNER = re.compile(
+    r"\b(?:uvx?|pytest): (?:command )?not found|No module named '?pytest\b|(?:error:|\xd7) Failed to (?:fetch|download)"
 )
 # pytest would load the last two from above /tests.
 _CLEAR = "rm -rf /tests /logs/verifier /conftest.py /pytest.ini"
@@ -26,12 +29,16 @@ _CLEAR = "rm -rf /tests /logs/verifier /conftest.py /pytest.ini"
 
 @dataclass(frozen=True)
 class Verdict:
-    """`score` is None where the tests gave none, and `note` then says how. If `final`, another try is no use."""
+    """`score` is None where the tests gave none, and `note` then says how. If `final`, another try is no use.
+
+    `changed` are the tests' files that were different afterwards, which may be their own doing.
+    """
 
     score: float | None
     note: str = ""
     tests: Mapping[str, bool] = field(default_factory=dict)
     final: bool = False
+    changed: frozenset[str] = frozenset()
 
 
 async def run_tests(sandbox: Sandbox, by_summary: bool) -> Verdict:
@@ -59,16 +66,18 @@ async def run_tests(sandbox: Sandbox, by_summary: bool) -> Verdict:
     shipped = {name: data for name, (_, data) in content.items() if isinstance(data, bytes)}
     found = await sandbox.get("/tests", sum(map(len, shipped.values())) + _MAX_LOGS)
     planted = [name for name in found.keys() - shipped.keys() if name.endswith("/conftest.py") and "/." not in name]
-    if changed := [name for name, data in shipped.items() if found.get(name) != data] + planted:
-        return Verdict(None, f"/{changed[0]} was changed while the tests ran.", final=True)
+    changed = frozenset([name for name, data in shipped.items() if found.get(name) != data] + planted)
     tests = read_summary(done.text)
     if by_summary:
         score = share_of(tests)
     else:
         written = await sandbox.get(rewards, _MAX_LOGS)
         score = read_reward({name.partition("/")[2]: data for name, data in written.items()})
+        if score == 0 and not tests and _NO_RUNNER.search(done.text):
+            score = None  # Harbor's stock script writes 0 also when pytest could not be downloaded
     missing = f"The tests gave no {'summary' if by_summary else 'reward'}: {done.text[-600:].strip()}"
-    return Verdict(score, missing if score is None else "", {name: word in _PASSING for name, word in tests.items()})
+    passed = {name: word in _PASSING for name, word in tests.items()}
+    return Verdict(score, missing if score is None else "", passed, changed=changed)
 
 
 def _tests_of(task: TerminalTask) -> files.Files:
@@ -81,12 +90,15 @@ def _tests_of(task: TerminalTask) -> files.Files:
 def read_summary(output: str) -> dict[str, str]:
     """Each test's result, from `pytest -rA`.
 
-    The agent's program can print a summary too. So passes count from the last one only, and failures from all.
+    The agent's program can print a summary too, before the real one or after it. So failures count from all of them,
+    and where there are any, passes only from the one that has the fewest.
     """
     _, *summaries = _BANNER.split(re.sub(r"\x1b\[[\d;]*m|\r", "", output))
     results = [[(name, word) for word, name in _RESULT.findall(summary)] for summary in summaries]
     failed = {name: word for summary in results for name, word in summary if word not in _PASSING}
-    return dict(results[-1] if results else ()) | failed
+    if failed:
+        return dict(min(results, key=lambda summary: sum(word in _PASSING for _, word in summary))) | failed
+    return dict(results[-1] if results else ())
 
 
 def share_of(results: Mapping[str, str]) -> float | None:

@@ -6,8 +6,8 @@ import uuid
 from contextlib import suppress
 
 from rollmesh.envs.terminal.engine import Output, end
-from rollmesh.envs.terminal.formats import Role
 from rollmesh.envs.terminal.sandbox import ROOT, Sandbox
+from rollmesh.envs.terminal.task import Role
 
 # Commands and their input share one pipe, so input that nobody read must not be taken for a command. Marks go to a
 # descriptor of their own, which `exec >file` does not move, and in two pieces, which `set -x` does not join.

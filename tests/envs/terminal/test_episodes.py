@@ -105,7 +105,7 @@ async def test_services_share_what_compose_says_and_mounts_are_copies(episode, d
         "filler": {"image": BASE_IMAGE, "command": "sh -c 'echo $$WORD > /out/word'", "environment": {"WORD": "hi"}},
         "client": {"build": ".", "command": "sleep 999", "ports": ["8000:80"], "env_file": "vars"},
     }
-    services["filler"]["volumes"], services["client"]["volumes"] = ["both:/out"], ["both:/in", "./data:/app/data"]
+    services["filler"]["volumes"], services["client"]["volumes"] = ["both:/out"], ["both:/in:ro", "./data:/app/data"]
     services["client"]["depends_on"] = {"filler": {"condition": "service_completed_successfully"}}
     files = {
         "docker-compose.yaml": yaml.safe_dump({"services": services, "volumes": {"both": None}}),
@@ -116,6 +116,7 @@ async def test_services_share_what_compose_says_and_mounts_are_copies(episode, d
     async with episode(make_task(tmp_path, files=files), network=False) as env:
         command = "cat /in/word data/file; echo $A; echo theirs > data/file"
         assert await said(env, fenced(command)) == "hi\nours\na b\n[exit status 0]"
+        assert "Read-only" in await said(env, fenced("touch /in/word"))
         (network,) = [name for name in docker.everything() if name.endswith("-default")]
         assert docker.run("network", "inspect", "--format={{.Internal}}", network) == "true"
         seen = await said(env, fenced("ls -d /tests /all/*"))
@@ -145,6 +146,20 @@ async def test_a_forged_result_earns_nothing(episode, tmp_path, forgery):
         assert (await env.finish()).reward == 0
 
 
+async def test_tests_may_move_their_own_files(episode, tmp_path):
+    script = "mv /tests/checks .\necho '=== short test summary info ==='\n[ -f one ] && echo PASSED a || echo FAILED a"
+    async with episode(make_task(tmp_path, files={"run-tests.sh": script})) as env:
+        await env.step(fenced("touch one"))
+        assert (await env.finish()).reward == 1
+
+
+async def test_a_zero_that_was_written_for_want_of_pytest_is_a_fault(episode, tmp_path):
+    script = "uvx pytest -rA && passed=1\necho ${passed:-0} > /logs/verifier/reward.txt"
+    async with episode(make_task(tmp_path, harbor=True, files={"tests/test.sh": script})) as env:
+        with pytest.raises(EnvFault, match="uvx: not found"):
+            await env.finish()
+
+
 async def test_background_processes_can_be_ended_before_the_tests(episode, tmp_path):
     folder = make_task(tmp_path, checks={"file": "[ -f one ]", "process": "pidof httpd"})
     async with episode(folder, background="kill") as env:
@@ -165,7 +180,8 @@ WRECKS = {
 async def test_an_agent_that_wrecks_its_container_scores_zero(episode, tmp_path, monkeypatch, wreck):
     monkeypatch.setattr(sandbox, "DISK_CHECK_SECONDS", 0.5)
     # BusyBox would run its own timeout, whatever is in /bin.
-    script = "/bin/timeout 9 true\necho '=== short test summary info ==='\necho FAILED a\n"
+    result = "PASSED" if WRECKS[wreck][1] else "FAILED"  # a few processes may be left for the tests
+    script = f"/bin/timeout 9 true\necho '=== short test summary info ==='\necho {result} a\n"
     client = {"client": {"build": ".", "command": ["sh", "-c", "sleep 999; exit"]}}
     files = {"run-tests.sh": script, "docker-compose.yaml": yaml.safe_dump({"services": client})}
     async with episode(make_task(tmp_path, files=files), storage_mb=1, processes=32, test_timeout=3) as env:
@@ -239,7 +255,10 @@ def test_nothing_is_left_after_a_command_is_killed_with_all_its_children(docker)
 
 async def test_clean_removes_only_what_is_ours_and_abandoned(episode, docker, tmp_path):
     here = owner(os.getpid()).rsplit("/", 1)[0]
-    labels = {"dead": f"{here}/0.01", "elsewhere": "other/boot/1/1/1.0", "theirs": None}
+    labels = {"rollmesh-dead": f"{here}/0.01", "rollmesh-elsewhere": "other/boot/1/1/1.0", "rollmesh-theirs": None}
+    labels["inherited"] = labels["rollmesh-dead"]
+    kept = list(labels)[1:]
+    volumes = [f"{name}-volume" for name in kept]
     async with episode(make_task(tmp_path)) as env:
         for name, label in labels.items():
             options = [f"--label={OWNER_LABEL}={label}"] * bool(label)
@@ -247,11 +266,11 @@ async def test_clean_removes_only_what_is_ours_and_abandoned(episode, docker, tm
             docker.run("volume", "create", *options, f"{name}-volume")
         assert "2 container" in (await Terminal.checks({}))[1][1]
         output = run("rollmesh", "clean", "--images")
-        assert "removed container dead" in output and "kept container elsewhere" in output
-        assert docker.everything() == {env.sandbox.main, "elsewhere", "elsewhere-volume", "theirs", "theirs-volume"}
+        assert "removed container rollmesh-dead" in output and "kept container rollmesh-elsewhere" in output
+        assert docker.everything() == {env.sandbox.main, *kept, *volumes}
         left = docker.run("images", "--format={{.Repository}}").split()
         assert left.count(REPOSITORY) == 1 and "busybox" in left
-        docker.run("rm", "elsewhere", "theirs"), docker.run("volume", "rm", "elsewhere-volume", "theirs-volume")
+        docker.run("rm", *kept), docker.run("volume", "rm", *volumes)
 
 
 async def test_podman(tmp_path):

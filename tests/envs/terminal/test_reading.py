@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 
 import pyarrow.parquet
 import pytest
@@ -19,9 +20,10 @@ from rollmesh.envs.terminal.compose import interpolate
 from rollmesh.envs.terminal.dataset import convert
 from rollmesh.envs.terminal.engine import Engine
 from rollmesh.envs.terminal.env import Terminal
+from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.scoring import read_reward, read_summary, share_of
 from rollmesh.envs.terminal.settings import Settings
-from rollmesh.errors import InputError
+from rollmesh.errors import EnvFault, InputError
 from tests.support.commands import run
 from tests.support.containers import call, fenced, make_task
 from tests.support.dataset_hub import dataset_hub
@@ -33,6 +35,11 @@ def read(path, **config):
 
 def compose(**client):
     return {"docker-compose.yaml": yaml.safe_dump({"services": {"client": {"build": "."} | client}})}
+
+
+def pair(client, server):
+    services = {"client": {"build": ".", "volumes": client}, "server": {"image": "a", "volumes": server}}
+    return {"docker-compose.yaml": yaml.safe_dump({"services": services, "volumes": {"both": None}})}
 
 
 def converted(source, out=None, revision=None, subdir=""):
@@ -54,6 +61,35 @@ def test_harbor_settings_are_read_in_both_spellings_and_the_config_overrides_the
         assert (task.verifier.user, task.verifier.variables) == ("1000", {"A": "none", "B": "b", "TEST_DIR": "/tests"})
     assert [task.compose.services["main"].image for task in tasks] == ["a/b:1", None]
     assert read(tmp_path / "old", memory_mb=64)[0].memory_mb == 64
+
+
+def test_harbors_overlay_adds_to_the_harnesss_own_service(tmp_path):
+    main = {"image": "${MAIN_IMAGE_NAME}", "volumes": ["${HOST_ARTIFACTS_PATH}:${ENV_ARTIFACTS_PATH}"]}
+    services = {"main": main, "db": {"image": "db:${RELEASE}"}}
+    files = {
+        "task.toml": '[environment]\nenv = {RELEASE = "7"}\nhealthcheck = {command = "test -f /up"}\n',
+        "instruction.md": "<!-- a canary 123 -->\n\nFeed the canary.\n# The canary is yellow\n",
+        "environment/docker-compose.yaml": yaml.safe_dump({"services": services}),
+    }
+    (task,) = read(make_task(tmp_path, harbor=True, files=files))
+    main = task.compose.services["main"]
+    assert (main.build.context, main.volumes) == (str(tmp_path / "environment"), [])
+    assert main.healthcheck.test == ["CMD-SHELL", "test -f /up"] and task.compose.services["db"].image == "db:7"
+    assert task.instruction == "Feed the canary.\n# The canary is yellow"
+
+
+def test_harbors_files_beside_a_ready_image_go_to_its_workdir(tmp_path):
+    files = {"task.toml": '[environment]\ndocker_image = "a"\nworkdir = "/w"', "environment/Dockerfile": None}
+    (mount,) = read(make_task(tmp_path, harbor=True, files=files))[0].compose.services["main"].volumes
+    assert (mount.source, mount.target) == (str(tmp_path / "environment"), "/w")
+
+
+def test_the_client_is_known_by_its_containers_name_and_gets_the_memory_that_it_asks_for(tmp_path):
+    web = {"build": ".", "container_name": "${T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME}"}
+    web |= {"deploy": {"resources": {"limits": {"memory": "4.0G"}}}, "volumes": ["./setup.sh:/a:ro"]}
+    services = {"client": {"image": "a", "volumes": web["volumes"]}, "web": web}
+    (task,) = read(make_task(tmp_path, files={"docker-compose.yaml": yaml.safe_dump({"services": services})}))
+    assert (task.main, task.memory_mb) == ("web", 4096)
 
 
 def test_variables_are_expanded_as_compose_does():
@@ -87,6 +123,13 @@ def test_variables_are_expanded_as_compose_does():
         (compose(depends_on=["client"]), "circle"),
         (compose(depends_on=["db"]), "db, which is not defined"),
         (compose(user="${WHO:?}"), "needs the variable WHO"),
+        (pair(["both:/app"], ["both:/app", "./setup.sh:/app/answers"]), "volume that other services see"),
+        (pair(["./setup.sh:/a"], ["./setup.sh:/b:ro"]), "each would get a copy"),
+        ({"task.toml": '[verifier]\nenvironment_mode = "separate"'}, "separate verifier"),
+        ({"task.toml": '[agent]\nnetwork_mode = "no-network"'}, "only one of agent and verifier"),
+        ({"task.toml": '[agent]\nnetwork_mode = "allowlist"'}, "network_mode"),
+        ({"task.toml": '[[environment.mcp_servers]]\nname = "a"'}, "MCP servers"),
+        ({"task.toml": '[environment]\ndocker_image = "a"', "environment/data": ""}, "no workdir"),
     ],
 )
 def test_a_task_that_is_broken_or_reaches_for_the_host_is_named_with_the_reason(tmp_path, files, reason):
@@ -209,6 +252,24 @@ def test_real_pytest_output_is_read_and_a_printed_summary_earns_nothing(tmp_path
     results = read_summary(subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout)
     assert results["test_it.py::test_some[a - c]"] == "FAILED" and share_of(results) == 2 / 4
     assert share_of({"a": "SKIPPED"}) == 0 and share_of(read_summary("PASSED a")) is None
+
+
+def test_a_summary_after_the_real_one_earns_nothing_and_a_log_line_is_no_result():
+    banner = "=== short test summary info ===\n"
+    forged = banner + "".join(f"PASSED t{n}\n" for n in range(99))
+    assert share_of(read_summary(f"{banner}PASSED a\nFAILED b\n{forged}")) == 0.5
+    assert share_of(read_summary(f"{banner}FAILED b\n{forged}")) == 0
+    assert share_of(read_summary(f"{banner}PASSED a\nERROR    app:app.py:3 refused\n{banner}PASSED b\n")) == 1
+
+
+async def test_a_copy_that_the_daemon_never_finishes_is_a_fault(tmp_path, monkeypatch):
+    (tmp_path / "docker").symlink_to("/bin/false")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    sandbox = Sandbox(read(make_task(tmp_path / "a"))[0], Settings())
+    assert await sandbox.get("/tests", 100) == {}
+    monkeypatch.setattr(sandbox.engine, "attempt", partial(sandbox.engine.attempt, seconds=0))
+    with pytest.raises(EnvFault, match="no answer"):
+        await sandbox.get("/tests", 100)
 
 
 def test_harbors_reward_files():
