@@ -2,14 +2,27 @@
 
 import difflib
 import reprlib
-from collections.abc import Iterable
-from typing import Any, get_args
+from collections.abc import Iterable, Mapping
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from rollmesh.config.schema import Config
+from rollmesh.config.schema import Config, Section
+from rollmesh.errors import InputError
 
 _UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
+
+
+class EnvKeys(Section):
+    """The keys of an environment's `config`."""
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """Raises InputError."""
+        try:
+            return cls.model_validate(config)
+        except ValidationError as error:
+            raise InputError(explain(error, cls)) from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

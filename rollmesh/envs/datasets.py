@@ -9,13 +9,13 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from functools import wraps
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import yaml
-from pydantic import ValidationError, field_validator
+from pydantic import field_validator
 
-from rollmesh.config.explain import explain, nearest
-from rollmesh.config.schema import Name, Section
+from rollmesh.config.explain import EnvKeys, nearest
+from rollmesh.config.schema import Name
 from rollmesh.documents import parse_yaml
 from rollmesh.envs.tables import Columns, Row, read_rows
 from rollmesh.errors import InputError, describe
@@ -35,7 +35,7 @@ _CARD = ["README.md", ".gitattributes"]  # every repository has the second, and 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
 
 
-class Source(Section):
+class Source(EnvKeys):
     """The config keys that say where rows come from. docs/data-tasks.md describes them."""
 
     dataset_path: Name | None = None
@@ -43,14 +43,6 @@ class Source(Section):
     subset: Name | None = None
     revision: Name | None = None
     encoding: Name | None = None
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        """Raises InputError."""
-        try:
-            return cls.model_validate(config)
-        except ValidationError as error:
-            raise InputError(explain(error, cls)) from None
 
     @field_validator("encoding")
     @classmethod

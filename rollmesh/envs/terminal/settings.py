@@ -1,18 +1,16 @@
 """The config keys of `env: terminal`. docs/terminal.md describes them."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field
 
-from rollmesh.config.explain import explain
-from rollmesh.config.schema import Count, Name, NonNegative, Positive, Section
-from rollmesh.errors import InputError
+from rollmesh.config.explain import EnvKeys
+from rollmesh.config.schema import Count, Name, NonNegative, Positive
 
 EngineName = Literal["auto", "docker", "podman"]
 
 
-class Settings(Section):
+class Settings(EnvKeys):
     path: Name = "samples"
     root: Name | None = None
     engine: EngineName = "auto"
@@ -38,10 +36,3 @@ class Settings(Section):
     output: Annotated[Count, Field(ge=100, le=50_000)] = 4000
     max_builds: Count = 2
     max_networks: Count = 24
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        try:
-            return cls.model_validate(config)
-        except ValidationError as error:
-            raise InputError(explain(error, cls)) from None
