@@ -27,6 +27,11 @@ class _Judge(JsonServer):
             self._client.headers["Authorization"] = f"Bearer {key}"
 
 
+def _cut(text: str) -> str:
+    """By bytes, which bound tokens, and without the control characters that JSON spells with six each."""
+    return re.sub(r"[\x00-\x1f]", " ", text).encode()[:_LONGEST].decode(errors="ignore")
+
+
 async def grade(
     settings: JudgeSettings, truth: str, actions: Sequence[Mapping[str, Any]], postmortem: Mapping[str, Any]
 ) -> float:
@@ -35,9 +40,10 @@ async def grade(
     case = {
         "what_happened": truth,
         "actions": [json.dumps(action)[:200] for action in actions[-20:]],
-        "postmortem": {key: str(value)[:_LONGEST] for key, value in postmortem.items()},
+        "postmortem": {key: _cut(str(value)) for key, value in postmortem.items()},
     }
-    messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": json.dumps(case)}]
+    shown = json.dumps(case, ensure_ascii=False)
+    messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": shown}]
     key = os.environ.get(settings.key_variable, "").strip()
     if not (key.isascii() and key.isprintable()):
         raise EnvFault(f"{settings.key_variable} holds characters that no key has")

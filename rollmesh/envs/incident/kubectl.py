@@ -27,6 +27,8 @@ _VERBS = (
     "get, describe, logs, events, top, rollout history|status|undo|restart, set image|env|resources, scale, patch, "
     "delete pod|resourcequota"
 )
+_MOST_WORDS = 100
+"""argparse's time grows with the square of the flags."""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -52,14 +54,19 @@ async def kubectl(operator: Operator, command: str) -> str:
         words = shlex.split(command)
     except ValueError as error:
         raise Rejected(str(error)) from None
+    if len(words) > _MOST_WORDS:
+        raise Rejected(f"a command has {_MOST_WORDS} words at most")
     if {"|", "&&", ";", ">"} & set(words):
         raise Rejected("there is no shell: give one kubectl command")
     if "logs" in words:
         words = ["--previous" if word == "-p" else word for word in words]
     flags = _Parser().parse_intermixed_args(words[1:] if words[:1] == ["kubectl"] else words)
+    if any(value == [] for flag, value in vars(flags).items() if flag != "words"):  # argparse's reading of --flag=--
+        raise Rejected("-- is no value for a flag")
     if flags.namespace is not None and not re.fullmatch(r"[a-z0-9][a-z0-9-]{0,62}", flags.namespace):
         raise Rejected(f"{flags.namespace!r:.60} is no name of a namespace")
-    # Another namespace is asked for all the same: refusing it is the cluster's business.
+    if flags.namespace not in (None, *NAMESPACES):  # a cluster may grant every service account rights there
+        raise Rejected(f'access is forbidden: the responder has no rights in the namespace "{flags.namespace}"')
     names = (flags.namespace,) if flags.namespace and not flags.all_namespaces else NAMESPACES
     return await _Command(operator, flags, [await operator.backend.look(name) for name in names]).run()
 
@@ -130,7 +137,7 @@ class _Command:
         kind, name, _ = _target(words) if words and "/" in words[0] else ("pod", next(iter(words), None), [])
         if not (name or self.flags.selector):
             raise Rejected("logs needs a pod, deployment/NAME or -l app=NAME")
-        pods = self._pods(name) if kind == "pod" else list(self._deployments(name)[0].pods)
+        pods = self._pods(name) if kind == "pod" else [pod for one in self._deployments(name) for pod in one.pods]
         lines = await views.logs(self.backend, pods, previous=self.flags.previous)
         return "\n".join(lines[-self.flags.tail :] if (self.flags.tail or 0) > 0 else lines)
 
@@ -171,7 +178,8 @@ class _Command:
         kind, name, _ = _target(words)
         patch = self.flags.patch, self.flags.type
         if kind == "quota":
-            return await self._set_quota(name, patches.quota_pods(0, *patch))
+            now = next((space.quota for space in self.spaces if space.quota is not None), 0)
+            return await self._set_quota(name, patches.quota_pods(now, *patch))
         deployment = self._deployment(words)[0]
         return await self.operator.change(deployment, **patches.deployment_changes(deployment, *patch))
 

@@ -10,7 +10,7 @@ from rollmesh.envs.incident.backend import Deployment, Rejected
 from rollmesh.envs.incident.manifests import Object
 
 _MAX_BRACKETS = 200
-_MALFORMED = LookupError, TypeError, ValueError, AttributeError, RecursionError, yaml.YAMLError
+_MALFORMED = LookupError, TypeError, ValueError, OverflowError, AttributeError, RecursionError, yaml.YAMLError
 
 
 def deployment_changes(deployment: Deployment, patch: str, kind: str) -> dict[str, Any]:

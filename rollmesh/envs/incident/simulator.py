@@ -44,11 +44,9 @@ class Simulator:
         return self
 
     async def look(self, namespace: str) -> Namespace:
-        self._admit("deployments", namespace)
         return self._space(namespace)
 
     async def events(self, namespace: str) -> list[Event]:
-        self._admit("events", namespace)
         return list(dict.fromkeys(self._events[namespace]))
 
     async def logs(self, pod: Pod, previous: bool = False) -> list[str]:
@@ -88,10 +86,6 @@ class Simulator:
 
     async def aclose(self) -> None:
         pass
-
-    def _admit(self, kind: str, namespace: str) -> None:
-        if namespace not in NAMESPACES:
-            raise Rejected(f'{kind} is forbidden: the responder cannot list "{kind}" in the namespace "{namespace}"')
 
     def _space(self, namespace: str) -> Namespace:
         deployments = {name: one for name, one in sorted(self._deployments.items()) if one.namespace == namespace}

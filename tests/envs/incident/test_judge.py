@@ -25,6 +25,16 @@ async def test_the_grade_decides_half_of_the_diagnosis(judge, grade, reward):
     assert "OOMKilled" in case["what_happened"] and case["postmortem"]["root_cause"] == "oom_kill"
 
 
+@pytest.mark.parametrize("character", ["x", "\N{FIRE}", "\x01"])
+async def test_no_postmortem_overflows_the_judge(judge, character):
+    judge.answer = lambda body: completion('{"grade": 0}')
+    async with shift("oom_kill", **judge.config) as on_call:
+        await on_call.act("rollback_deployment", deployment="payments-api")
+        await on_call.act("submit_postmortem", root_cause="oom_kill", timeline=character * 3000)
+        assert (await on_call.env.finish()).reward == 0.8
+    assert 2000 < len(judge.requests[0]["messages"][1]["content"].encode()) < 2500
+
+
 async def test_no_grade_makes_up_for_a_missing_repair(judge):
     async with shift("oom_kill", **judge.config) as on_call:
         assert (await on_call.end("oom_kill")).reward == 0
