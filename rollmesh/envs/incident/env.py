@@ -47,7 +47,18 @@ class Incident(Env):
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
-        return Settings.model_validate(config).max_steps
+        return _limits(config).max_steps
+
+    @classmethod
+    def least_timeouts(cls, config: Mapping[str, Any]) -> Mapping[str, float]:
+        """A reset waits for up to five changes, a step for two, and the end for one and then for the judge."""
+        settings = _limits(config)
+        judging = settings.judge.timeout if settings.judge else 0
+        return {
+            "reset": 6 * settings.patience,
+            "step": 3 * settings.patience,
+            "finish": 2 * settings.patience + judging,
+        }
 
     @classmethod
     def machines(cls, config: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -177,6 +188,11 @@ class Incident(Env):
                 return await operator.change(deployment, replicas=params["replicas"])
         patched = deployment.release.with_env({params["env_var"]: params["value"]})
         return await operator.change(deployment, release=patched)
+
+
+def _limits(config: Mapping[str, Any]) -> Settings:
+    """Of the task's own config, whose kubeconfig may be for contexts that only its machines name."""
+    return Settings.model_validate({**config, "kubeconfig": None})
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from rollmesh.config import Task
 from rollmesh.envs.incident.cluster import Cluster
 from rollmesh.envs.incident.env import Incident
 from rollmesh.envs.incident.kube_api import path_of
-from rollmesh.envs.registry import machines_of
+from rollmesh.envs.registry import machines_of, with_turn_limit
 from rollmesh.errors import EnvFault, InputError
 from tests.support.commands import run
 from tests.support.incidents import shift
@@ -29,6 +29,12 @@ def test_two_contexts_for_one_cluster_are_one_machine(away):
     (listed,) = machines_of("t", Task(env="incident", config=away, machines=["mine"]))
     assert listed.name == machine.name
     assert machines_of("t", Task(env="incident")) == []
+
+
+def test_machines_may_name_the_contexts_of_the_tasks_kubeconfig(away):
+    machines = [{"name": "mine", "config": {"context": CONTEXT}}]
+    task = with_turn_limit("t", Task(env="incident", config={"kubeconfig": away["kubeconfig"]}, machines=machines))
+    assert task.max_turns == 20 and len(machines_of("t", task)) == 1
 
 
 def test_a_missing_cluster_or_context_is_refused_with_what_to_do(away, tmp_path):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from rollmesh.config import Task
 from rollmesh.envs.incident.actions import PARAMS
+from rollmesh.envs.incident.env import Incident
 from rollmesh.envs.incident.faults import KINDS
 from rollmesh.envs.incident.responder import reply
 from rollmesh.envs.incident.services import SERVICES
@@ -137,6 +138,17 @@ async def test_other_repairs_count_too(fault, command):
         ("get pods | head", "there is no shell"),
         ("exec payments-worker -- sh", "this kubectl has"),
         ("logs deploy/payments-worker -n ic-auth", "not found"),
+        ("logs deploy/ -l app=none", "no pods"),
+        ("scale deploy/payments-worker --replicas=0 -n default", "no rights in the namespace"),
+        ("get pods --namespace=--", "Error: "),
+        ("scale deploy/payments-worker --replicas=--", "Error: "),
+        pytest.param("get pods" + " -A" * 200, "100 words at most", id="flags"),
+        pytest.param(f"patch deploy payments-worker -p '{{a: {'1:' * 200}1.0}}'", "holds no", id="base 60"),
+        (
+            "patch deploy payments-worker --type json "
+            f"-p '[{{op: add, path: /spec/template/spec/containers/{10**20}, value: 1}}]'",
+            "holds no json patch",
+        ),
     ],
 )
 async def test_kubectl_refuses_and_changes_nothing(command, refusal):
@@ -144,6 +156,16 @@ async def test_kubectl_refuses_and_changes_nothing(command, refusal):
         before = await on_call.kubectl("describe deployments")
         assert refusal in await on_call.kubectl(command)
         assert await on_call.kubectl("describe deployments") == before
+
+
+async def test_a_patch_of_a_quota_starts_from_its_present_size():
+    async with shift("resource_quota") as on_call:
+        await on_call.kubectl("patch quota ic-tight-quota -p '{spec: {}}'")
+        assert "ic-tight-quota  1/1" in await on_call.kubectl("get quota")
+
+
+def test_no_timeout_cuts_patience_short():
+    assert min(Incident.least_timeouts({"patience": 1000})[call] for call in ("reset", "step", "finish")) > 1000
 
 
 async def test_the_reads():
