@@ -14,6 +14,9 @@ from rollmesh.config.schema import Images
 from rollmesh.errors import EnvFault, describe
 from rollmesh.types import Image, Observation
 
+# PIL raises SyntaxError for a PNG that breaks after its header.
+_UNREADABLE = OSError, ValueError, TypeError, AttributeError, SyntaxError, PIL.Image.DecompressionBombError
+
 
 def with_images_prepared(observation: Observation, settings: Images) -> Observation:
     return replace(observation, images=tuple(prepare_image(image, settings) for image in observation.images))
@@ -49,7 +52,7 @@ def _opened(source: Any) -> Iterator[PIL.Image.Image]:
         opened = _open(source.png if isinstance(source, Image) else source)
         with nullcontext(opened) if opened is source else opened:
             yield opened
-    except (OSError, ValueError, TypeError, AttributeError, PIL.Image.DecompressionBombError) as error:
+    except _UNREADABLE as error:
         raise EnvFault(f"an observation's image ({type(source).__name__}) cannot be read: {describe(error)}") from None
 
 

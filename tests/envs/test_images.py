@@ -43,6 +43,13 @@ def test_an_unreadable_picture_is_a_fault(source):
         prepare_image(source, Images())
 
 
+def test_a_png_that_breaks_between_its_chunks_is_a_fault():
+    PIL.Image.effect_noise((400, 400), 100).save(buffer := io.BytesIO(), "PNG")
+    head, _, tail = buffer.getvalue().rpartition(b"IDAT")
+    with pytest.raises(EnvFault, match="cannot be read: SyntaxError"):
+        prepare_image(head + bytes(4) + tail, Images())
+
+
 def test_a_process_holds_one_copy_of_an_image():
     first, second = (pickle.loads(pickle.dumps(prepare_image(PIXELS, Images()))) for _ in range(2))
     assert first is second
