@@ -154,8 +154,9 @@ def _drift(early: _Steps, recent: _Steps) -> Iterator[Diagnosis]:
 
 
 def _slowness(recent: _Steps) -> Iterator[Diagnosis]:
-    """Generating and updating are the work that is paid for. The rest leaves GPUs idle."""
-    if not recent.all("time/step", lambda seconds: seconds >= MIN_SLOW_SECONDS):
+    """Generating and updating are the work that is paid for. The rest leaves GPUs idle; but a dry run has none."""
+    learning = all("time/update" in row for row in recent.rows)
+    if not (learning and recent.all("time/step", lambda seconds: seconds >= MIN_SLOW_SECONDS)):
         return
     shares = [time_shares([row]) for row in recent.rows]
     for name, limit, doing in (

@@ -6,7 +6,7 @@ import re
 import statistics
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -149,16 +149,18 @@ class RunFolder:
     def span(self, name: str, step: int, metrics: Metrics | None = None) -> Iterator[None]:
         """Record how long something took, also in `metrics`; and with it, what the other processes have reported."""
         began, started = time.time(), time.monotonic()
-        yield
-        seconds = time.monotonic() - started
-        if metrics is not None:
-            metrics[f"time/{name}"] = seconds
-        self._trace("driver", [_event(name, began, seconds, {"step": step}) | {"pid": os.getpid(), "tid": 0}])
-        self._trace("parts", [_event(*event[1:]) | {"process": event[0]} for event in tracing.drain()])
+        try:
+            yield
+        finally:
+            seconds = time.monotonic() - started
+            if metrics is not None:
+                metrics[f"time/{name}"] = seconds
+            self._trace("driver", [_event(name, began, seconds, {"step": step}) | {"pid": os.getpid(), "tid": 0}])
+            self._trace("parts", [_event(*event[1:]) | {"process": event[0]} for event in tracing.drain()])
 
     def _trace(self, name: str, events: Sequence[dict[str, Any]]) -> None:
-        if events:
-            with (self.path / "traces" / f"{name}.jsonl").open("a") as file:
+        if events:  # on a full disk, the error to report is that of something which matters more
+            with suppress(OSError), (self.path / "traces" / f"{name}.jsonl").open("a") as file:
                 file.write(_without_secrets(events))
 
     def _flush(self) -> None:

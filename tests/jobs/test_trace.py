@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 
 from rollmesh import tracing
-from rollmesh.errors import EnvFault
+from rollmesh.errors import EnvFault, Outage
 from rollmesh.relay import Relay, answer
+from rollmesh.store.files import read_lines
 from rollmesh.store.trace import write_trace
 from tests.support.rig import Counter as Learner
 from tests.support.rig import Rig, configure, first
@@ -43,6 +44,13 @@ async def test_a_step_has_its_episodes_although_they_were_played_ahead(tmp_path)
     with (out := tmp_path / "last.json").open("w") as file:
         write_trace(tmp_path / "run", file, range(3, 4))
     assert (counts(out, "driver")["collect"], counts(out, "episodes")["episode of walk"]) == (1, 2)
+
+
+async def test_the_phase_that_failed_is_traced(tmp_path):
+    rig = Rig(configure(f"run.dir={tmp_path}/run")).trouble("reset", EnvFault("down"))
+    with pytest.raises(Outage):
+        await rig.train()
+    assert [event["name"] for event in read_lines(tmp_path / "run" / "traces" / "driver.jsonl")] == ["collect"]
 
 
 def test_refusals(run, tmp_path):
