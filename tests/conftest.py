@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from rollmesh import tracing
 from tests.support.models import make_model
 from tests.support.vision import KINDS, make_vision_model
 
@@ -26,6 +27,13 @@ def tiny(tmp_path_factory):
 def seeing(request, tmp_path_factory):
     """The folder of a tiny vision model: SmolVLM's architecture, and then Qwen2.5-VL's."""
     return make_vision_model(tmp_path_factory.mktemp("seeing"), request.param)
+
+
+@pytest.fixture(autouse=True)
+def untraced(monkeypatch):
+    """A test that makes a part of the mesh in this process would leave it tracing."""
+    monkeypatch.setattr(tracing, "_process", None)
+    tracing.drain()
 
 
 @pytest.fixture(scope="session", autouse=True)

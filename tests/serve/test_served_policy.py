@@ -53,7 +53,7 @@ def published(version, tensors):
 
 async def ask(replica, key, version):
     request = Request((5, 6, 7), 4, 1.0, 0, version)
-    ((_, reply),) = await replica.handle_one((key, request))
+    reply = dict(await replica.handle_one((key, request)))[0]
     return request, reply
 
 
