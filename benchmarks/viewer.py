@@ -23,8 +23,10 @@ from tests.support.viewing import browser, made_up_run
 GROUPS, N = 4, 8
 METRICS = ["train/reward_mean", "train/success_rate", *(f"train/other_{number}" for number in range(23))]
 LISTED, NONE = "a.row", "text=/No (more )?episodes? match/"
+# Playwright cannot look while plotly.js compiles, so the page itself notes when it had painted its first curves.
+SKETCHED = "performance.getEntriesByName('sketched')[0].startTime / 1000"
 ROWS = {  # the page, and what shows that it is there
-    "the overview, to its first curve": ("", ".scatterlayer .trace"),
+    "the overview, to a chart with axes and zoom": ("", ".scatterlayer .trace"),
     "episodes": ("episodes?run=run", LISTED),
     "episodes that failed": ("episodes?run=run&success=false", LISTED),
     "episodes with an invalid action and a text": ("episodes?run=run&trouble=invalid&text=gehe", LISTED),
@@ -52,20 +54,21 @@ def evict(folder: Path) -> None:
 
 
 def measure(chromium: Any, folder: Path, address: str, sign: str) -> list[float]:
-    """Seconds for the command to listen, for the page to show, and for it to show again."""
+    """Seconds for the command to listen, for the page to show, and for it to show again; then for any bare curves."""
     evict(folder)
     with chromium.new_context(viewport={"width": 1400, "height": 900}) as context:
         page, began = context.new_page(), time.monotonic()
         with Command("rollmesh", "view", folder, "--port=0") as command:
             url = command.wait_until(lambda: re.search(r" at (\S+)\n", command.output))[1]
-            seconds = [time.monotonic() - began]
+            seconds, sketched = [time.monotonic() - began], []
             for _ in range(2):
                 page.goto("about:blank")
                 began = time.monotonic()
                 page.goto(f"{url}/{address}", wait_until="commit")
                 page.wait_for_selector(sign, state="attached", timeout=120_000)
                 seconds.append(time.monotonic() - began)
-    return seconds
+                sketched += [] if address else [page.evaluate(SKETCHED)]
+    return seconds + sketched
 
 
 def main() -> None:
@@ -78,7 +81,9 @@ def main() -> None:
         print(f"{steps * GROUPS * N} episodes in {steps} steps, {size / 1e6:.0f} MB", flush=True)
         for name, (address, sign) in ROWS.items():
             with contextlib.redirect_stdout(io.StringIO()):  # a command prints as it ends
-                start, cold, warm = measure(chromium, folder, address, sign)
+                start, cold, warm, *sketched = measure(chromium, folder, address, sign)
+            if sketched:
+                print("the overview, to its first curves: {:.2f} s cold, {:.2f} s again".format(*sketched), file=out)
             print(
                 f"{name}: {cold:.2f} s cold, {warm:.2f} s again (the command took {start:.2f} s)", file=out, flush=True
             )

@@ -15,8 +15,7 @@ const SHARE = /(success_rate|valid_actions|cut_replies|pass@\d+)$/;
 const charts = new Map(); // by metric
 const inSight = new Set();
 const stale = new Set();
-// This script runs before plotly.js does, so that the curves are on their way meanwhile.
-const plotly = new Promise((resolve) => document.addEventListener("DOMContentLoaded", resolve));
+let plotly; // the promise that plotly.js has run
 let runs = [];
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
@@ -50,6 +49,35 @@ function tracesOf(metric) {
   });
 }
 
+// Until a browser has cached it, plotly.js takes it seconds to compile. Meanwhile each chart shows its bare lines.
+function sketch(chart) {
+  const svg = (tag, attributes) => {
+    const node = document.createElementNS("http://www.w3.org/2000/svg", tag);
+    for (const pair of Object.entries(attributes)) node.setAttribute(...pair);
+    return node;
+  };
+  const traces = tracesOf(chart.dataset.metric);
+  const [across, up] = ["x", "y"].map((axis) => {
+    const values = traces.flatMap((trace) => trace[axis]);
+    const [low, high] = [Math.min, Math.max].map((pick) => values.reduce((a, b) => pick(a, b)));
+    return (value) => (high > low ? (value - low) / (high - low) : 0.5);
+  });
+  const picture = svg("svg", { class: "sketch", viewBox: "0 0 1 1", preserveAspectRatio: "none" });
+  for (const { x, y, line, opacity = 1 } of traces) {
+    const points = x.map((step, index) => `${across(step)},${1 - up(y[index])}`).join(" ");
+    picture.append(svg("polyline", { points, stroke: line.color, opacity }));
+  }
+  chart.replaceChildren(picture);
+}
+
+async function startPlotly() {
+  const seen = [...charts.values()].filter((chart) => chart.offsetParent && chart.getBoundingClientRect().top < innerHeight);
+  seen.forEach(sketch);
+  await new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)));
+  performance.mark("sketched");
+  await new Promise((onload) => document.head.append(make("script", { src: "static/plotly.min.js", onload })));
+}
+
 async function draw(chart) {
   const metric = chart.dataset.metric;
   const traces = tracesOf(metric);
@@ -72,6 +100,7 @@ async function draw(chart) {
     yaxis,
   };
   const fresh = !chart.data;
+  if (fresh) chart.replaceChildren();
   await Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true, showTips: false });
   if (fresh) openOnClick(chart, metric);
 }
@@ -90,7 +119,7 @@ function openOnClick(chart, metric) {
 // One chart at a time, so that the page stays responsive.
 function drawNext() {
   const chart = [...inSight].find((one) => stale.has(one));
-  if (!chart) return;
+  if (!(chart && window.Plotly)) return;
   stale.delete(chart);
   draw(chart).finally(() => setTimeout(drawNext));
 }
@@ -139,7 +168,7 @@ async function load() {
   }
   for (const swatch of all("[data-series]")) swatch.style.background = seriesColour(swatch.dataset.series);
   narrow();
-  await plotly;
+  await (plotly ??= startPlotly());
   redraw();
 }
 
