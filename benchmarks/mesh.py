@@ -112,12 +112,10 @@ def soak(bench: Bench) -> Iterator[str]:
 
 
 def lease(bench: Bench) -> Iterator[str]:
-    for seconds in 0.25, 1:
-        slow = {"slow": 1, "seconds": seconds}
-        bench.run(2, 4, 4, "rollout.max_staleness=1", machines=["benchmark"], config=slow)
-        held = [(spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]) for spans in bench.spans()]
-        share = sum(end - start for start, end in held) / (max(held)[1] - min(held)[0])
-        yield f"one machine, staleness 1, episodes of {4 * seconds:g} s: leased {share:.1%} of the time"
+    bench.run(2, 4, 4, "rollout.max_staleness=1", machines=["benchmark"], config={"slow": 1, "seconds": 0.25})
+    held = [(spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]) for spans in bench.spans()]
+    share = sum(end - start for start, end in held) / (max(held)[1] - min(held)[0])
+    yield f"one machine, staleness 1, episodes of 1 s: leased {share:.1%} of the time"
 
 
 def _megabytes(process: psutil.Process) -> float:

@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import contextlib
 import io
+import os
 import statistics
 import tempfile
 from pathlib import Path
@@ -17,12 +18,8 @@ from tests.support.commands import rows_of, run
 
 
 class SlowMaze(Maze):
-    def __init__(self, config: dict) -> None:
-        self.wait = config.pop("wait")
-        super().__init__(config)
-
     async def finish(self) -> Outcome | None:
-        await asyncio.sleep(self.wait)
+        await asyncio.sleep(float(os.environ["MAZE_WAIT"]))
         return await super().finish()
 
 
@@ -31,8 +28,9 @@ def main() -> None:
     parser.add_argument("--wait", type=float, default=7, help="seconds in each episode")
     parser.add_argument("--steps", type=int, default=12)
     options, first = parser.parse_args(), None
-    settings = ["tasks.maze.env=benchmarks.staleness:SlowMaze", f"tasks.maze.config.wait={options.wait}"]
+    settings = ["tasks.maze.env=benchmarks.staleness:SlowMaze"]
     settings += ["engine.name=transformers", f"run.steps={options.steps}", "eval={every: 1000, at_start: false}"]
+    os.environ["MAZE_WAIT"] = str(options.wait)
     for staleness in 0, 2:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
             run("rollmesh", "train", *settings, f"rollout.max_staleness={staleness}", f"run.dir={folder}")
