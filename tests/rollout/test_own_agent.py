@@ -223,14 +223,14 @@ async def test_nor_is_a_sampler_that_is_too_slow_for_the_agent_s_client():
 
 
 @pytest.mark.parametrize("racing", [False, True])
-async def test_nor_is_a_reply_that_the_agent_gave_up_on_unless_it_took_another_instead(racing):
-    sent, gave_up = threading.Event(), threading.Event()
+async def test_nor_is_a_reply_that_the_agent_gave_up_on_unless_it_took_another_instead(racing, monkeypatch):
+    sent, gave_up, arrived, make = threading.Event(), threading.Event(), [], own_agent._Waiting
+    monkeypatch.setattr(own_agent, "_Waiting", lambda *fields: arrived.append(make(*fields)) or arrived[-1])
 
     async def body(client):
-        await client.models.list()  # a client's first request waits for a thread
         asked = [asyncio.create_task(say(client, "A")) for _ in range(1 + racing)]
-        for _ in range(3):  # by then, the server has them all
-            await client.models.list()
+        while len(arrived) < len(asked):
+            await asyncio.sleep(0.01)
         sent.set()
         if racing:
             await asyncio.wait(asked, return_when=asyncio.FIRST_COMPLETED)
@@ -238,8 +238,8 @@ async def test_nor_is_a_reply_that_the_agent_gave_up_on_unless_it_took_another_i
             await asyncio.sleep(0.01)
         for one in asked:
             one.cancel()
-        await asyncio.wait(asked)
-        await client.models.list()
+        while not all(one.answer.done() for one in arrived):
+            await asyncio.sleep(0.01)
         gave_up.set()
         return 0
 
