@@ -13,6 +13,7 @@ import pytest
 from pyarrow import fs
 
 from tests.support.commands import ROOT, _free_ports
+from tests.support.namespaces import lacking
 from tests.support.processes import wait_for
 
 KEY, READER, SECRET = "writer-key-id", "reader-key-id", "a-secret-for-tests-only"
@@ -30,7 +31,7 @@ class S3Server:
     def started(self):
         weed = shutil.which("weed") or shutil.which("weed", path=ROOT / ".venv/tools/bin")
         if not weed:
-            (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("SeaweedFS's `weed` is not installed")
+            lacking("SeaweedFS's `weed` is not installed")
         identities = [
             {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
             for key, actions in {KEY: ["Admin", "Read", "List", "Write"], READER: ["Read", "List"]}.items()

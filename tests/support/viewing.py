@@ -2,13 +2,11 @@
 
 import asyncio
 import json
-import os
 import random
 import shutil
 import zlib
 from contextlib import contextmanager
 
-import pytest
 from PIL import Image, ImageDraw
 
 from rollmesh import Env, EnvFault, Observation, Outcome
@@ -16,6 +14,7 @@ from rollmesh.envs.guard import GuardedEnv
 from rollmesh.store.episodes import episode_records
 from rollmesh.store.files import FORMAT, to_json, to_lines
 from rollmesh.types import Call, Episode, Group, GroupSpec, Opening, Span, Stop, Turn
+from tests.support.namespaces import lacking
 
 SCRIPT = '<script>document.title = "ran"</script><img src=x onerror="document.title = `ran`">'
 
@@ -114,7 +113,7 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("Chromium is not installed")
+        lacking("Chromium is not installed")
     with sync_playwright() as playwright:
         options = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
         with playwright.chromium.launch(executable_path=program, args=options) as launched:
