@@ -3,7 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, get_args
+from typing import Any, Self, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
@@ -12,6 +12,8 @@ from rollmesh.errors import InputError
 
 _UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
+Keys = TypeVar("Keys", bound=BaseModel)
+
 
 class EnvKeys(Section):
     """The keys of an environment's `config`."""
@@ -19,10 +21,15 @@ class EnvKeys(Section):
     @classmethod
     def of(cls, config: Mapping[str, Any]) -> Self:
         """Raises InputError."""
-        try:
-            return cls.model_validate(config)
-        except ValidationError as error:
-            raise InputError(explain(error, cls)) from None
+        return validated(cls, config)
+
+
+def validated(kind: type[Keys], config: Mapping[str, Any]) -> Keys:
+    """Raises InputError."""
+    try:
+        return kind.model_validate(config)
+    except ValidationError as error:
+        raise InputError(explain(error, kind)) from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:

@@ -5,10 +5,10 @@ import random
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
 from rollmesh.config.agents import AgentConfig
-from rollmesh.config.explain import explain
+from rollmesh.config.explain import validated
 from rollmesh.config.schema import AGENT_KEY, Count, Name, Number, Section
 from rollmesh.errors import InputError
 from rollmesh.types import FIRST_EVAL_SEED
@@ -22,10 +22,7 @@ def read_settings(kind: type[Settings], config: Mapping[str, Any]) -> Settings:
     for key in config:
         if key in AgentConfig.model_fields:
             raise InputError(f"unknown key {key}; did you mean {AGENT_KEY}.{key}?")
-    try:
-        return kind.model_validate(config)
-    except ValidationError as error:
-        raise InputError(explain(error, kind)) from None
+    return validated(kind, config)
 
 
 class GridSettings(Section):
