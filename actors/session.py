@@ -52,7 +52,7 @@ class Session:
         log_to(logs, "sessions")
         self._tasks, self._job = tasks, os.path.dirname(logs)
         self._envs: dict[str, GuardedEnv] = {}
-        self._busy: dict[str, asyncio.Task[Any]] = {}
+        self._busy: dict[str, asyncio.Task[Any] | None] = {}
         self._lease: Lease | None = None
 
     async def identify(self) -> Process:
@@ -118,9 +118,11 @@ class Session:
         return self._envs[session]
 
     async def _interruptible(self, session: str, work: Any) -> Any:
-        call = self._busy[session] = asyncio.create_task(work)
-        await asyncio.wait([call])
-        del self._busy[session]
-        if call.cancelled():
-            raise EnvFault("the session was closed during the call")
-        return call.result()
+        """Each call runs in a task of its own, which `_close` cancels."""
+        self._busy[session] = asyncio.current_task()
+        try:
+            return await work
+        except asyncio.CancelledError:
+            raise EnvFault("the session was closed during the call") from None
+        finally:
+            del self._busy[session]

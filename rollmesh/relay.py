@@ -15,7 +15,12 @@ Answers = list[tuple[int, Any]]
 """Results or exceptions, each with the position of its call; and at position `TRACE`, the callee's trace events."""
 TRACE = -1
 
+_Waiting = list[tuple[Any, float | None, asyncio.Future[Any]]]
+"""Calls, each with its limit and the future for its answer."""
+
 GATHER_SECONDS = 0.001
+MOST_CALLS = 64
+"""In one trip. If all episodes moved from process to process as one, only one process would ever be at work."""
 
 
 class Relay:
@@ -31,25 +36,31 @@ class Relay:
         singly: bool = False,
     ) -> None:
         self._send, self._lost, self._singly = send, lost, singly
-        self._waiting: list[tuple[Any, asyncio.Future[Any]]] = []
+        self._waiting: _Waiting = []
         self._travelling: set[asyncio.Task[None]] = set()
 
-    async def call(self, call: Any) -> Any:
-        if not self._waiting:
-            task = asyncio.create_task(self._travel())
+    async def call(self, call: Any, limit: float | None = None) -> Any:
+        """Raises `TimeoutError` after `limit` seconds."""
+        if len(self._waiting) in (0, MOST_CALLS):
+            self._waiting = []
+            task = asyncio.create_task(self._travel(self._waiting))
             self._travelling.add(task)
             task.add_done_callback(self._travelling.discard)
         future = asyncio.get_running_loop().create_future()
-        self._waiting.append((call, future))
+        self._waiting.append((call, limit, future))
         result = await future
         if isinstance(result, Exception):
             raise result
         return result
 
-    async def _travel(self) -> None:
-        if not self._singly:
+    async def _travel(self, company: _Waiting) -> None:
+        if not self._singly and len(company) < MOST_CALLS:
             await asyncio.sleep(GATHER_SECONDS)
-        batch, self._waiting = [(call, future) for call, future in self._waiting if not future.done()], []
+        if company is self._waiting:
+            self._waiting = []
+        batch = [(call, future) for call, _, future in company if not future.done()]
+        later = asyncio.get_running_loop().call_later
+        timers = [later(limit, _expire, company, limit) for limit in {limit for _, limit, _ in company} if limit]
         failure: BaseException = ConnectionError("the answers ended early")
         try:
             if batch:
@@ -62,9 +73,17 @@ class Relay:
         except Exception as error:
             failure = error
         finally:
+            for timer in timers:
+                timer.cancel()
             for _, future in batch:
                 if not future.done():
                     future.set_result(self._lost(failure))
+
+
+def _expire(company: _Waiting, passed: float) -> None:
+    for _, limit, future in company:
+        if limit == passed and not future.done():
+            future.set_result(TimeoutError())
 
 
 async def answer(calls: Sequence[Any], handle: Callable[[Any], Awaitable[Any]]) -> AsyncIterator[Answers]:

@@ -233,7 +233,7 @@ class EnvProxyClient:
             await asyncio.sleep(2 * silence / BEATS)
             if self._in_use:
                 with suppress(Fault, TimeoutError):
-                    await asyncio.wait_for(self._relay.call(("keep", set(self._in_use))), silence / 2)
+                    await self._relay.call(("keep", set(self._in_use)), silence / 2)
 
     @cached_property
     def _relay(self) -> Relay:
@@ -265,8 +265,7 @@ class RemoteSession:
 
     async def call(self, operation: str, limit: float, *args: Any) -> Any:
         try:
-            async with asyncio.timeout(limit + PROXY_SECONDS):
-                return await self._relay.call((operation, self._id, *args))
+            return await self._relay.call((operation, self._id, *args), limit + PROXY_SECONDS)
         except TimeoutError:
             raise Fault(f"the EnvProxy gave no answer to {operation} within {limit + PROXY_SECONDS:g} s") from None
 

@@ -39,8 +39,7 @@ class Host:
 
     async def call(self, label: str, limit: float, *call: Any) -> Any:
         try:
-            async with asyncio.timeout(limit + GRACE_SECONDS):
-                return await self._relay.call(call)
+            return await self._relay.call(call, limit + GRACE_SECONDS)
         except TimeoutError:
             await self.kill()
             raise EnvTimeout(f"{label} gave no answer within {limit:g} s, and its process was blocked") from None

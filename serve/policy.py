@@ -82,8 +82,7 @@ class PolicyClient:
         index = self._place(affinity)
         name = self._replicas[index].deployment_name
         try:
-            async with asyncio.timeout(self._timeout):
-                return await self._relays[index].call((self._key, request) if self._key else request)
+            return await self._relays[index].call((self._key, request) if self._key else request, self._timeout)
         except TimeoutError:
             raise Fault(f"{name} gave no reply within {self._timeout:g} s (faults.sample_timeout)") from None
         except Fault:

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rollmesh.errors import EnvFault, InputError, SessionLost, describe
-from rollmesh.relay import Relay, answer
+from rollmesh.relay import MOST_CALLS, Relay, answer
 
 
 def lost(error):
@@ -38,6 +38,21 @@ async def test_calls_that_are_ready_together_travel_as_one():
     line = Line()
     assert (await outcomes(line.call, 1, 2, 3), await line.call(4)) == ([2, 4, 6], 8)
     assert line.batches == [[1, 2, 3], [4]]
+
+
+async def test_a_crowd_travels_in_several_trips_and_in_order():
+    line, calls = Line(), list(range(2 * MOST_CALLS + 1))
+    assert await outcomes(line.call, *calls) == [2 * call for call in calls]
+    assert line.batches == [calls[:MOST_CALLS], calls[MOST_CALLS:-1], calls[-1:]]
+
+
+async def test_each_call_of_a_trip_has_its_own_limit():
+    line, gate = Line(), asyncio.Event()
+    hasty, *patient = (asyncio.create_task(line.call(gate, limit)) for limit in (0.01, 600, None))
+    with pytest.raises(TimeoutError):
+        await hasty
+    gate.set()
+    assert (await asyncio.gather(*patient), len(line.batches)) == ([True, True], 1)
 
 
 async def test_a_slow_call_holds_neither_its_batch_nor_the_next():

@@ -96,7 +96,8 @@ class GuardedEnv:
 
     async def _checked(self, value: Any) -> Outcome:
         outcome = as_outcome(value)
-        return replace(outcome, observation=await self._prepared(outcome.observation))
+        prepared = await self._prepared(outcome.observation)
+        return outcome if prepared is outcome.observation else replace(outcome, observation=prepared)
 
     async def _prepared(self, observation: Observation) -> Observation:
         self._refuse_excess("an observation", "characters", len(observation.text))

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from rollmesh.rollout.render import Memo, Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
-from rollmesh.types import Call, Completion, GroupSpec, Request
+from rollmesh.types import Call, Completion, GroupSpec, Image, Request
 
 _BRANCHES = 8
 
@@ -66,8 +66,7 @@ class Chat:
 
     def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
         """Whether the context leaves the next reply fewer tokens than it may have."""
-        images = [image for message in messages for image in message.images if image]
-        length = self._renderer.length(self._renderer.render(messages, prefix, tools, self._memo), images)
+        length = self._renderer.length(self._renderer.render(messages, prefix, tools, self._memo), _images(messages))
         return length + self._spec.max_tokens > self._renderer.model.context
 
     async def complete(
@@ -81,7 +80,7 @@ class Chat:
         model, spec, turn = self._renderer.model, self._spec, len(self.calls)
         options = options or Options()
         context = self._renderer.render(messages, options.begun or prefix, tools, self._memo)
-        images = tuple(image for message in messages for image in message.images if image)
+        images = _images(messages)
         room = model.context - self._renderer.length(context, images)
         if room < 1:
             raise ContextFull
@@ -124,6 +123,10 @@ class Chat:
             return any(one in text for one in stop)
 
         return bisect_left(range(len(ids)), True, key=stops) if stop and stops(len(ids)) else None
+
+
+def _images(messages: Sequence[Message]) -> tuple[Image, ...]:
+    return tuple(image for message in messages if message.images for image in message.images if image)
 
 
 def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:

@@ -13,6 +13,8 @@ from rollmesh.rollout.history import History
 from rollmesh.rollout.timeline import Timeline
 from rollmesh.types import Asked, Episode, Observation, Opening, Outcome, Stop, Turn
 
+_NO_OUTCOME = Outcome(Observation(""))
+
 
 class Session(Protocol):
     """One episode's environment, wherever it lives. Every method may raise `Fault`."""
@@ -66,13 +68,13 @@ class Attempt:
                 stop = Stop.CONTEXT_LIMIT
                 break
             deadline += time.monotonic() - asked
-            acting = Turn(str(reply), Outcome(Observation("")), dialogue.asked)
+            acting = Turn(str(reply), _NO_OUTCOME, dialogue.asked)
             self._acting = acting if len(chat.calls) > len(self.turns) else None  # a refusal is no action
             with self.timeline.phase("stepping"):
                 outcome = await session.step(reply)
             self._acting, observation = None, outcome.observation
             if dialogue.settle(outcome):
-                self.turns.append(replace(acting, outcome=outcome))
+                self.turns.append(Turn(acting.reply, outcome, acting.asked))
             self._note_shown(observation)
             if outcome.done:
                 stop = Stop.CONTEXT_LIMIT if overflowed(reply) else Stop.DONE

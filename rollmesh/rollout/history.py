@@ -31,7 +31,7 @@ class History:
             message = await complete_truncating(self._chat, messages, self._kept, prefix, opening.tools)
         else:
             message = await self._chat.complete(messages, prefix, opening.tools)
-        self._messages = [*messages, replace(message, suffix=task.reply_suffix)]
+        self._messages = [*messages, replace(message, suffix=task.reply_suffix) if task.reply_suffix else message]
         return self._messages[-1].text
 
     def settle(self, outcome: Outcome) -> bool:

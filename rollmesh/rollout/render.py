@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
-from jinja2 import TemplateError
+from jinja2 import Template, TemplateError
 from tokenizers import Tokenizer
 
 from rollmesh.endpoint.tools import ToolCall
@@ -43,6 +43,8 @@ class Message:
     @property
     def text(self) -> str:
         said = self.content + self.sampled_text + self.suffix
+        if not self.tool_calls:
+            return said
         return "\n".join(filter(None, [said, *(call.spelled() for call in self.tool_calls)]))
 
 
@@ -60,10 +62,10 @@ class Memo:
 class Renderer:
     def __init__(self, model: ModelInfo) -> None:
         # It takes a second to import, which a command that refuses its input should not wait for.
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils.chat_template_utils import _compile_jinja_template
 
         self.model = model
-        self._render_template = render_jinja_template
+        self._compile = _compile_jinja_template
         self._tokenizer = Tokenizer.from_str(model.tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -72,6 +74,7 @@ class Renderer:
         self._image_id = self._tokenizer.token_to_id(model.image_token) if model.image_token else None
         self._processor = Processor(model) if model.image_token and model.folder else None
         self._special = re.compile(f"(?=(?:{'|'.join(map(re.escape, specials)) or '(?!)'}))(.)", re.DOTALL)
+        self._suspect = re.compile("|".join([_UNFIT.pattern, *map(re.escape, specials)]))
         self._encode_piece = lru_cache(maxsize=1024)(
             lambda text: self._tokenizer.encode(text, add_special_tokens=False).ids
         )
@@ -188,16 +191,18 @@ class Renderer:
         return entry
 
     def _apply(self, chat: list[dict[str, Any]], tools: Any) -> str:
+        given = {"messages": chat, "tools": self._escape(tools) if tools else None, "add_generation_prompt": True}
         try:
-            rendered, _ = self._render_template(
-                [chat],
-                tools=self._escape(tools) or None,
-                chat_template=self.model.template,
-                **{**self.model.template_vars, "add_generation_prompt": True},
-            )
+            return self._template.render({"documents": None, **self.model.template_vars, **given})
         except (TemplateError, TypeError) as error:
             raise InputError(f"the chat template of {self.model.name} refuses this conversation: {error}") from None
-        return rendered[0]
+
+    @cached_property
+    def _template(self) -> Template:
+        """With Transformers' filters and sandbox."""
+        template = self._compile(self.model.template)
+        template.globals = dict(template.globals)  # copying its ChainMap would be most of each rendering
+        return template
 
     def _content(self, message: Message, reply: str) -> Any:
         """Text; or, as the templates of vision models take it, a list of parts."""
@@ -223,7 +228,9 @@ class Renderer:
     def _escape(self, value: Any) -> Any:
         """Put a break inside every special token that the text spells."""
         if isinstance(value, str):
-            return value and self._special.sub(lambda first: first[1] + _BREAK, _UNFIT.sub("\ufffd", value))
+            if not self._suspect.search(value):
+                return value
+            return self._special.sub(lambda first: first[1] + _BREAK, _UNFIT.sub("\ufffd", value))
         if isinstance(value, Mapping):
             return {self._escape(key): self._escape(item) for key, item in value.items()}
         return [self._escape(item) for item in value] if isinstance(value, list | tuple) else value

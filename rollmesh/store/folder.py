@@ -1,5 +1,6 @@
 """The run folder. Only the driver writes it, so a cluster needs no shared disk."""
 
+import json
 import logging
 import os
 import re
@@ -236,10 +237,16 @@ _SCORES = ("success_rate", "reward_mean")
 def _without_secrets(records: Iterable[dict[str, Any]]) -> str:
     """A task may be named like its password, and readers find episodes by that name."""
     secrets = redaction.known()
-    return to_lines(
-        redaction.without(secrets, record) | {key: record[key] for key in record.keys() & {"task", "stop"}}
-        for record in records
-    )
+    spelled = [json.dumps(secret)[1:-1] for secret in secrets]
+
+    def line(record: dict[str, Any]) -> str:
+        text = to_json(record)
+        if not any(secret in text for secret in spelled):  # as a rule; a search costs far less than a copy
+            return text
+        named = {key: record[key] for key in record.keys() & {"task", "stop"}}
+        return to_json(redaction.without(secrets, record) | named)
+
+    return "".join(map(line, records))
 
 
 def _event(name: str, start: float, seconds: float, details: dict[str, Any]) -> dict[str, Any]:
