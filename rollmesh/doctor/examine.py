@@ -63,7 +63,7 @@ class Examination:
             return host.Size()
         try:
             model = inspect_model(self._config.model)
-            size = host.Size.of(model.folder, model.freeze_vision)
+            size = host.Size.of(model)
         except Exception as error:
             remedy = "Set model.path to a model's folder or its name on the hub; a gated one needs HF_TOKEN."
             self._show(Finding(Verdict.FAILED, "model", describe(error), remedy))

@@ -18,6 +18,7 @@ from rollmesh.config import Config
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError, RunError, describe
+from rollmesh.models import ModelInfo, empty_model, lora_targets
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
 
@@ -34,29 +35,42 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Size:
-    """A model's parameters: all, and those that are trained."""
+    """A model's parameters, and those that are trained. Under LoRA those are `added` to it."""
 
     total: int = 0
     trained: int = 0
+    added: bool = False
 
     @classmethod
-    def of(cls, folder: str, freeze_vision: bool) -> "Size":
+    def of(cls, model: ModelInfo) -> "Size":
         counts: dict[str, int] = {}
-        for path in Path(folder).glob("*.safetensors"):
+        for path in Path(model.folder).glob("*.safetensors"):
             with safe_open(path, "numpy") as file:
                 counts |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
-        frozen = sum(
-            n for name, n in counts.items() if freeze_vision and {"visual", "vision_model"} & {*name.split(".")}
-        )
-        return cls(sum(counts.values()), sum(counts.values()) - frozen)
+        total = sum(counts.values())
+        if adapter := model.adapter:
+            empty = empty_model(model.folder)
+            shapes = (empty.get_submodule(name).weight.shape for name in lora_targets(empty, adapter.targets))
+            return cls(total, adapter.rank * sum(map(sum, shapes)), added=True)
+        tower = sum(n for name, n in counts.items() if {"visual", "vision_model"} & {*name.split(".")})
+        return cls(total, total - tower * model.freeze_vision)
+
+    @property
+    def frozen(self) -> int:
+        return self.total if self.added else self.total - self.trained
 
     @property
     def checkpoint_bytes(self) -> int:
-        return 4 * self.total + 8 * self.trained  # float32 weights, and AdamW's two moments
+        return 12 * self.trained + (0 if self.added else 4 * self.frozen)  # float32 weights, and AdamW's two moments
 
-    @property
-    def learner_bytes(self) -> int:
-        return self.checkpoint_bytes + 4 * self.trained  # and gradients
+    def gpu_bytes(self, config: Config) -> int:
+        """The least that the Learner's workers hold between them. FSDP fetches offloaded moments for each step."""
+        model, learner = config.model, config.learner
+        if learner.offload_parameters:
+            return 0
+        width = 0.5 if model.quantization != "none" else 4 if model.dtype == "float32" else 2
+        on_host = learner.offload_optimizer and learner.backend == "deepspeed"  # all but the working copy
+        return round(self.frozen * width + self.trained * (width if on_host else 16))
 
 
 def find_gpus() -> tuple[list[Gpu], Finding]:
@@ -96,12 +110,13 @@ def check_gpu_use(config: Config, gpus: Sequence[Gpu], size: Size) -> Iterator[F
         verdict = Verdict.FAILED if config.engine.name == "vllm" else Verdict.NOTE
         yield Finding(verdict, "vLLM", "no CUDA build is installed", "Install rollmesh's vllm extra.")
     if size.total and (have := min(gpu.bytes or 0 for gpu in gpus)):
-        need = size.learner_bytes / config.learner.workers
-        detail = f"each Learner worker needs {need / _GIB:.1f} of {have / _GIB:.1f} GiB before any activation"
+        need = size.gpu_bytes(config) / config.learner.workers
+        detail = f"each Learner worker needs at least {need / _GIB:.1f} of {have / _GIB:.1f} GiB before any activation"
         if need < have:
             yield Finding(Verdict.OK, "GPU memory", detail)
         else:
-            remedy = f"Use a smaller model, or learner.workers={size.learner_bytes // have + 1} or more, a GPU each."
+            workers = size.gpu_bytes(config) // have + 1
+            remedy = f"Use a smaller model, LoRA, or learner.workers={workers} or more, a GPU each."
             yield Finding(Verdict.FAILED, "GPU memory", detail, remedy)
 
 

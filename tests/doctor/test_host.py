@@ -8,6 +8,8 @@ import pytest
 from rollmesh.config import load_config
 from rollmesh.doctor import host
 from rollmesh.doctor.findings import Verdict
+from rollmesh.models import inspect_model
+from tests.support.learning import make_worker, tensors
 from tests.support.models import load_model
 
 GIB = 2**30
@@ -47,9 +49,36 @@ def test_the_learners_share_must_fit_a_gpu(workers, verdict):
     assert memory.verdict is verdict and ("learner.workers=3" in memory.remedy) == (verdict is Verdict.FAILED)
 
 
+def size_of(folder, *settings):
+    return host.Size.of(inspect_model(load_config(overrides=[f"model.path={folder}", *settings]).model))
+
+
 def test_parameters_are_counted_from_the_files(tiny):
     count = sum(parameter.numel() for parameter in load_model(tiny).parameters())
-    assert host.Size.of(str(tiny), freeze_vision=True) == host.Size(count, count)
+    assert size_of(tiny, "model.freeze_vision=true") == host.Size(count, count)
+
+
+def test_under_lora_only_the_adapters_are_trained_and_saved(tiny):
+    worker = make_worker(tiny, "model.lora_rank=4")
+    saved = sum(tensor.numel() for tensor in tensors(worker.state("model")).values())
+    size = size_of(tiny, "model.lora_rank=4")
+    assert (size.trained, size.checkpoint_bytes, size.frozen) == (saved, 12 * saved, size_of(tiny).total)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gib"),
+    [
+        ("model.lora_rank=8", 7),
+        ("model.lora_rank=8 model.dtype=float32", 13),
+        ("model.lora_rank=8 model.quantization=nf4", 2.5),
+        ("learner.offload_optimizer=true", 48),
+        ("learner.offload_optimizer=true learner.backend=deepspeed", 6),
+        ("learner.offload_parameters=true", 0),
+    ],
+)
+def test_what_saves_gpu_memory_is_counted(settings, gib):
+    size = host.Size(3 * GIB, GIB // 16, added=True) if "lora" in settings else THREE_BILLION
+    assert size.gpu_bytes(load_config(overrides=settings.split())) == gib * GIB
 
 
 @pytest.mark.parametrize(("free", "verdict"), [(144, Verdict.FAILED), (145, Verdict.OK)])
