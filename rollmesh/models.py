@@ -3,8 +3,12 @@
 import json
 import logging
 import os
+import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,6 +16,7 @@ from typing import Any
 from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Adapter, Config, ModelConfig
 from rollmesh.errors import InputError, describe
+from rollmesh.startup import without_torch
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 8192
@@ -124,7 +129,23 @@ def check_models(config: Config, model: ModelInfo) -> None:
 def inspect_model(config: ModelConfig) -> ModelInfo:
     """Fetch the model if need be, and read all but its weights."""
     folder = locate_model(config.path)
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+    inspect = partial(_inspect, config, folder)
+    if "torch" in sys.modules or config.adapter or _may_see(folder):
+        return inspect()
+    # A `Renderer` comes next, and needs Transformers in this process.
+    return without_torch(inspect, meanwhile=partial(import_module, "transformers")) or inspect()
+
+
+def _may_see(folder: str) -> bool:
+    with suppress(OSError):  # `_inspect` reports it
+        described = (Path(folder) / "config.json").read_text(errors="replace")
+        return any(kind in described for kind in VISION_MODELS)
+    return True
+
+
+def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     library = logging.getLogger("transformers")
     level = library.level
@@ -140,7 +161,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
     finally:
         library.setLevel(level)
-    if not processor and type(architecture) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    if not processor and architecture.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise InputError(
             f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model or one of "
             f"the vision models {', '.join(VISION_MODELS)}"

@@ -1,15 +1,36 @@
-"""Keeps the garbage collector from slowing a process, at its start and under load."""
+"""What makes a process quicker: less garbage collection, and no import of torch where it is not needed."""
 
 import gc
-from collections.abc import Iterator
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_RARELY, _NEVER = (50_000, 1), 2**30
+_WITHOUT_TORCH = """
+import gc, os, pickle, sys
+gc.disable()
+sys.modules["torch"] = None
+answer = os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+pickle.dump(pickle.load(sys.stdin.buffer)(), answer)
+answer.close()
+os._exit(0)
+"""
 
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Put off full garbage collections, which find nothing in new modules and take a quarter of their import time."""
+    """Put off garbage collections, which find nothing in new modules and take a quarter of their import time."""
     young, middle, old = gc.get_threshold()
-    gc.set_threshold(young, middle, _NEVER)
+    gc.set_threshold(*_RARELY, _NEVER)
     try:
         yield
     finally:
@@ -19,7 +40,20 @@ def importing() -> Iterator[None]:
 
 def collect_rarely() -> None:
     """By default it runs every 700 objects, so it would go through those of each batch of calls again and again."""
-    gc.set_threshold(50_000, 1, gc.get_threshold()[2])
+    gc.set_threshold(*_RARELY, gc.get_threshold()[2])
 
 
-_NEVER = 2**30
+def without_torch(work: Callable[[], T], meanwhile: Callable[[], object]) -> T | None:
+    """The result of `work` in a process that cannot find torch; None if it fails there in any way.
+
+    Transformers imports torch wherever it finds it, even to read a tokenizer, and that takes three times as long.
+    """
+    command, variables = (
+        [sys.executable, "-P", "-c", _WITHOUT_TORCH],
+        os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+    )
+    with ThreadPoolExecutor(1) as waiter:
+        options = {"env": variables, "capture_output": True, "check": True, "timeout": 120}
+        child = waiter.submit(partial(subprocess.run, command, input=pickle.dumps(work), **options))
+        meanwhile()
+        return None if child.exception() else pickle.loads(child.result().stdout)

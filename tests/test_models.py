@@ -1,8 +1,14 @@
 """Finding a model, and reading what the mesh needs from it."""
 
 import json
+import os
+import pickle
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -10,6 +16,7 @@ import pytest
 from rollmesh.config import load_config
 from rollmesh.errors import InputError
 from rollmesh.models import inspect_model, locate_model
+from rollmesh.startup import without_torch
 from tests.support.models import CHATML
 
 
@@ -30,6 +37,22 @@ def test_a_model_states_its_template_stop_tokens_and_context(copy):
     model = inspect(copy, "model.max_context=100", "model.stop_tokens=[<|im_start|>]")
     assert (model.stop_ids, model.context) == ((0,), 100)
     assert inspect(copy, "model.max_context=513").context == 512
+
+
+@pytest.mark.slow
+def test_a_command_reads_the_same_model_without_importing_torch(tiny):
+    code = (
+        "import pickle, sys; from rollmesh.config import load_config; from rollmesh.models import inspect_model;"
+        "model = inspect_model(load_config(overrides=sys.argv[1:]).model);"
+        "sys.stdout.buffer.write(pickle.dumps((model, 'torch' in sys.modules)))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code, f"model.path={tiny}"])
+    assert "torch" in sys.modules and pickle.loads(output) == (inspect(tiny), False)
+
+
+@pytest.mark.parametrize("work", [partial(import_module, "torch"), partial(os._exit, 3)])
+def test_what_fails_without_torch_is_left_to_the_caller(work):
+    assert without_torch(work, meanwhile=list) is None
 
 
 def test_a_stop_token_that_the_model_lacks_is_refused(tiny):

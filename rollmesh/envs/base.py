@@ -29,7 +29,7 @@ class Env:
         raise NotImplementedError
 
     async def step(self, reply: str) -> Outcome:
-        """Act on the reply prefix followed by the sampled text."""
+        """Act on the task's reply prefix, the sampled text and the task's reply suffix."""
         raise NotImplementedError
 
     async def finish(self) -> Outcome | None:
