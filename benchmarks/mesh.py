@@ -13,7 +13,8 @@ import random
 import statistics
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ import psutil
 from rollmesh import Env, Observation, Outcome
 from rollmesh.store.files import read_lines
 from tests.support.commands import DRY, Cluster, Command
+
+_PARTS = {"driver": "rollmesh train", **{name: f":{name}" for name in ("Collector", "EnvProxy", "Policy", "Session")}}
 
 
 class Empty(Env):
@@ -56,6 +59,14 @@ class Bench:
             assert command.status() == 0, command.output
         return self.rows()[1:]
 
+    def by_part(self, command: Command, measure: Callable[[psutil.Process], float]) -> Counter[str]:
+        sums: Counter[str] = Counter()
+        for process in {*command.family(), *self.cluster.processes()}:
+            with contextlib.suppress(psutil.Error):
+                title = " ".join(process.cmdline())
+                sums[next((part for part, mark in _PARTS.items() if mark in title), "Ray's own")] += measure(process)
+        return sums
+
     def rows(self) -> list[dict[str, Any]]:
         return read_lines(self.folder / "metrics.jsonl")
 
@@ -71,7 +82,14 @@ def rate(rows: list[dict[str, Any]]) -> float:
 
 
 def throughput(bench: Bench) -> Iterator[str]:
-    yield f"256 sessions: {rate(bench.run(256, 20, 4)):.0f} steps/s"
+    with bench.start(256, 20, 6) as command:
+        command.wait_to_say("step 1/")
+        cpu = bench.by_part(command, _cpu_seconds)
+        command.wait_to_say("step 5/")
+        cpu = bench.by_part(command, _cpu_seconds) - cpu
+        assert command.status() == 0, command.output
+    yield f"256 sessions: {rate(bench.rows()[1:]):.0f} steps/s"
+    yield "  CPU a step: " + ", ".join(f"{part} {1e6 * one / (4 * 256 * 20):.0f} us" for part, one in cpu.most_common())
     # A batch ends with its slowest episode, so the next ones are started meanwhile, with the same 256 places.
     rows = bench.run(256, 20, 10, "rollout.max_staleness=4", config={"slow": 0.01, "seconds": 1})
     yield f"256 sessions, 1% of steps take 1 s: {rate(rows[:-4]):.0f} steps/s"
@@ -100,7 +118,7 @@ def soak(bench: Bench) -> Iterator[str]:
     with bench.start(8, 2, 100_000, config={"pixels": 256}) as command:
         for step in 30, 100, 200, 300:
             command.wait_until(lambda: (bench.folder / "episodes" / f"train-{step + 1:06d}.jsonl").exists())  # noqa: B023
-            memory[step] = sum(map(_megabytes, {*command.family(), *bench.cluster.processes()}))
+            memory[step] = bench.by_part(command, _megabytes)
         command.process.terminate()
         command.status()
     # From start to start, so that what the driver does between steps counts too.
@@ -108,7 +126,8 @@ def soak(bench: Bench) -> Iterator[str]:
         event["ts"] for event in read_lines(bench.folder / "traces" / "driver.jsonl") if event["name"] == "collect"
     ]
     yield f"10x the steps: {(starts[300] - starts[270]) / (starts[35] - starts[5]):.2f}x the time a step"
-    yield "memory of all processes, with images: " + ", ".join(f"{mb:.0f} MB at step {n}" for n, mb in memory.items())
+    yield "memory, with images: " + ", ".join(f"{mb.total():.0f} MB at step {step}" for step, mb in memory.items())
+    yield "  growth: " + ", ".join(f"{part} {mb:.1f} MB" for part, mb in (memory[300] - memory[30]).most_common())
 
 
 def lease(bench: Bench) -> Iterator[str]:
@@ -120,9 +139,11 @@ def lease(bench: Bench) -> Iterator[str]:
 
 def _megabytes(process: psutil.Process) -> float:
     """Its proportional share, so that Ray's object store counts once."""
-    with contextlib.suppress(psutil.Error):
-        return process.memory_full_info().pss / 1e6
-    return 0
+    return process.memory_full_info().pss / 1e6
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
 def main() -> None:

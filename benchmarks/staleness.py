@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rollmesh import Outcome
 from rollmesh.envs.maze import Maze
-from tests.support.commands import rows_of, run
+from tests.support.commands import Command, rows_of
 
 
 class SlowMaze(Maze):
@@ -33,7 +33,9 @@ def main() -> None:
     os.environ["MAZE_WAIT"] = str(options.wait)
     for staleness in 0, 2:
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            run("rollmesh", "train", *settings, f"rollout.max_staleness={staleness}", f"run.dir={folder}")
+            own = f"rollout.max_staleness={staleness}", f"run.dir={folder}"
+            with Command("rollmesh", "train", *settings, *own) as command:
+                assert command.process.wait() == 0, command.output
             rows = rows_of(Path(folder))
         seconds = statistics.fmean(row["time/step"] for row in rows)
         first = first or seconds
