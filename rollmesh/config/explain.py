@@ -3,11 +3,11 @@
 import difflib
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any, Self, TypeVar, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 
-from rollmesh.config.schema import Config, Section
+from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
 
 _UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
@@ -15,21 +15,12 @@ _UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
 Keys = TypeVar("Keys", bound=BaseModel)
 
 
-class EnvKeys(Section):
-    """The keys of an environment's `config`."""
-
-    @classmethod
-    def of(cls, config: Mapping[str, Any]) -> Self:
-        """Raises InputError."""
-        return validated(cls, config)
-
-
-def validated(kind: type[Keys], config: Mapping[str, Any]) -> Keys:
+def validated(kind: type[Keys], config: Mapping[str, Any], under: str = "") -> Keys:
     """Raises InputError."""
     try:
         return kind.model_validate(config)
     except ValidationError as error:
-        raise InputError(explain(error, kind)) from None
+        raise InputError(explain(error, kind, under)) from None
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
@@ -48,7 +39,9 @@ def explain(error: ValidationError, root: type[BaseModel] = Config, under: str =
     subject = f"{key}: " if key else ""
     match problem["type"]:
         case "extra_forbidden" | "invalid_key":
-            return f"unknown key {key}{_suggest(location) if root is Config else nearest(key, root.model_fields)}"
+            if root is Config:
+                return f"unknown key {key}{_suggest(location)}"
+            return f"unknown key {key}{nearest(location[-1], _section_at(root, problem['loc'][:-1]).model_fields)}"
         case "missing":
             return f"{key} is missing"
         case "too_short" if not problem["input"]:
@@ -66,10 +59,7 @@ def _suggest(location: list[str]) -> str:
     *parents, word = location
     if parents == ["rollout"] and word in _UNMATCHED:
         return ": replies are sampled from the whole distribution, so that the learner's log-probs match"
-    section: Any = Config
-    for part in parents:
-        if part in section.model_fields and (inner := _section(section.model_fields[part].annotation)):
-            section = inner
+    section = _section_at(Config, parents)
     prefix = "".join(f"{part}." for part in parents)
     if matches := difflib.get_close_matches(word.lower(), section.model_fields, n=1):
         return f"; did you mean {prefix}{matches[0]}?"
@@ -77,6 +67,15 @@ def _suggest(location: list[str]) -> str:
     if homes := [f"{name}.{word}" for name, other in sections.items() if word in other.model_fields]:
         return f"; did you mean {' or '.join(homes)}?"
     return nearest(word, section.model_fields)
+
+
+def _section_at(root: type[BaseModel], path: Iterable[str | int]) -> type[BaseModel]:
+    """A part of the path that is no field, such as a task's name or an index, is passed over."""
+    section = root
+    for part in map(str, path):
+        if part in section.model_fields and (inner := _section(section.model_fields[part].annotation)):
+            section = inner
+    return section
 
 
 def _section(annotation: Any) -> Any:

@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import field_validator
 
-from rollmesh.config.explain import EnvKeys, nearest
+from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Name
 from rollmesh.documents import parse_yaml
+from rollmesh.envs.settings import EnvSettings
 from rollmesh.envs.tables import Columns, Row, read_rows
 from rollmesh.errors import InputError, describe
 
@@ -35,7 +36,7 @@ _CARD = ["README.md", ".gitattributes"]  # every repository has the second, and 
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "config.json"}
 
 
-class Source(EnvKeys):
+class Source(EnvSettings):
     """The config keys that say where rows come from. docs/data-tasks.md describes them."""
 
     dataset_path: Name | None = None

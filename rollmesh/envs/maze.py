@@ -5,18 +5,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from rollmesh.envs.base import Env
+from rollmesh.envs.settings import EnvSettings
 from rollmesh.types import Observation, Outcome
 
 COMPASS = ("north", "east", "south", "west")
 OPPOSITE = dict(zip(COMPASS, COMPASS[2:] + COMPASS[:2], strict=True))
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
+class Settings(EnvSettings):
     length: int = Field(default=3, ge=1, le=8)
     """Rooms between the start and the exit."""
     blank: bool = False
@@ -46,12 +45,12 @@ class Maze(Env):
     """Each room has two ways ahead: light leads on, and a pit costs the turn. Leaving a room pays 1/length."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.settings = Settings.model_validate(config)
+        self.settings = Settings.of(config)
         self.ahead: list[Room] = []
 
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> int:
-        return 12 * 6 ** (Settings.model_validate(config).length - 1)
+        return 12 * 6 ** (Settings.of(config).length - 1)
 
     def system_prompt(self) -> str:
         return "Escape the maze."

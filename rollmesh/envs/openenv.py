@@ -46,7 +46,7 @@ class Settings(ServerSettings):
 class OpenEnv(Env):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self._settings = Settings.model_validate(config)
+        self._settings = Settings.of(config)
         self._socket: Socket | None = None
         self._total = 0.0
 
@@ -101,7 +101,7 @@ class OpenEnv(Env):
 
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> int | None:
-        return Settings.model_validate(config).rows
+        return Settings.of(config).rows
 
     @classmethod
     def machines(cls, config: Mapping[str, Any]) -> Sequence[Mapping[str, Any]]:
@@ -109,7 +109,7 @@ class OpenEnv(Env):
 
         None needs to settle: the server itself keeps a place taken until its last request has ended.
         """
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         return [
             {"name": f"{name_of(httpx.URL(url))}/session-{place + 1}", "settle": 0, "config": {"url": url}}
             for place in range(settings.sessions or 0)
@@ -118,13 +118,13 @@ class OpenEnv(Env):
 
     @classmethod
     async def probe(cls, config: Mapping[str, Any]) -> None:
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         for url in settings.url:
             await _actions(url, settings, LOOK_SECONDS)
 
     @classmethod
     async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         found: list[Check] = []
         for url in settings.url:
             try:

@@ -25,7 +25,7 @@ _episodes = itertools.count(os.getpid())  # so that processes do not all begin a
 class AgentGym(Env):
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self._settings = Settings.model_validate(config)
+        self._settings = Settings.of(config)
         self._dialect = self._settings.dialect
         self._visits: list[Visit] = []
         self._paid = 0.0
@@ -83,16 +83,16 @@ class AgentGym(Env):
 
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> int | None:
-        rows = Settings.model_validate(config).rows()
+        rows = Settings.of(config).rows()
         return None if rows is None else len(rows)
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
-        return Settings.model_validate(config).dialect.turns
+        return Settings.of(config).dialect.turns
 
     @classmethod
     async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         return list(await asyncio.gather(*(_check(url, settings) for url in settings.url)))
 
 

@@ -25,18 +25,18 @@ class IncidentCommander(Env):
     truncates = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.settings = CommanderSettings.model_validate(config)
+        self.settings = CommanderSettings.of(config)
         self._server = JsonServer(self.settings.url[0], self.settings.max_response_bytes)
         self._seen: set[str] = set()
         self._done = False
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
-        return CommanderSettings.model_validate(config).max_steps
+        return CommanderSettings.of(config).max_steps
 
     @classmethod
     def machines(cls, config: Mapping[str, Any]) -> list[dict[str, Any]]:
-        settings = CommanderSettings.model_validate(config)
+        settings = CommanderSettings.of(config)
         return [
             {"name": name_of(parse_url(url)), "settle": settings.settle, "config": {"url": url}} for url in settings.url
         ]

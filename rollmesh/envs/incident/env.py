@@ -40,7 +40,7 @@ class Incident(Env):
     truncates = True
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.settings = Settings.model_validate(config)
+        self.settings = Settings.of(config)
         self._clients = AsyncExitStack()
         self._actions: list[dict[str, Any]] = []
         self._postmortem: Mapping[str, Any] = {}
@@ -62,25 +62,25 @@ class Incident(Env):
 
     @classmethod
     def machines(cls, config: Mapping[str, Any]) -> list[dict[str, Any]]:
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         found = [_machine(context, settings.kubeconfig) for context in settings.context]
         return list({machine["name"]: machine for machine in found}.values())
 
     @classmethod
     def identify(cls, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        listed = [Settings.model_validate(config) for config in configs]
+        listed = [Settings.of(config) for config in configs]
         if any(len(settings.context) != 1 for settings in listed):
             raise InputError("a machine has one context: give each its own, or list the contexts and drop `machines`")
         return [_machine(settings.context[0], settings.kubeconfig) for settings in listed]
 
     @classmethod
     async def probe(cls, config: Mapping[str, Any]) -> None:
-        if (settings := Settings.model_validate(config)).context:
+        if (settings := Settings.of(config)).context:
             await _attach(settings, settings.context[0])
 
     @classmethod
     async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         attempts: list[tuple[str, Awaitable[object], str]] = [
             (f"cluster {context}", _attach(settings, context), f"Try `rollmesh incident up --context {context}`.")
             for context in settings.context
@@ -192,7 +192,7 @@ class Incident(Env):
 
 def _limits(config: Mapping[str, Any]) -> Settings:
     """Of the task's own config, whose kubeconfig may be for contexts that only its machines name."""
-    return Settings.model_validate({**config, "kubeconfig": None})
+    return Settings.of({**config, "kubeconfig": None})
 
 
 @contextmanager

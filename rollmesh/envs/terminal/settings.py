@@ -4,13 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from rollmesh.config.explain import EnvKeys
 from rollmesh.config.schema import Count, Name, NonNegative, Positive
+from rollmesh.envs.settings import EnvSettings
 
 EngineName = Literal["auto", "docker", "podman"]
 
 
-class Settings(EnvKeys):
+class Settings(EnvSettings):
     path: Name = "samples"
     root: Name | None = None
     engine: EngineName = "auto"

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
-from rollmesh.config.schema import Count, Integer, Section
-from rollmesh.envs.text.puzzles import HeldOut, draw_puzzle, read_settings
+from rollmesh.config.schema import Count, Integer
+from rollmesh.envs.text.puzzles import GameSettings, HeldOut, draw_puzzle
 from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError
 from rollmesh.types import FIRST_EVAL_SEED, Observation, Outcome
@@ -21,7 +21,7 @@ _ATTEMPTS = 2_000
 _ACTION = re.compile(r"(?:move )?(?:block )?(\d{1,9}) (?:(?:on)?to |on )?(?:block |the )?(\d{1,9}|#|table)")
 
 
-class BlocksworldSettings(Section):
+class BlocksworldSettings(GameSettings):
     num_blocks: Annotated[Integer, Field(ge=2, le=9)] = 3
     render_mode: Literal["text", "1d", "2d_sparse", "2d_compact"] = "text"
     max_steps: Count = 100
@@ -42,7 +42,7 @@ class Blocksworld(Rules):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self.settings = read_settings(BlocksworldSettings, config)
+        self.settings = BlocksworldSettings.of(config)
 
     def check(self) -> None:
         self.start(0)

@@ -8,24 +8,25 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field, model_validator
 
 from rollmesh.config.agents import AgentConfig
-from rollmesh.config.explain import validated
-from rollmesh.config.schema import AGENT_KEY, Count, Name, Number, Section
+from rollmesh.config.schema import AGENT_KEY, Count, Name, Number
+from rollmesh.envs.settings import EnvSettings
 from rollmesh.errors import InputError
 from rollmesh.types import FIRST_EVAL_SEED
 
 HeldOut = Annotated[Number, Field(ge=0, lt=1)]
-Settings = TypeVar("Settings", bound=Section)
 Puzzle = TypeVar("Puzzle")
 
 
-def read_settings(kind: type[Settings], config: Mapping[str, Any]) -> Settings:
-    for key in config:
-        if key in AgentConfig.model_fields:
-            raise InputError(f"unknown key {key}; did you mean {AGENT_KEY}.{key}?")
-    return validated(kind, config)
+class GameSettings(EnvSettings):
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        for key in config:
+            if key in AgentConfig.model_fields:
+                raise InputError(f"unknown key {key}; did you mean {AGENT_KEY}.{key}?")
+        return super().of(config)
 
 
-class GridSettings(Section):
+class GridSettings(GameSettings):
     """A subclass gives the defaults of all three lookups, and so the cells and actions that there are."""
 
     grid_lookup: dict[int, Name]

@@ -9,7 +9,7 @@ import PIL.ImageDraw
 from pydantic import Field
 
 from rollmesh.config.schema import Count, Integer, Name
-from rollmesh.envs.text.puzzles import GridSettings, HeldOut, draw_puzzle, read_settings
+from rollmesh.envs.text.puzzles import GridSettings, HeldOut, draw_puzzle
 from rollmesh.envs.text.rules import Rules
 from rollmesh.envs.text.sokoban_rooms import Room, try_room
 from rollmesh.errors import InputError
@@ -58,7 +58,7 @@ class Sokoban(Rules):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self.settings = read_settings(SokobanSettings, config)
+        self.settings = SokobanSettings.of(config)
 
     def check(self) -> None:
         self._room(0, _TRIAL_ATTEMPTS)

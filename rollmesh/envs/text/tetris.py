@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from rollmesh.config.schema import Integer, Name
-from rollmesh.envs.text.puzzles import GridSettings, read_settings
+from rollmesh.envs.text.puzzles import GridSettings
 from rollmesh.envs.text.rules import Rules
 from rollmesh.types import Observation, Outcome
 
@@ -45,7 +45,7 @@ class Tetris(Rules):
 
     def __init__(self, config: Mapping[str, Any]) -> None:
         super().__init__(config)
-        self.settings = read_settings(TetrisSettings, config)
+        self.settings = TetrisSettings.of(config)
 
     def start(self, seed: int) -> Observation:
         self._rng, self._steps = random.Random(seed), 0

@@ -30,7 +30,7 @@ async def check(settings: Settings) -> list[Check]:
     found: list[Check] = []
     for machine in as_machines(distinct(settings)):
         hurry = {"request_timeout": min(settings.request_timeout, _TIMEOUT)}
-        found += await _check_machine(Settings.model_validate(settings.model_dump() | machine["config"] | hurry))
+        found += await _check_machine(Settings.of(settings.model_dump() | machine["config"] | hurry))
     if not settings.evaluate_at_done:
         found.append(("scoring is on", "evaluate_at_done is false, so every reward is 0", "Set it to true."))
     return found

@@ -30,7 +30,7 @@ class WAADesktop(Env):
     """Steps pay nothing. `finish` pays the task's score, however the episode ended."""
 
     def __init__(self, config: Mapping[str, Any]) -> None:
-        self.settings = Settings.model_validate(config)
+        self.settings = Settings.of(config)
         self._clients = AsyncExitStack()
         self._steps = 0
         self._gave_up = False
@@ -39,7 +39,7 @@ class WAADesktop(Env):
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> int | None:
         """A lone task has no row to hold out, so it is evaluated on itself."""
-        rows = catalogue(Settings.model_validate(config))
+        rows = catalogue(Settings.of(config))
         for row in rows:
             if isinstance(row, Path):
                 read_task(row)  # a broken file should stop the run before it starts
@@ -47,19 +47,19 @@ class WAADesktop(Env):
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
-        return Settings.model_validate(config).max_steps
+        return Settings.of(config).max_steps
 
     @classmethod
     def machines(cls, config: Mapping[str, Any]) -> list[dict[str, Any]]:
-        return as_machines(distinct(Settings.model_validate(config)))
+        return as_machines(distinct(Settings.of(config)))
 
     @classmethod
     def identify(cls, configs: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
-        return as_machines([Settings.model_validate(config) for config in configs])
+        return as_machines([Settings.of(config) for config in configs])
 
     @classmethod
     async def probe(cls, config: Mapping[str, Any]) -> None:
-        settings = Settings.model_validate(config)
+        settings = Settings.of(config)
         async with aclosing(Desktop(settings)) as desktop:
             await desktop.probe()
         async with aclosing(await Evaluator.find(settings)) as evaluator:
@@ -67,7 +67,7 @@ class WAADesktop(Env):
 
     @classmethod
     async def checks(cls, config: Mapping[str, Any]) -> list[Check]:
-        return await check(Settings.model_validate(config))
+        return await check(Settings.of(config))
 
     def system_prompt(self) -> str:
         screen = self._screen

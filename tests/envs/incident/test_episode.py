@@ -245,8 +245,9 @@ async def test_a_cluster_that_stops_answering_is_a_fault_and_no_score(monkeypatc
     [
         ({"faults": ["oom"]}, "unknown fault 'oom'"),
         ({"faults": ["oom_kill:auth-service"]}, "it can strike payments-api"),
-        ({"faults": []}, "at least 1"),
+        ({"faults": []}, "faults: should not be empty"),
         ({"fault": "oom_kill"}, "did you mean faults"),
+        ({"judge": {"url": "localhost", "modle": "m"}}, "unknown key judge.modle; did you mean model"),
         ({"url": "localhost:7860"}, "env: incident_commander"),
         ({"judge": {"url": "http://me:secret@localhost", "model": "m"}}, "use key_variable"),
     ],

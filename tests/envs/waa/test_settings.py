@@ -50,8 +50,8 @@ def test_a_listed_machine_keeps_its_settle_and_hook():
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
-        (task(max_step=3), "unknown key config.max_step; did you mean max_steps"),
-        (task([{"name": "a", "config": {"url": "b"}}]), "unknown key config.url"),
+        (task(max_step=3), "unknown key max_step; did you mean max_steps"),
+        (task([{"name": "a", "config": {"url": "b"}}]), "unknown key url"),
         (task(server_url="http://<WAA_IP>:5000"), "is not an address"),
         (task(server_url=["a", "b"], evaluate_url="c"), "one for each"),
         (task(["one", "two"]), "2 machines have the server_url 127.0.0.1:5000"),
