@@ -3,9 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from rollmesh.config.explain import explain, nearest
+from rollmesh.config.explain import validated
 from rollmesh.config.schema import AGENT_KEY, Config, Count, Name, Number, Section
 from rollmesh.errors import InputError
 
@@ -35,13 +33,7 @@ def agent_config(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> Agen
     given = config.get(AGENT_KEY) or {}
     if not isinstance(given, Mapping):
         raise InputError(f"{AGENT_KEY}: should be a mapping of keys to values")
-    for key in given:
-        if key not in AgentConfig.model_fields:
-            raise InputError(f"unknown key {AGENT_KEY}.{key}{nearest(str(key), AgentConfig.model_fields)}")
-    try:
-        return AgentConfig.model_validate({**defaults, **given})
-    except ValidationError as error:
-        raise InputError(explain(error, AgentConfig, AGENT_KEY)) from None
+    return validated(AgentConfig, {**defaults, **given}, AGENT_KEY)
 
 
 def with_room_to_think(config: Config) -> Config:

@@ -9,13 +9,12 @@ from typing import Any
 import yaml
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
-from pydantic import ValidationError
 
 from rollmesh import configs
 from rollmesh.config import hydra, secrets, verl
 from rollmesh.config.agents import with_room_to_think
 from rollmesh.config.combinations import check_combinations, idle_keys
-from rollmesh.config.explain import explain, nearest
+from rollmesh.config.explain import nearest, validated
 from rollmesh.config.schema import AGENT_KEY, Config
 from rollmesh.config.sources import parse_override, read_mapping
 from rollmesh.config.vagen import tasks_from
@@ -90,10 +89,7 @@ def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str
     run = raw["run"]
     if isinstance(run, dict) and run["epochs"] and not any("steps" in (layer.get("run") or {}) for layer in layers):
         run["steps"] = None
-    try:
-        config = Config.model_validate(raw)
-    except ValidationError as error:
-        raise InputError(explain(error)) from None
+    config = validated(Config, raw)
     limited = any("max_tokens" in (layer.get("rollout") or {}) for layer in layers)
     return config if limited else with_room_to_think(config)
 

@@ -11,10 +11,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from rollmesh.config import Task
-from rollmesh.config.explain import explain
+from rollmesh.config.explain import validated
 from rollmesh.doctor.bench import HANG_REMEDY, Subject
 from rollmesh.doctor.child import in_child
 from rollmesh.doctor.contract import CHECKS, OTHER_PROCESS, Check, Reference, Result, other_process, run_checks
@@ -38,10 +36,7 @@ def check_env(
     """
     __tracebackhide__ = True
     name, folders = (env, []) if isinstance(env, str) else _importable(env)
-    try:
-        task = Task.model_validate({"env": name, "config": dict(config or {}), **task_keys})
-    except ValidationError as error:
-        raise InputError(explain(error, Task)) from None
+    task = validated(Task, {"env": name, "config": dict(config or {}), **task_keys})
     subject = subject_for(task_name(name), task, [replies] if isinstance(replies, str) else replies, wait)
     subject = replace(subject, import_path=(*subject.import_path, *folders))
 
