@@ -43,6 +43,12 @@ class Terminal:
         divert_output(logs / "driver.log")
         cls.logs = logs
 
+    @classmethod
+    def say(cls, text: str) -> None:
+        from rollmesh.console import printable
+
+        print(printable(text), file=cls.out, flush=True)
+
 
 def resolve(
     files: list[str] | None,

@@ -33,7 +33,7 @@ def dataset(
             config[key] = parse_yaml(value)
         except yaml.YAMLError:
             raise InputError(f"{key}: {value!r} is not YAML") from None
-    convert(Settings.of(config | {"path": source}), out, revision, subdir, jobs * verify, _say)
+    convert(Settings.of(config | {"path": source}), out, revision, subdir, jobs * verify, Terminal.say)
 
 
 def clean(
@@ -53,15 +53,11 @@ def clean(
     removed = [f"{thing.kind} {thing.name}" for thing in chosen if thing not in there]
     removed += [f"image {name}" for name in asyncio.run(leftovers.remove_images(program))] if images else []
     for line in removed:
-        _say(f"removed {line}")
+        Terminal.say(f"removed {line}")
     for thing in (thing for thing in there if leftovers.is_alive(thing.owner) is None):
-        _say(f"kept {thing.kind} {thing.name}: its owner is on another host or in another container; run this there")
-    _say(f"{len(removed)} removed, {len(there)} kept")
+        Terminal.say(
+            f"kept {thing.kind} {thing.name}: its owner is on another host or in another container; run this there"
+        )
+    Terminal.say(f"{len(removed)} removed, {len(there)} kept")
     if stuck := [thing for thing in chosen if thing in there]:
         raise RunError(f"{program.name} did not remove {stuck[0].kind} {stuck[0].name}")
-
-
-def _say(line: str) -> None:
-    from rollmesh.console import printable
-
-    print(printable(line), file=Terminal.out, flush=True)

@@ -60,11 +60,10 @@ class Report:
         self._counts: Counter[Verdict] = Counter()
 
     def show(self, finding: Finding) -> None:
-        from rollmesh.console import printable
         from rollmesh.redaction import redact
 
         self._counts[finding.verdict] += 1
-        print(printable(redact(str(finding))), file=Terminal.out, flush=True)
+        Terminal.say(redact(str(finding)))
 
     def conclude(self) -> None:
         skipped = f", {self._counts[Verdict.SKIPPED]} skipped" if self._counts[Verdict.SKIPPED] else ""

@@ -56,7 +56,7 @@ def inject(fault: FaultName, context: Context, kubeconfig: Kubeconfig = None, wa
         await cluster.attach()
         if failing := [name for name, problem in (await health(cluster)).items() if problem]:
             raise InputError(f"{failing[0]} is failing already; run `rollmesh incident reset --context {context}`")
-        _say(f"{chosen.target}: {await chosen.inject(cluster)}")
+        Terminal.say(f"{chosen.target}: {await chosen.inject(cluster)}")
 
     _on_cluster(context, kubeconfig, wait, work)
 
@@ -71,7 +71,7 @@ def health(context: Context, kubeconfig: Kubeconfig = None, wait: Wait = 120) ->
         await cluster.attach()
         found = await health(cluster)
         for name, problem in found.items():
-            _say(f"{name:18} {problem or 'healthy'}")
+            Terminal.say(f"{name:18} {problem or 'healthy'}")
         if failing := sum(map(bool, found.values())):
             raise RunError(f"{failing} of {len(found)} services are failing")
 
@@ -90,7 +90,7 @@ def down(context: Context, kubeconfig: Kubeconfig = None, wait: Wait = 300) -> N
 
     async def work(cluster: "Cluster") -> None:
         removed = await cluster.down()
-        _say(f"removed {', '.join(removed)}" if removed else "nothing of rollmesh's is there")
+        Terminal.say(f"removed {', '.join(removed)}" if removed else "nothing of rollmesh's is there")
 
     _on_cluster(context, kubeconfig, wait, work)
 
@@ -146,7 +146,7 @@ async def _restore(cluster: "Cluster") -> None:
     from rollmesh.envs.incident.health import restore
 
     await restore(cluster)
-    _say("all five services are healthy")
+    Terminal.say("all five services are healthy")
 
 
 def _on_cluster(
@@ -175,9 +175,3 @@ def _on_cluster(
             lock.release(clean=True)
 
     asyncio.run(run())
-
-
-def _say(text: str) -> None:
-    from rollmesh.console import printable
-
-    print(printable(text), file=Terminal.out)
