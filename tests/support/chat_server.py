@@ -49,10 +49,10 @@ class _Server(ThreadingHTTPServer):
 
 
 @contextmanager
-def chat_server(answer=lambda body: completion("go"), models=("only",), key=None):
-    """Its `answer` may be replaced, and `requests` holds each body."""
+def chat_server(answer=lambda body: completion("go"), key=None):
+    """Its `answer` and `models` may be replaced, and `requests` holds each body."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
-        server.answer, server.models, server.key, server.requests = answer, models, key, []
+        server.answer, server.models, server.key, server.requests = answer, ("only",), key, []
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         try:
