@@ -9,10 +9,18 @@ from pydantic import BaseModel, ValidationError
 
 from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
+from rollmesh.redaction import redact
 
 _UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
 
 Keys = TypeVar("Keys", bound=BaseModel)
+
+
+class _Quoter(reprlib.Repr):
+    """Redacts before it shortens, since a part of a secret would not be recognised afterwards."""
+
+    def repr_str(self, x: str, level: int) -> str:
+        return super().repr_str(redact(x), level)
 
 
 def validated(kind: type[Keys], config: Mapping[str, Any], under: str = "") -> Keys:
@@ -49,10 +57,10 @@ def explain(error: ValidationError, root: type[BaseModel] = Config, under: str =
         case "value_error":
             return f"{subject}{problem['ctx']['error']}"
         case "model_type" | "dict_type":
-            return f"{subject}should be a mapping of keys to values, not {reprlib.repr(problem['input'])}"
+            return f"{subject}should be a mapping of keys to values, not {_Quoter().repr(problem['input'])}"
     expected = problem["msg"].removeprefix("Input ").split(", unable")[0].split(", got")[0]
     quotable = problem["type"] == "string_type" and isinstance(problem["input"], bool | dict)
-    return f"{subject}{expected}, not {reprlib.repr(problem['input'])}" + (". Put it in quotes" if quotable else "")
+    return f"{subject}{expected}, not {_Quoter().repr(problem['input'])}" + (". Put it in quotes" if quotable else "")
 
 
 def _suggest(location: list[str]) -> str:

@@ -250,6 +250,7 @@ async def test_a_cluster_that_stops_answering_is_a_fault_and_no_score(monkeypatc
         ({"judge": {"url": "localhost", "modle": "m"}}, "unknown key judge.modle; did you mean model"),
         ({"url": "localhost:7860"}, "env: incident_commander"),
         ({"judge": {"url": "http://me:secret@localhost", "model": "m"}}, "use key_variable"),
+        ({"judge": "http://me:secret@localhost:8000/v1"}, r"judge: should be a mapping .*//\*\*\*@"),
     ],
 )
 def test_a_bad_config_is_refused(config, message):
