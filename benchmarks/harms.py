@@ -1,9 +1,9 @@
-"""The faults of `benchmarks.survive`. Each lands while a server is at work on a request, and is seen to have hit."""
+"""The faults of `benchmarks.survive`. Each lands in a request, an update or a save, and is seen to have hit."""
 
 import errno
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -54,9 +54,7 @@ class Harms:
 
         def spring(work: Work) -> str | None:
             try:
-                # A Train worker must die before its node does, or it could not be found.
-                ordered = sorted(faults, key="kill node".__eq__)
-                doomed = [one for fault in ordered for one in self._harm(fault, work, pick)]
+                doomed = self._harm_all(faults, work, pick)
                 hit.set_result((time.monotonic(), doomed))
             except Exception as error:
                 hit.set_exception(error)
@@ -67,7 +65,33 @@ class Harms:
 
         server.trap(operation, owner, spring)
         command.wait_until(hit.done)
-        when, doomed = hit.result()
+        return self._seen(faults, *hit.result())
+
+    def interrupt(self, faults: Round, command: Command, under_way: Callable[[], bool]) -> float:
+        """As `strike`, for fatal faults. The driver is held still meanwhile, as a tiny model's phases are so short."""
+        driver = psutil.Process(command.process.pid)
+
+        def caught() -> bool:
+            if under_way():
+                driver.suspend()
+                wait_for(lambda: driver.status() == psutil.STATUS_STOPPED, 10)
+                if under_way():
+                    return True
+                driver.resume()
+            return False
+
+        command.spin_until(caught)
+        try:
+            doomed = self._harm_all(faults, None, self._chance.random())
+        finally:
+            driver.resume()
+        return self._seen(faults, time.monotonic(), doomed)
+
+    def _harm_all(self, faults: Round, work: Work | None, pick: float) -> list[psutil.Process]:
+        ordered = sorted(faults, key="kill node".__eq__)  # a Train worker could not be found after its node
+        return [one for fault in ordered for one in self._harm(fault, work, pick)]
+
+    def _seen(self, faults: Round, when: float, doomed: Sequence[psutil.Process]) -> float:
         wait_for(lambda: not running(doomed), 120)
         if "kill node" in faults:
             self._bed.add_node()
@@ -76,7 +100,7 @@ class Harms:
     def repair(self) -> None:
         (self._bed.disk / "ballast").unlink(missing_ok=True)
 
-    def _harm(self, fault: str, work: Work, pick: float) -> Sequence[psutil.Process]:
+    def _harm(self, fault: str, work: Work | None, pick: float) -> Sequence[psutil.Process]:
         """Returns the processes that must now end: those that it killed, or those that rollmesh has to replace."""
         harm, _, part = fault.partition(" ")
         if fault == "hang environment":

@@ -1,7 +1,8 @@
 """Kills a run's driver again and again, and compares what the same command then makes with an unbroken run.
 
 Run it from the checkout's root, as `python -m benchmarks.kill_driver [KEY=VALUE]...`. It exits with 1 on a difference.
-`engine.deterministic=false` is a control: the tasks stay the same, and the tensors do not.
+`engine.deterministic=false` is a control: the tasks stay the same, and the tensors do not. With `--tasks-only` that
+passes, and allows `rollout.max_staleness`.
 """
 
 import argparse
@@ -10,14 +11,15 @@ import signal
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 from benchmarks.report import add_time_limit, enclose, reported, say
 from rollmesh.store.files import read_lines
 from tests.support.commands import Cluster, Command, summary_of
 from tests.support.models import make_model
-from tests.support.repeats import content, differences
+from tests.support.repeats import content, differences, last_checkpoint, resumed_from, saving
 
 AIMS = "saving", "starting", "training", "saving", "starting"
 SETTINGS = [
@@ -48,25 +50,14 @@ class Killer:
         share = self._random.random()
         if aim != "starting":
             command.wait_to_say("Learner ready")
-            _spin(command, lambda: "\nstep " in command.output)
+            command.spin_until(lambda: "\nstep " in command.output)
         if aim == "saving":
-            _spin(command, self._saving)
+            command.spin_until(lambda: saving(self._folder))
         seconds = {"starting": self._start_seconds, "training": 3 * self._step_seconds, "saving": self._save_seconds}
         time.sleep(share * seconds[aim])
         command.process.kill()
         assert command.status() == -signal.SIGKILL, f"the run ended by itself:\n{command.output}"
-        return "starting" if "\nstep " not in command.output else "saving" if self._saving() else "training"
-
-    def _saving(self) -> bool:
-        return any(self._folder.glob("checkpoints/.saving-*"))
-
-
-def _spin(command: Command, condition: Callable[[], bool]) -> None:
-    """A tiny model's save is over before `wait_until` would look again."""
-    deadline = time.monotonic() + 300
-    while not condition():
-        assert command.process.poll() is None and time.monotonic() < deadline, f"the run stands:\n{command.output}"
-        time.sleep(0.001)
+        return "starting" if "\nstep " not in command.output else "saving" if saving(self._folder) else "training"
 
 
 def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Iterator[str]:
@@ -78,37 +69,51 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
         start_seconds = time.monotonic() - began
         assert command.status() == 0, command.output
     expected, killer, hits = content(unbroken), Killer(broken, unbroken, start_seconds, options.seed), Counter()
+    saved, resumes = None, 0
+
+    def unlike(found: Mapping[tuple[str, str], Any]) -> list[str]:
+        return differences({key: found[key] for key in found if key[0] == "tasks" or not options.tasks_only}, expected)
+
+    def not_resumed(output: str) -> Iterator[str]:
+        """Starting afresh would give the same results, and so has to be ruled out."""
+        nonlocal resumes
+        if "joining Ray" in output:
+            resumes += bool(saved)
+            if resumed_from(output) != saved:
+                yield f"the run resumed from {resumed_from(output)}, and not from {saved}"
 
     for number, aim in enumerate(killer.aims(options.kills), 1):
         with cluster.train(*settings, f"run.dir={broken}") as command:
             hit = killer.kill(command, aim)
+            yield from not_resumed(command.output)
         hits[hit] += 1
-        found = content(broken)
-        saved = max((name for kind, name in found if kind == "tensors"), default="none")
+        saved = last_checkpoint(broken)
         say(f"kill {number:2}: while {hit:8}  steps recorded {max(_steps(broken), default=0):2}  checkpoint {saved}")
-        yield from (f"after kill {number}, {one}" for one in differences(found, expected)[:1])
+        yield from (f"after kill {number}, {one}" for one in unlike(content(broken))[:1])
         if time.monotonic() > options.deadline:
             break
 
     with cluster.train(*settings, f"run.dir={broken}") as command:
         assert command.status() == 0, command.output
+        yield from not_resumed(command.output)
     cluster.wait_until_clean()
     found, last = content(broken), ("tensors", f"step-{steps:06d}")
     same = Counter(kind for kind, name in found if found[kind, name] == expected.get((kind, name)))
     batches = sum(kind == "tasks" for kind, _ in expected)
     equal = sum(digest == found[last][name] for name, digest in expected[last].items())
     say(f"\n{hits.total()} kills: {', '.join(f'{count} while {hit}' for hit, count in sorted(hits.items()))}")
+    say(f"{resumes} starts resumed from the last checkpoint")
     say(f"of {batches} batches, {same['tasks']} have the unbroken run's tasks and {same['samples']} its samples")
     say(
         f"after {steps} steps, {equal} of {len(expected[last])} tensors are equal bit for bit, the optimizer's included"
     )
-    yield from differences(found, expected)[:5]
+    yield from unlike(found)[:5]
     if same["tasks"] != batches or _steps(broken) != list(range(steps + 1)):
         yield "a step is missing or recorded twice"
     if summary_of(broken)["episodes"] != summary_of(unbroken)["episodes"]:
         yield "summary.json counts other episodes"
-    if not hits["saving"]:
-        yield "no kill hit a save"
+    if not (hits["saving"] and resumes):
+        yield "no kill hit a save, or none came after one"
     yield from (f"{path} was left" for path in [*broken.glob("checkpoints/.*"), *broken.rglob("*.partial")])
 
 
@@ -121,6 +126,7 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for both runs")
     parser.add_argument("--kills", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--tasks-only", action="store_true", help="compare neither samples nor tensors")
     add_time_limit(parser)
     options = parser.parse_args()
     enclose("benchmarks.kill_driver")

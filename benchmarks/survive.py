@@ -16,6 +16,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from benchmarks.harms import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
@@ -28,6 +29,7 @@ from tests.support.audit import TURNS, Audit
 from tests.support.commands import Command, summary_of
 from tests.support.machine import interleavings
 from tests.support.models import make_model
+from tests.support.repeats import last_checkpoint, resumed_from, saving
 
 STOP_SECONDS = 120
 """Allowed for a run to stop, after a fault that it cannot survive."""
@@ -76,8 +78,17 @@ class Job:
         return rows[-1]["step"] if rows else 0
 
     def start(self) -> Command:
-        self.owner = f"life{next(self._lives)}"
+        self.owner, self._saved = f"life{next(self._lives)}", last_checkpoint(self.folder)
         return self._bed.cluster.train(*self.settings, OWNER=self.owner)
+
+    def in_phase(self, phase: str, command: Command) -> bool:
+        """A step's episodes are stored just before its update, and its row of metrics just after publishing."""
+        updating = (self.folder / "episodes" / f"train-{self.step + 1:06d}.jsonl").exists
+        return "\nstep " in command.output and (saving(self.folder) if phase == "save" else updating())
+
+    def not_resumed(self, command: Command) -> Iterator[str]:
+        if resumed_from(command.output) != self._saved:
+            yield f"the run resumed from {resumed_from(command.output)}, and not from {self._saved}"
 
     def unclean_stop(self, command: Command, faults: Round) -> Iterator[str]:
         try:
@@ -86,8 +97,9 @@ class Job:
             command.process.kill()
             yield f"the run had not stopped after {STOP_SECONDS} s"
             return
-        message = command.output.rpartition("rollmesh: ")[2]
-        if status != 1 or "Traceback" in command.output or not any(FATAL[one] in message for one in faults):
+        yield from self.not_resumed(command)
+        _, said, message = command.output.rpartition("rollmesh: ")
+        if status != 1 or "Traceback" in command.output or not (said and any(FATAL[one] in message for one in faults)):
             yield f"status {status}, and no plain word of the cause: {message[-300:]}"
         if "fill disk" not in faults and summary_of(self.folder)["status"] != "failed":
             yield "summary.json does not say that the run failed"
@@ -101,12 +113,16 @@ class Campaign:
         self.seconds: dict[Round, list[float]] = defaultdict(list)
         self.hits: Counter[str] = Counter()
 
-    def play(self, rounds: list[Round], deadline: float) -> Iterator[str]:
+    def play(self, rounds: list[Round], phases: Iterator[str], deadline: float) -> Iterator[str]:
         job, command = self._job, None
         with ExitStack() as commands:
             for number, (faults, following) in enumerate(itertools.zip_longest(rounds, rounds[1:], fillvalue=()), 1):
                 command, name = command or commands.enter_context(job.start()), " + ".join(faults)
-                struck = self._harms.strike(faults, command, job.owner)
+                if (phase := next(phases) if set(faults) <= set(FATAL) else "request") == "request":
+                    struck = self._harms.strike(faults, command, job.owner)
+                else:
+                    name += f", in the {phase}"
+                    struck = self._harms.interrupt(faults, command, partial(job.in_phase, phase, command))
                 self.hits.update(faults)
                 # Half of the light faults get no time to heal, so that the next lands on their retries.
                 hurried = {*faults, *following} <= set(LIGHT) and self._chance.random() < 0.5
@@ -133,6 +149,7 @@ class Campaign:
             command = commands.enter_context(job.start())
             if command.status() or summary_of(job.folder)["status"] != "finished":
                 yield f"the run did not finish: {command.output[-300:]}"
+            yield from job.not_resumed(command)
             say("\nthe engine was " + command.output.partition("Policy ready: ")[2].partition("\n")[0])
         yield from (f"at the end, {one} was left" for one in self._bed.leftovers())
 
@@ -151,7 +168,8 @@ def run(folder: Path, bed: Testbed, options: argparse.Namespace) -> int:
     job, chance = Job(bed, make_model(folder / "model"), options), random.Random(options.seed)
     rounds = [tuple(faults) for faults in options.round or draw(options.faults, options.each, chance)]
     campaign, found = Campaign(bed, job, chance), 0
-    for found, violation in enumerate(itertools.chain(campaign.play(rounds, options.deadline), campaign.audit()), 1):
+    playing = campaign.play(rounds, itertools.cycle(options.during), options.deadline)
+    for found, violation in enumerate(itertools.chain(playing, campaign.audit()), 1):
         say(f"VIOLATION {found}: {violation}")
     counts, summary = campaign.hits, summary_of(job.folder)
     say(f"{counts.total()} faults hit, {found} violation(s)")
@@ -176,6 +194,8 @@ def main() -> None:
     parser.add_argument(
         "--round", action="append", nargs="+", choices=[*FATAL, *SLOW, *LIGHT], help="in place of a draw"
     )
+    phases = ["request", "update", "save"]
+    parser.add_argument("--during", nargs="+", choices=phases, default=phases[:1], help="fatal rounds take turns")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--settle", type=float, default=SETTLE, help="0 is a control: machines are then shared")
     add_time_limit(parser)

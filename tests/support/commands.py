@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -65,6 +66,13 @@ class Command:
 
     def wait_to_say(self, text):
         self.wait_until(lambda: text in self.output)
+
+    def spin_until(self, condition):
+        """For what is over before `wait_until` would look again, such as a tiny model's save."""
+        deadline = time.monotonic() + 300
+        while not condition():
+            assert self.process.poll() is None and time.monotonic() < deadline, f"the run stands:\n{self.output}"
+            time.sleep(0.001)
 
     def status(self):
         return self.process.wait(380)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import random
+import re
 
 from rollmesh.store.checkpoints import PARTS, Checkpoint, Checkpoints
 from rollmesh.store.files import read_lines
@@ -28,6 +29,18 @@ def content(folder):
     for path in map(checkpoints.path, checkpoints.steps()):
         found["tensors", path.name] = _digests(Checkpoint.open(path))
     return found
+
+
+def saving(folder):
+    return any(folder.glob("checkpoints/.saving-*"))
+
+
+def last_checkpoint(folder):
+    return max((path.name for path in folder.glob("checkpoints/step-*")), default=None)
+
+
+def resumed_from(output):
+    return found[1] if (found := re.search(r"resuming from \S*(step-\d+)", output)) else None
 
 
 def differences(found, expected):
