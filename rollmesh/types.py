@@ -26,6 +26,9 @@ def _arrived(digest: str, size: tuple[int, int], png: bytes) -> Image:
     return _IMAGES.setdefault(digest, Image(digest, size, png))
 
 
+IMAGE_PLACE, IMAGE_GONE = "<image>", "(image no longer shown)"
+
+
 @dataclass(frozen=True)
 class Observation:
     """What the agent is shown.

@@ -15,13 +15,12 @@ from rollmesh.endpoint.tools import ToolCall
 from rollmesh.errors import InputError
 from rollmesh.models import ModelInfo
 from rollmesh.processor import Processor
-from rollmesh.types import Image
+from rollmesh.types import IMAGE_GONE, IMAGE_PLACE, Image
 
 # Unicode noncharacters, which are set aside for a program's own use. They are removed from all input.
 _BREAK, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _UNFIT = re.compile("[\ufdd0-\ufdd2\ud800-\udfff]")
 _SPAN = re.compile(f"{_OPEN}(\\d+){_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
-_IMAGE_PLACE, _IMAGE_GONE = "<image>", "(image no longer shown)"
 _MARK = re.compile(f"{_OPEN}\\d+{_OPEN}|{_CLOSE}")
 
 
@@ -212,12 +211,12 @@ class Renderer:
             return [{"type": "text", "text": text}] if self.model.image_token else text
         if not self.model.image_token:
             raise InputError(f"an observation holds images, and {self.model.name} reads only text")
-        texts = message.content.split(_IMAGE_PLACE)
+        texts = message.content.split(IMAGE_PLACE)
         if len(texts) != len(message.images) + 1:
             texts = [*[""] * len(message.images), message.content]
         parts = [{"type": "text", "text": self._escape(texts[0])}]
         for image, text in zip(message.images, texts[1:], strict=True):
-            parts += [{"type": "image"} if image else {"type": "text", "text": _IMAGE_GONE}]
+            parts += [{"type": "image"} if image else {"type": "text", "text": IMAGE_GONE}]
             parts += [{"type": "text", "text": self._escape(text)}]
         return [part for part in parts if part.get("text") != ""]
 

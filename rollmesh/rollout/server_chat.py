@@ -12,9 +12,8 @@ from rollmesh.rollout.chat import Chat, Options
 from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.render import Message
 from rollmesh.rollout.schedule import derive_seed
-from rollmesh.types import BASE_VERSION, Call, GroupSpec
+from rollmesh.types import BASE_VERSION, IMAGE_GONE, IMAGE_PLACE, Call, GroupSpec
 
-_IMAGE_PLACE, _IMAGE_GONE = "<image>", "(image no longer shown)"
 _NO_ANSWER = "(see above)"
 
 
@@ -111,7 +110,7 @@ def _content(message: Message) -> Any:
     text = message.text.encode(errors="replace").decode()
     if not message.images:
         return text
-    texts = text.split(_IMAGE_PLACE)
+    texts = text.split(IMAGE_PLACE)
     if len(texts) != len(message.images) + 1:
         texts = [*[""] * len(message.images), text]
     parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
@@ -120,7 +119,7 @@ def _content(message: Message) -> Any:
             url = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
             parts.append({"type": "image_url", "image_url": {"url": url}})
         else:
-            parts.append({"type": "text", "text": _IMAGE_GONE})
+            parts.append({"type": "text", "text": IMAGE_GONE})
         parts.append({"type": "text", "text": after})
     return [part for part in parts if part.get("text") != ""]
 

@@ -12,11 +12,11 @@ from rollmesh.errors import InputError
 from rollmesh.store.bucket import shown
 from rollmesh.store.copies import fetch, fetch_file
 from rollmesh.store.files import FORMAT, read_lines
+from rollmesh.types import IMAGE_PLACE
 
 Record = dict[str, Any]
 Said = tuple[str, str, list[str]]
 """A message's role, text and images."""
-_IMAGE_PLACE = "<image>"
 
 
 def write_chats(run: Path, sides: Sequence[str], out: Path, unique: bool = False) -> int:
@@ -85,7 +85,7 @@ def _conversation(record: Record) -> Iterator[Said]:
 
 def _parts(text: str, images: int) -> list[dict[str, str]]:
     """Images go where the model saw them: at their places if the text names one for each, and else before it."""
-    texts = text.split(_IMAGE_PLACE)
+    texts = text.split(IMAGE_PLACE)
     if len(texts) != images + 1:
         texts = [*[""] * images, text]
     parts = [part for piece in texts for part in ({"type": "image"}, {"type": "text", "text": piece})][1:]
