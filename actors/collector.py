@@ -13,6 +13,7 @@ from rollmesh.rollout.chat import Sampler
 from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.collect import Collection, Sessions
 from rollmesh.rollout.render import Renderer
+from rollmesh.startup import collect_rarely
 from rollmesh.types import Completion, Group, GroupSpec, Request
 
 
@@ -39,6 +40,7 @@ class Collector:
 
     def __init__(self, tasks: Mapping[str, Task], model: ModelInfo, retries: int, logs: str, app: str) -> None:
         log_to(logs, "collector")
+        collect_rarely()
         self._tasks, self._renderer, self._retries = tasks, Renderer(model), retries
         self._meter = Meter(app)
         self._counting: _Counting | None = None

@@ -14,7 +14,6 @@ from rollmesh import tracing
 from rollmesh.console import divert_output, guard_output
 from rollmesh.envs.process import LocalProcess
 from rollmesh.errors import InputError, RunError, describe
-from rollmesh.startup import collect_rarely
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -28,7 +27,6 @@ def this_node() -> str:
 
 def log_to(folder: str, name: str) -> None:
     """Trace under this name, and log into the run folder where this node has it. Else Ray's log files keep that."""
-    collect_rarely()
     tracing.start(name)
     guard_output()
     if os.path.isdir(folder):

@@ -18,7 +18,7 @@ from rollmesh.loop import Training
 from rollmesh.preflight import Findings, preflight
 from rollmesh.rollout import pass_rates
 from rollmesh.run import Run
-from rollmesh.startup import importing
+from rollmesh.startup import collect_rarely, importing
 from rollmesh.store.bucket import shown
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import run_name
@@ -124,6 +124,7 @@ def _find_cluster(config: Config) -> str | None:
 
 
 def _on_mesh(run: Run, found: Findings, address: str | None, work: OnMesh, prepare: OnMesh | None = None) -> None:
+    collect_rarely()
     config, unless_asked = run.config, run.stopper.unless_asked
     run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     title = f"{'train' if run.training else 'eval'} {run_name(config.run.name, run.folder.path)}"

@@ -25,7 +25,6 @@ from rollmesh.jobs.serving import serve
 from rollmesh.jobs.trace import trace
 from rollmesh.jobs.tuning import sweep
 from rollmesh.jobs.viewing import view
-from rollmesh.startup import collect_rarely
 
 app = typer.Typer(
     help="Train agents by multi-turn reinforcement learning.",
@@ -88,7 +87,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         Terminal.take()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    collect_rarely()
     status = 0
     try:
         app(with_hydra_flags(arguments), prog_name="rollmesh")

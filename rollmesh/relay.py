@@ -50,7 +50,10 @@ class Relay:
         self._waiting.append((call, limit, future))
         result = await future
         if isinstance(result, Exception):
-            raise result
+            try:
+                raise result
+            finally:
+                del result, future  # a cycle through the traceback would keep the caller's images
         return result
 
     async def _travel(self, company: _Waiting) -> None:

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -39,7 +39,10 @@ def importing() -> Iterator[None]:
 
 
 def collect_rarely() -> None:
-    """By default it runs every 700 objects, so it would go through those of each batch of calls again and again."""
+    """By default it runs every 700 objects, so it would go through those of each batch of calls again and again.
+
+    Not for a process with a model or the user's code, where a few objects in a cycle may hold gigabytes.
+    """
     gc.set_threshold(*_RARELY, gc.get_threshold()[2])
 
 
@@ -56,4 +59,6 @@ def without_torch(work: Callable[[], T], meanwhile: Callable[[], object]) -> T |
         options = {"env": variables, "capture_output": True, "check": True, "timeout": 120}
         child = waiter.submit(partial(subprocess.run, command, input=pickle.dumps(work), **options))
         meanwhile()
-        return None if child.exception() else pickle.loads(child.result().stdout)
+        with suppress(Exception):
+            return pickle.loads(child.result().stdout)
+    return None

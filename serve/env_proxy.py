@@ -29,6 +29,7 @@ from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
 from rollmesh.serve.machines import Machines
+from rollmesh.startup import collect_rarely
 from rollmesh.types import Opening, Outcome
 
 log = logging.getLogger(__name__)
@@ -65,6 +66,7 @@ class EnvProxy(Batched):
     ) -> None:
         keep_replica_on_loopback()
         log_to(logs, "envproxy")
+        collect_rarely()
         if viewed:
             viewer.mount(Path(logs))
         self._tasks, self._needs = tasks, machines
