@@ -22,6 +22,8 @@ from tests.support.models import make_model
 from tests.support.repeats import content, differences, last_checkpoint, resumed_from, saving
 
 AIMS = "saving", "starting", "training", "saving", "starting"
+MOST_STEPS = 5
+"""Before a kill is aimed. With fewer than two saves' worth, no start would ever have a checkpoint to resume from."""
 SETTINGS = [
     "tasks.parity={env: tests.support.repeats:Dawdling, max_turns: 2}",
     "rollout={n: 4, groups: 2, max_tokens: 4}",
@@ -47,10 +49,10 @@ class Killer:
 
     def kill(self, command: Command, aim: str) -> str:
         """Returns the phase that it really hit."""
-        share = self._random.random()
+        share, steps = self._random.random(), self._random.randint(1, MOST_STEPS)
         if aim != "starting":
             command.wait_to_say("Learner ready")
-            command.spin_until(lambda: "\nstep " in command.output)
+            command.spin_until(lambda: command.output.count("\nstep ") >= steps)
         if aim == "saving":
             command.spin_until(lambda: saving(self._folder))
         seconds = {"starting": self._start_seconds, "training": 3 * self._step_seconds, "saving": self._save_seconds}
@@ -61,7 +63,7 @@ class Killer:
 
 
 def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Iterator[str]:
-    unbroken, broken, steps = root / "unbroken", root / "broken", 2 * options.kills + 4
+    unbroken, broken, steps = root / "unbroken", root / "broken", MOST_STEPS * options.kills
     settings = [*SETTINGS, f"model.path={make_model(root / 'model')}", f"run.steps={steps}", *options.settings]
     began = time.monotonic()
     with cluster.train(*settings, f"run.dir={unbroken}", f"run.keep={steps}") as command:
