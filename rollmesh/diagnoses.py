@@ -90,6 +90,7 @@ def time_shares(rows: Sequence[Row]) -> dict[str, float]:
         phases = {name: row.get(f"time/episode_{name}", 0) for name in ("waiting", "environment", "generating")}
         for name, part in phases.items():
             seconds[name] += part and row["time/collect"] * part / sum(phases.values())
+        seconds["generating"] += row.get("time/probe", 0)
         seconds["updating"] += row.get("time/read", 0) + row.get("time/update", 0)
         seconds["publishing"] += row.get("time/publish", 0)
     total = _Steps(rows).total("time/step")

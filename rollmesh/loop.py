@@ -81,7 +81,7 @@ class Training:
         samples, advantages = algorithms.estimate(groups, samples, config)
         metrics = batch_metrics(groups) | self._supply_metrics(groups, kept)
         self.folder.write_episodes("train", step, groups, advantages)
-        samples += await self._probes(batches, samples)
+        samples += await self._probes(batches, samples, step, times)
 
         self._savable = False
         if self._learner:
@@ -118,7 +118,7 @@ class Training:
             readings = await self._learner.read(samples)
         return [replace(sample, reading=reading) for sample, reading in zip(samples, readings, strict=True)]
 
-    async def _probes(self, batches: Batches, samples: Sequence[Sample]) -> list[Sample]:
+    async def _probes(self, batches: Batches, samples: Sequence[Sample], step: int, times: Metrics) -> list[Sample]:
         """Where hardly a token of the batch is from the present weights, something else to compare the sampler by.
 
         The prompt is always the same, so a prefix that stayed cached across an update shows too.
@@ -128,7 +128,8 @@ class Training:
             return []
         room = (self.config.model.max_context or 128) // 2
         request = Request(tuple(range(100, 100 + min(48, room))), min(PROBE_TOKENS, room), 1.0, 0, self._version)
-        replies = await self.run.stopper.unless_asked(batches.probe(request))
+        with self.folder.span("probe", step, times):
+            replies = await self.run.stopper.unless_asked(batches.probe(request))
         return [Sample(request.prompt, reply.ids, reply.logprobs, 1.0, 0.0, probe=True) for reply in replies]
 
     def _supply_metrics(self, groups: Sequence[Group], kept: Sequence[bool]) -> Metrics:

@@ -134,7 +134,8 @@ async def test_sampling_runs_ahead_by_no_more_than_the_staleness(mesh_of, stalen
 
     assert max(max(lags(step)) for step in range(1, 7)) == 1 + staleness
     assert lags(3, "eval") == lags(6, "eval") == {0}
-    assert any(one.probe for batch in mesh.learner.batches for one in batch)
+    probed = [any(one.probe for one in batch) for batch in mesh.learner.batches]
+    assert any(probed) and probed == ["time/probe" in row for row in rows[1:]]
     assert all(row["train/logprob_gap"] < 1e-5 and row["rollout/episodes"] == 8 for row in rows[1:])
 
 
