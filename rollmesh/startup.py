@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -55,10 +54,14 @@ def without_torch(work: Callable[[], T], meanwhile: Callable[[], object]) -> T |
         [sys.executable, "-P", "-c", _WITHOUT_TORCH],
         os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
     )
+
+    def ask() -> bytes:
+        task = pickle.dumps(work)
+        return subprocess.check_output(command, input=task, env=variables, stderr=subprocess.DEVNULL, timeout=120)
+
     with ThreadPoolExecutor(1) as waiter:
-        options = {"env": variables, "capture_output": True, "check": True, "timeout": 120}
-        child = waiter.submit(partial(subprocess.run, command, input=pickle.dumps(work), **options))
+        child = waiter.submit(ask)
         meanwhile()
         with suppress(Exception):
-            return pickle.loads(child.result().stdout)
+            return pickle.loads(child.result())
     return None
