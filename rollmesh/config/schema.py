@@ -11,7 +11,7 @@ def _not_bool(value: Any) -> Any:
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_not_bool)]
+Integer = Annotated[int, Field(gt=-(2**64), lt=2**64), BeforeValidator(_not_bool)]  # a float can hold each
 Number = Annotated[float, BeforeValidator(_not_bool), Field(allow_inf_nan=False)]
 Count = Annotated[Integer, Field(ge=1)]
 Whole = Annotated[Integer, Field(ge=0)]

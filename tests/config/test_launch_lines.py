@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from rollmesh.config import load_config, resolve_config
+from rollmesh.errors import InputError
 from tests.support.agentgym import Gym
 from tests.support.commands import ROOT
 from tests.support.local import LocalMesh
@@ -367,3 +368,9 @@ def test_agentgyms_line_trains_a_tiny_model_on_a_stand_in_server(here, tmp_path)
     assert row["train/grad_norm"] > 0
     assert {one["idx"] for one in server.sent("/reset")} < set(range(10, 20))
     assert (tmp_path / "saves/test/checkpoints").is_dir()
+
+
+@pytest.mark.parametrize("key", ["data.train_batch_size", "run.steps", "optim.warmup_steps"])
+def test_an_integer_that_no_float_can_hold_is_refused(key):
+    with pytest.raises(InputError, match=f"{key}: should be less than"):
+        load_config(overrides=[f"{key}={10**400}"])
