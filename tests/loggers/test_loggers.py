@@ -16,7 +16,7 @@ from rollmesh.loggers import driver
 from rollmesh.loggers.ledger import SENT
 from rollmesh.loop import Training
 from tests.support import wandb
-from tests.support.processes import family, running, wait_for
+from tests.support.processes import family, running, title, wait_for
 from tests.support.rig import Counter, Rig, configure
 from tests.support.secrets import CONFIG, PLANTED, leaks
 
@@ -116,7 +116,7 @@ async def test_a_service_that_hangs_holds_up_nothing_and_gets_the_rest_later(tmp
     def hung():
         asked = len(service.received)
         wait_for(lambda: len(service.received) > asked)
-        processes.extend(one for one in psutil.Process().children(recursive=True) if "wandb" in str(one.cmdline()))
+        processes.extend(one for one in psutil.Process().children(recursive=True) if "wandb" in title(one))
 
     service.answering.clear()
     with monkeypatch.context() as patch:
@@ -170,7 +170,7 @@ def test_after_kill_9_no_process_waits_for_a_hanging_service(tmp_path, service):
         try:
             wait_for(lambda: service.received)
             processes = family(process.pid)
-            assert "wandb-core" in {one.name() for one in processes}
+            assert any("wandb-core" in title(one) for one in processes)
         finally:
             process.kill()
     try:

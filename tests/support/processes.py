@@ -30,15 +30,17 @@ def running(processes):
     return alive
 
 
+def title(process):
+    """The command line; empty once the process has ended, which any process may do while a test looks."""
+    try:
+        return " ".join(process.cmdline())
+    except psutil.NoSuchProcess:
+        return ""
+
+
 def titled(processes, part):
     """Ray names each worker process after its actor."""
-    found = []
-    for process in running(processes):
-        with suppress(psutil.NoSuchProcess):
-            title = " ".join(process.cmdline())
-            if title.startswith("ray::") and part in title:
-                found.append(process)
-    return found
+    return [one for one in running(processes) if (shown := title(one)).startswith("ray::") and part in shown]
 
 
 def listening(processes):
