@@ -19,7 +19,7 @@ from rollmesh.cluster.plan import CPU_RESERVATION, Plan
 from rollmesh.config import Config
 from rollmesh.errors import RunError
 from rollmesh.models import ModelInfo
-from rollmesh.startup import importing
+from rollmesh.startup import importing, share_cores
 from rollmesh.stopping import in_thread
 from rollmesh.types import Metrics, Reading, Sample
 from rollmesh.weights import Chunk
@@ -53,12 +53,13 @@ class TrainLearner:
         self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
         on_gpus = plan.placement != "cpu"
         resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
-        arguments = config, model, plan.learner_threads, self._link, logs
+        threads, link = plan.learner_threads, self._link
 
         def learner() -> None:
+            share_cores(threads)
             with importing():  # here, or Train's controller would import torch before any worker can start
                 from rollmesh.cluster.learner_worker import serve_commands
-            serve_commands(*arguments)
+            serve_commands(config, model, threads, link, logs)
 
         trainer = DataParallelTrainer(
             learner,

@@ -1,4 +1,4 @@
-"""What makes a process quicker: less garbage collection, and no import of torch where it is not needed."""
+"""What makes a process quicker: threads that yield, less garbage collection, and no needless import of torch."""
 
 import gc
 import os
@@ -13,6 +13,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 _RARELY, _NEVER = (50_000, 1), 2**30
+_BRIEF_SPIN = {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "1000"}  # the first is for runtimes other than GNU's
 _WITHOUT_TORCH = """
 import gc, os, pickle, sys
 gc.disable()
@@ -23,6 +24,17 @@ pickle.dump(pickle.load(sys.stdin.buffer)(), answer)
 answer.close()
 os._exit(0)
 """
+
+
+def share_cores(threads: int) -> None:
+    """For a process that is about to import torch, which reads these then.
+
+    OpenMP's idle threads spin for milliseconds by default, which starves another process that computes on the same
+    cores. A short spin avoids that too, and decodes faster than none.
+    """
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    if not os.environ.keys() & _BRIEF_SPIN.keys():
+        os.environ.update(_BRIEF_SPIN)
 
 
 @contextmanager

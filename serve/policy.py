@@ -16,6 +16,7 @@ from rollmesh.errors import Fault
 from rollmesh.models import ModelInfo
 from rollmesh.relay import Answers, Relay, answer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
+from rollmesh.startup import share_cores
 from rollmesh.types import Completion, Request
 
 
@@ -39,8 +40,8 @@ class Policy(Batched):
         self._timeout = timeout
         keep_replica_on_loopback()
         log_to(logs, site.name.lower())
-        os.environ["OMP_NUM_THREADS"] = str(site.threads)  # both are read when torch is imported, which is later
-        if not site.gpus:
+        share_cores(site.threads)
+        if not site.gpus:  # torch is imported later
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
         on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)
         self._runner = EngineRunner(lambda: create_engine(config, model, on_gpu, shared), weights)

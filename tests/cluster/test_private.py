@@ -25,17 +25,22 @@ def scratch():
 
 
 def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch, monkeypatch):
-    monkeypatch.delenv("RAY_ADDRESS")
+    for name in ("RAY_ADDRESS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
+        monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("RAY_TMPDIR", scratch)
     folder, arguments = tmp_path / "run", [*tiny_run(tiny, tmp_path), "run.steps=100000", "run.save_every=3"]
 
-    with Command("rollmesh", "train", *arguments, "learner.workers=2") as command:
+    with Command("rollmesh", "train", *arguments, "learner.workers=2", OMP_DISPLAY_ENV="verbose") as command:
         command.wait_to_say("eval parity at step 4")
         processes = command.family()
         assert listening(processes) == {"127.0.0.1"}
         # Ray's three requests to clouds' metadata services all failed on the proxy's address, before any socket.
-        log = Path(scratch, "ray", "session_latest", "logs", "dashboard.log").read_text()
+        logs = Path(scratch, "ray", "session_latest", "logs")
+        log = (logs / "dashboard.log").read_text()
         assert log.count("cloud provider metadata request: Proxy URL had unsupported scheme none") == 3
+        # OpenMP says what it read as it was loaded: in the Policy and in both Learner workers, a short spin.
+        shown = [path.read_text() for path in (folder / "logs" / "policy.log", *logs.glob("worker-*.err"))]
+        assert sum("GOMP_SPINCOUNT = '1000'" in text for text in shown) == 3
         assert "Ray dashboard" not in command.output
         assert find_cluster() is None  # no other command would join it
         os.killpg(command.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C

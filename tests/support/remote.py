@@ -45,6 +45,5 @@ def join_group(store, rank):
     import torch
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.set_num_threads(1)
     limit = timedelta(seconds=60)
     torch.distributed.init_process_group("gloo", f"file://{store}", limit, world_size=2, rank=rank)
