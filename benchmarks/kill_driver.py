@@ -19,7 +19,7 @@ from benchmarks.report import add_time_limit, enclose, reported, say
 from rollmesh.store.files import read_lines
 from tests.support.commands import Cluster, Command, summary_of
 from tests.support.models import make_model
-from tests.support.repeats import content, differences, last_checkpoint, resumed_from, saving
+from tests.support.repeats import content, differences, last_checkpoint, not_resumed, saving
 
 AIMS = "saving", "starting", "training", "saving", "starting"
 MOST_STEPS = 5
@@ -76,18 +76,12 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
     def unlike(found: Mapping[tuple[str, str], Any]) -> list[str]:
         return differences({key: found[key] for key in found if key[0] == "tasks" or not options.tasks_only}, expected)
 
-    def not_resumed(output: str) -> Iterator[str]:
-        """Starting afresh would give the same results, and so has to be ruled out."""
-        nonlocal resumes
-        if "joining Ray" in output:
-            resumes += bool(saved)
-            if resumed_from(output) != saved:
-                yield f"the run resumed from {resumed_from(output)}, and not from {saved}"
-
     for number, aim in enumerate(killer.aims(options.kills), 1):
         with cluster.train(*settings, f"run.dir={broken}") as command:
             hit = killer.kill(command, aim)
-            yield from not_resumed(command.output)
+            if "joining Ray" in command.output:  # else it was killed before it could say
+                resumes += bool(saved)
+                yield from not_resumed(command.output, saved)
         hits[hit] += 1
         saved = last_checkpoint(broken)
         say(f"kill {number:2}: while {hit:8}  steps recorded {max(_steps(broken), default=0):2}  checkpoint {saved}")
@@ -97,7 +91,8 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
 
     with cluster.train(*settings, f"run.dir={broken}") as command:
         assert command.status() == 0, command.output
-        yield from not_resumed(command.output)
+        resumes += bool(saved)
+        yield from not_resumed(command.output, saved)
     cluster.wait_until_clean()
     found, last = content(broken), ("tensors", f"step-{steps:06d}")
     same = Counter(kind for kind, name in found if found[kind, name] == expected.get((kind, name)))

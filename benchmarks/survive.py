@@ -29,7 +29,7 @@ from tests.support.audit import TURNS, Audit
 from tests.support.commands import Command, summary_of
 from tests.support.machine import interleavings
 from tests.support.models import make_model
-from tests.support.repeats import last_checkpoint, resumed_from, saving
+from tests.support.repeats import last_checkpoint, not_resumed, saving
 
 STOP_SECONDS = 120
 """Allowed for a run to stop, after a fault that it cannot survive."""
@@ -78,17 +78,13 @@ class Job:
         return rows[-1]["step"] if rows else 0
 
     def start(self) -> Command:
-        self.owner, self._saved = f"life{next(self._lives)}", last_checkpoint(self.folder)
+        self.owner, self.saved = f"life{next(self._lives)}", last_checkpoint(self.folder)
         return self._bed.cluster.train(*self.settings, OWNER=self.owner)
 
     def in_phase(self, phase: str, command: Command) -> bool:
         """A step's episodes are stored just before its update, and its row of metrics just after publishing."""
         updating = (self.folder / "episodes" / f"train-{self.step + 1:06d}.jsonl").exists
         return "\nstep " in command.output and (saving(self.folder) if phase == "save" else updating())
-
-    def not_resumed(self, command: Command) -> Iterator[str]:
-        if resumed_from(command.output) != self._saved:
-            yield f"the run resumed from {resumed_from(command.output)}, and not from {self._saved}"
 
     def unclean_stop(self, command: Command, faults: Round) -> Iterator[str]:
         try:
@@ -97,7 +93,7 @@ class Job:
             command.process.kill()
             yield f"the run had not stopped after {STOP_SECONDS} s"
             return
-        yield from self.not_resumed(command)
+        yield from not_resumed(command.output, self.saved)
         _, said, message = command.output.rpartition("rollmesh: ")
         if status != 1 or "Traceback" in command.output or not (said and any(FATAL[one] in message for one in faults)):
             yield f"status {status}, and no plain word of the cause: {message[-300:]}"
@@ -149,7 +145,7 @@ class Campaign:
             command = commands.enter_context(job.start())
             if command.status() or summary_of(job.folder)["status"] != "finished":
                 yield f"the run did not finish: {command.output[-300:]}"
-            yield from job.not_resumed(command)
+            yield from not_resumed(command.output, job.saved)
             say("\nthe engine was " + command.output.partition("Policy ready: ")[2].partition("\n")[0])
         yield from (f"at the end, {one} was left" for one in self._bed.leftovers())
 

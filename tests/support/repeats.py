@@ -39,8 +39,10 @@ def last_checkpoint(folder):
     return max((path.name for path in folder.glob("checkpoints/step-*")), default=None)
 
 
-def resumed_from(output):
-    return found[1] if (found := re.search(r"resuming from \S*(step-\d+)", output)) else None
+def not_resumed(output, saved):
+    """A complaint, unless the run began at this checkpoint. Starting afresh would give the same results."""
+    origin = found[1] if (found := re.search(r"resuming from \S*(step-\d+)", output)) else None
+    return [f"the run resumed from {origin}, and not from {saved}"] if origin != saved else []
 
 
 def differences(found, expected):
