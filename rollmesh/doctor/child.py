@@ -13,6 +13,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
+import psutil
+
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.envs.process import LocalProcess
 from rollmesh.errors import describe
@@ -93,6 +95,9 @@ def serve() -> None:
         except Exception as error:
             parent.tell(parent.stage.failed(describe(error)))
         sys.stdout.flush()
+        for child in psutil.Process().children(recursive=True):  # what a leaky environment has left
+            with suppress(psutil.Error):
+                child.kill()
         os._exit(0)  # an environment's threads must not keep the process, and so the machine
 
     asyncio.run(main())

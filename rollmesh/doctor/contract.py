@@ -7,7 +7,6 @@ import operator
 import sys
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
@@ -88,9 +87,6 @@ async def run_checks(parent: Parent, subject: Subject, checks: Sequence[Check]) 
         parent.tell(result)
         if result.final or bench.fenced:
             break
-    for child in psutil.Process().children(recursive=True):  # what a leaky environment has left
-        with suppress(psutil.Error):
-            child.kill()
 
 
 async def _types(bench: Bench) -> Passed:

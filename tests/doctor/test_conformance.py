@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import subprocess
 import time
 
 import pytest
@@ -17,6 +18,7 @@ from rollmesh.errors import InputError
 from tests.support import flawed
 from tests.support.commands import ROOT
 from tests.support.machine import FakeMachine
+from tests.support.processes import family, running, wait_for
 from tests.support.terminal import rollmesh
 
 
@@ -131,6 +133,17 @@ def test_after_a_fault_on_a_machine_the_checks_go_on_in_a_new_process_after_a_pr
 async def test_the_function_finds_what_differs_between_processes_even_from_an_async_test():
     with pytest.raises(AssertionError, match=r"(?s)failed 1 check.*FAIL  Hashing: another process: .*-> hash\(\)"):
         check_env(flawed.Hashing)
+
+
+@pytest.mark.slow
+async def test_the_checks_end_what_the_environment_started_and_no_process_of_their_caller(tmp_path):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as bystander:
+        await found("Sound", "types")
+        with pytest.raises(AssertionError, match="after starting a server"):
+            check_env(flawed.Spawning, {"pids": str(pids := tmp_path / "pids")})
+    assert bystander.returncode == 0
+    started = [int(pid) for pid in pids.read_text().split()]
+    wait_for(lambda: started and not any(running(family(pid)) for pid in started), 10)
 
 
 def test_the_function_refuses_what_it_cannot_check():

@@ -103,6 +103,13 @@ class Leaky(Sound):
         return await super().reset(seed)
 
 
+class Spawning(Sound):
+    async def reset(self, seed):
+        with open(self.config["pids"], "a") as pids:
+            print(os.posix_spawnp("sleep", ["sleep", "60"], os.environ), file=pids)
+        raise RuntimeError("after starting a server")
+
+
 class Sharing(Sound):
     async def reset(self, seed):
         Sharing.draw = random.Random(seed)
