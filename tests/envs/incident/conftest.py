@@ -17,7 +17,7 @@ def pytest_runtest_setup(item):
         pytest.skip("`make test-cluster` runs this on a real Kubernetes")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """A real Kubernetes with the services installed. `incident(...)` runs that command against it."""
     with kubernetes(tmp_path_factory.mktemp("kubernetes")) as found:
