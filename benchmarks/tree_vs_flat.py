@@ -22,6 +22,7 @@ SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 # Without momentum, Adam's first moment is the last gradient. No sampler made the log-probs, so they have no limit.
 _SETTINGS = "optim={betas: [0, 0.999], grad_clip: 0}", "learner.max_logprob_gap.float32=1000"
 LIMIT = 1e-4
+PAIRS = 3
 
 
 class Update(NamedTuple):
@@ -30,10 +31,9 @@ class Update(NamedTuple):
     seconds: float
     stepping: float
     nodes: int
-    gradient: dict[str, Any]
 
 
-def update(worker: LearnerWorker, samples: Sequence[Sample], branching: bool) -> Update:
+def update(worker: LearnerWorker, samples: Sequence[Sample], branching: bool) -> tuple[Update, dict[str, Any]]:
     policy, stepping = worker.team.policy, []
 
     def timed_step(rates: Sequence[float], step: Any = policy.step) -> float:
@@ -50,12 +50,19 @@ def update(worker: LearnerWorker, samples: Sequence[Sample], branching: bool) ->
         seconds = time.monotonic() - started
     nodes = sum(len(one.tree) for one in worker.plan(worker.team.keyed(samples)))
     gradient = {key: value for key, value in tensors(worker.state("optimizer")).items() if key.endswith("/exp_avg")}
-    return Update(seconds, sum(stepping), nodes, gradient)
+    return Update(seconds, sum(stepping), nodes), gradient
+
+
+def pair(worker: LearnerWorker, samples: Sequence[Sample]) -> tuple[Update, Update, float]:
+    """The tree's update, the flat one, and how far apart their gradients are."""
+    (tree, by_tree), (flat, by_flat) = update(worker, samples, True), update(worker, samples, False)
+    return tree, flat, distance(by_tree, by_flat)
 
 
 def compare(name: str, worker: LearnerWorker, samples: Sequence[Sample]) -> bool:
-    tree, flat = update(worker, samples, True), update(worker, samples, False)
-    error = distance(tree.gradient, flat.gradient)
+    """The pair with the median speed counts, and the largest error."""
+    pairs = sorted((pair(worker, samples) for _ in range(PAIRS)), key=lambda one: one[1].seconds / one[0].seconds)
+    (tree, flat, _), error = pairs[PAIRS // 2], max(error for *_, error in pairs)
     passes = (flat.seconds - flat.stepping) / (tree.seconds - tree.stepping)
     print(
         f"{name:20} tree {tree.seconds:4.1f} s, flat {flat.seconds:4.1f} s: {flat.seconds / tree.seconds:.1f}x; "
@@ -65,7 +72,7 @@ def compare(name: str, worker: LearnerWorker, samples: Sequence[Sample]) -> bool
     )
     if error >= LIMIT and kernels.prefers_onednn():  # it rounds more coarsely, which is no fault of the tree's
         with mock.patch.object(kernels, "prefers_onednn", lambda: False):
-            error = distance(*(update(worker, samples, branching).gradient for branching in (True, False)))
+            *_, error = pair(worker, samples)
         print(f"{'':20} without oneDNN, by {error:.0e}", flush=True)
     return error < LIMIT
 
