@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -17,6 +18,12 @@ torch.set_num_threads(1)  # tiny models gain nothing from threads
 share_cores(1)  # nor do those of child processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """A collection that goes through all of torch and Ray stops the process for longer than some tests' deadlines."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
