@@ -26,7 +26,7 @@ MOST_CALLS = 64
 class Relay:
     """The caller's side. If `send` itself fails, each unanswered call raises what `lost` makes of the error.
 
-    Where calls come `singly`, none waits for company.
+    A call waits a moment for company, unless it is the only one under way or calls always come `singly`.
     """
 
     def __init__(
@@ -57,7 +57,8 @@ class Relay:
         return result
 
     async def _travel(self, company: _Waiting) -> None:
-        if not self._singly and len(company) < MOST_CALLS:
+        quiet = len(company) == len(self._travelling) == 1
+        if not (self._singly or quiet) and len(company) < MOST_CALLS:
             await asyncio.sleep(GATHER_SECONDS)
         if company is self._waiting:
             self._waiting = []

@@ -40,6 +40,17 @@ async def test_calls_that_are_ready_together_travel_as_one():
     assert line.batches == [[1, 2, 3], [4]]
 
 
+async def test_only_a_call_that_is_not_alone_waits_for_company(monkeypatch):
+    monkeypatch.setattr("rollmesh.relay.GATHER_SECONDS", 3600)
+    line, gate = Line(), asyncio.Event()
+    calls = []
+    for call in (gate, 1, 2):
+        calls.append(asyncio.create_task(line.call(call)))
+        await asyncio.sleep(0.01)
+    gate.set()
+    assert (await asyncio.wait_for(calls[0], 30), line.batches) == (True, [[gate]])
+
+
 async def test_a_crowd_travels_in_several_trips_and_in_order():
     line, calls = Line(), list(range(2 * MOST_CALLS + 1))
     assert await outcomes(line.call, *calls) == [2 * call for call in calls]
