@@ -19,7 +19,7 @@ from rollmesh.cluster.plan import CPU_RESERVATION, Plan
 from rollmesh.config import Config
 from rollmesh.errors import RunError
 from rollmesh.models import ModelInfo
-from rollmesh.startup import importing, share_cores
+from rollmesh.startup import importing, use_cores
 from rollmesh.stopping import in_thread
 from rollmesh.types import Metrics, Reading, Sample
 from rollmesh.weights import Chunk
@@ -56,7 +56,7 @@ class TrainLearner:
         threads, link = plan.learner_threads, self._link
 
         def learner() -> None:
-            share_cores(threads)
+            use_cores(threads, plan.crowded)
             with importing():  # here, or Train's controller would import torch before any worker can start
                 from rollmesh.cluster.learner_worker import serve_commands
             serve_commands(config, model, threads, link, logs)

@@ -1,4 +1,4 @@
-"""What makes a process quicker: threads that yield, less garbage collection, and no needless import of torch."""
+"""What makes a process quicker: fitting threads, less garbage collection, and no needless import of torch."""
 
 import gc
 import os
@@ -26,14 +26,14 @@ os._exit(0)
 """
 
 
-def share_cores(threads: int) -> None:
+def use_cores(threads: int, crowded: bool) -> None:
     """For a process that is about to import torch, which reads these then.
 
-    OpenMP's idle threads spin for milliseconds by default, which starves another process that computes on the same
-    cores. A short spin avoids that too, and decodes faster than none.
+    OpenMP's idle threads spin for milliseconds by default. That is fastest alone, but starves another process that
+    computes on the same cores, so on `crowded` cores they soon sleep.
     """
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    if not os.environ.keys() & _BRIEF_SPIN.keys():
+    if crowded and not os.environ.keys() & _BRIEF_SPIN.keys():
         os.environ.update(_BRIEF_SPIN)
 
 

@@ -16,7 +16,7 @@ from rollmesh.errors import Fault
 from rollmesh.models import ModelInfo
 from rollmesh.relay import Answers, Relay, answer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
-from rollmesh.startup import share_cores
+from rollmesh.startup import use_cores
 from rollmesh.types import Completion, Request
 
 
@@ -29,6 +29,7 @@ class Site:
     gpus: int = 0
     node: str | None = None
     devices: tuple[str, ...] = ()
+    crowded: bool = False
 
 
 class Policy(Batched):
@@ -40,7 +41,7 @@ class Policy(Batched):
         self._timeout = timeout
         keep_replica_on_loopback()
         log_to(logs, site.name.lower())
-        share_cores(site.threads)
+        use_cores(site.threads, site.crowded)
         if not site.gpus:  # torch is imported later
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
         on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)

@@ -7,7 +7,7 @@ import torch
 from hypothesis import settings
 
 from rollmesh import tracing
-from rollmesh.startup import share_cores
+from rollmesh.startup import use_cores
 from tests.support.models import make_model
 from tests.support.vision import KINDS, make_vision_model
 
@@ -15,7 +15,7 @@ os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # tiny models gain nothing from threads
-share_cores(1)  # nor do those of child processes
+use_cores(1, crowded=True)  # nor do those of child processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

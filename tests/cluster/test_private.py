@@ -24,23 +24,29 @@ def scratch():
         yield folder
 
 
+def spins(scratch, folder):
+    """What OpenMP said that it read, as it was last loaded by the Policy and by each Learner worker."""
+    workers = [path.read_text() for path in Path(scratch).glob("ray/session_latest/logs/worker-*.err")]
+    logs = [(folder / "logs" / "policy.log").read_text(), *(log for log in workers if "RayTrainWorker" in log)]
+    return [found[-1] for log in logs if (found := re.findall(r"GOMP_SPINCOUNT = '(\d+)'", log))]
+
+
 def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch, monkeypatch):
     for name in ("RAY_ADDRESS", "OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("RAY_TMPDIR", scratch)
     folder, arguments = tmp_path / "run", [*tiny_run(tiny, tmp_path), "run.steps=100000", "run.save_every=3"]
 
-    with Command("rollmesh", "train", *arguments, "learner.workers=2", OMP_DISPLAY_ENV="verbose") as command:
+    showing = {"OMP_DISPLAY_ENV": "verbose"}
+    overlapping = "learner.workers=2", "rollout.max_staleness=1"
+    with Command("rollmesh", "train", *arguments, *overlapping, **showing) as command:
         command.wait_to_say("eval parity at step 4")
         processes = command.family()
         assert listening(processes) == {"127.0.0.1"}
         # Ray's three requests to clouds' metadata services all failed on the proxy's address, before any socket.
-        logs = Path(scratch, "ray", "session_latest", "logs")
-        log = (logs / "dashboard.log").read_text()
+        log = Path(scratch, "ray", "session_latest", "logs", "dashboard.log").read_text()
         assert log.count("cloud provider metadata request: Proxy URL had unsupported scheme none") == 3
-        # OpenMP says what it read as it was loaded: in the Policy and in both Learner workers, a short spin.
-        shown = [path.read_text() for path in (folder / "logs" / "policy.log", *logs.glob("worker-*.err"))]
-        assert sum("GOMP_SPINCOUNT = '1000'" in text for text in shown) == 3
+        assert spins(scratch, folder) == ["1000"] * 3
         assert "Ray dashboard" not in command.output
         assert find_cluster() is None  # no other command would join it
         os.killpg(command.process.pid, signal.SIGINT)  # as a terminal sends Ctrl-C
@@ -50,12 +56,13 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
     stopped = summary_of(folder)
     assert stopped["status"] == "stopped"
 
-    with Command("rollmesh", "train", *arguments, "learner.workers=1", "cluster.dashboard=true") as command:
+    with Command("rollmesh", "train", *arguments, "learner.workers=1", "cluster.dashboard=true", **showing) as command:
         command.wait_to_say(f"step {stopped['steps'] + 7:6}/")
         assert f"resuming from {folder}/checkpoints/step-{stopped['steps']:06}" in command.output
         page, metrics = re.search(r"Ray dashboard: (\S+); metrics: (\S+)", command.output).groups()
         assert [job["entrypoint"] for job in dashboard.get(page, "/api/jobs/")] == ["rollmesh train run"]
         dashboard.wait_for_metrics(metrics, "run", {"reward_mean"})
+        assert spins(scratch, folder) == ["300000"] * 2  # OpenMP's default, now that the two take turns
         processes = command.family()
         assert listening(processes) == {"127.0.0.1"}
         command.process.kill()
