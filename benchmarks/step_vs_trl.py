@@ -29,8 +29,7 @@ def time_side(side: str, steps: int, folder: Path) -> Rows:
     else:
         rows = run_rollmesh(steps, folder, ["model.dtype=float32", f"engine.name={side}"], _VARIABLES)
     sampled = {row["train/tokens"] for row in rows[1:]}
-    slack = 0.01 if side == "trl-vllm" else 0  # it has been seen to drop a few
-    if any(abs(count / (PROMPTS * SAMPLES * NEW_TOKENS) - 1) > slack for count in sampled):
+    if sampled != {PROMPTS * SAMPLES * NEW_TOKENS}:
         sys.exit(f"{SIDES[side]} sampled {sampled} tokens in its steps, so the comparison would not be fair")
     return rows
 

@@ -54,7 +54,7 @@ def train(vllm: bool, steps: int, groups: int, folder: Path) -> None:
         per_device_train_batch_size=SAMPLES,
         gradient_accumulation_steps=groups,
         max_completion_length=NEW_TOKENS,
-        generation_kwargs={"ignore_eos": True} if vllm else {"min_new_tokens": NEW_TOKENS},
+        generation_kwargs={"ignore_eos": True, "stop_token_ids": []} if vllm else {"min_new_tokens": NEW_TOKENS},
         use_vllm=vllm,
         vllm_max_model_length=512,
         max_steps=steps,
