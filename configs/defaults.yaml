@@ -128,6 +128,7 @@ cluster:
   placement: auto            # apart | colocated | auto; auto shares GPUs only when there are too few
   start_timeout: 1200        # seconds for each part to get its resources and load the model
   dashboard: false           # a private cluster also runs Ray's dashboard, on loopback
+  local: false               # run it all in the calling process, without Ray: for debuggers, notebooks and one GPU
 
 run:
   dir: null                  # a folder or s3://bucket/prefix; null is runs/<tasks>-seed<seed>
@@ -144,3 +145,4 @@ run:
   project: null              # W&B's; null is WANDB_PROJECT, or else rollmesh
   group: null                # W&B's; null is one for each sweep
   sample_episodes: 4         # shown in W&B and TensorBoard at step 1, every tenth step and each evaluation
+  callbacks: []              # functions to call after each step, as module:function (docs/python.md)

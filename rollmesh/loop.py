@@ -16,6 +16,7 @@ from typing import Protocol
 
 from rollmesh import algorithms
 from rollmesh.algorithms.rewards import chosen
+from rollmesh.driver.callbacks import Callbacks
 from rollmesh.errors import Disagreement, RunError
 from rollmesh.learner.optim import learning_rate
 from rollmesh.metrics import batch_metrics
@@ -47,6 +48,7 @@ class Training:
         self._started: dict[int, Started] = {}
         self._restoring = (resume, PARTS) if resume else (start_from, ("model",))
         self._learner: Learner | None = None
+        self._callbacks = Callbacks(self.config.run.callbacks)
         self._savable = False  # whether the learner is known to hold exactly the state after `step`
         self.folder.rewind(self.step)
 
@@ -63,15 +65,16 @@ class Training:
             await self._evaluate_and_save(batches)
             with self.run.console.progress(self.step, self.steps):
                 while self.step < self.steps:
-                    await self._take_step(batches)
+                    groups = await self._take_step(batches)
                     await self._evaluate_and_save(batches)
+                    await self._call_back(batches, groups)
         except Exception:
             await self._abandon_batches()
             with suppress(RunError, OSError):  # the first error is the one to report
                 await self._save()
             raise
 
-    async def _take_step(self, batches: Batches) -> None:
+    async def _take_step(self, batches: Batches) -> list[Group]:
         config, step, started = self.config, self.step + 1, time.monotonic()
         times: Metrics = {}
         with self.folder.span("collect", step, times):
@@ -95,6 +98,15 @@ class Training:
 
         self.run.console.step(step, self.steps, metrics)
         self._check_gradients()
+        return groups
+
+    async def _call_back(self, batches: Batches, groups: Sequence[Group]) -> None:
+        """A callback that asks to stop makes this step the last, with that one's evaluation and checkpoint."""
+        if name := await self._callbacks.after_step(self.step, self.folder.rows[-1], groups):
+            self.run.console.say(f"callback {name} ends the run at step {self.step}")
+            self.steps = self.step
+            await self._abandon_batches()
+            await self._evaluate_and_save(batches)
 
     async def _collect(self, batches: Batches, step: int) -> list[Group]:
         specs = self.run.schedule.training

@@ -16,7 +16,7 @@ from rollmesh.metrics import eval_metrics, totals
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.stopping import Stopper
 from rollmesh.store.folder import RunFolder
-from rollmesh.types import Completion, Group, GroupSpec, Request, Stop
+from rollmesh.types import Completion, Group, GroupSpec, Progress, Request, Stop
 
 Hook = Callable[[], Awaitable[None]]
 
@@ -92,8 +92,10 @@ class Run:
         return groups
 
     async def evaluate(self, batches: Batches, step: int, version: int, on_outage: Hook | None = None) -> list[Group]:
+        progress = Progress(step, self.schedule.steps if self.training else step, evaluating=True)
+        specs = [replace(spec, progress=progress) for spec in self.schedule.evaluation()]
         with self.folder.span("evaluate", step):
-            groups = await self.collect(batches, self.schedule.evaluation(), version, on_outage)
+            groups = await self.collect(batches, specs, version, on_outage)
         metrics = eval_metrics(groups)
         self.folder.write_episodes("eval", step, groups, None)
         self.folder.record(step, metrics)

@@ -35,7 +35,8 @@ class Observation:
 
     An image is a PIL image, an array of bytes, a file's content or its path. Images go where the text says `<image>`,
     if it does so once for each, and otherwise before it. `state_key` names the state for GiGPO. `request` is rollmesh's
-    own: the chat request, where the environment is a user's agent.
+    own: the chat request, where the environment is a user's agent. `earlier` are further messages, which the model is
+    shown before this one; an environment that returns a list of messages gets them filled in.
     """
 
     text: str
@@ -43,6 +44,11 @@ class Observation:
     state_key: str | None = None
     role: str = "user"
     request: Any = field(default=None, repr=False)
+    earlier: Sequence["Observation"] = ()
+
+    @property
+    def messages(self) -> tuple["Observation", ...]:
+        return *self.earlier, self
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,7 @@ class Outcome:
     """What one reply led to. `valid` is false when the reply was no action that the environment knows.
 
     `penalty` is the part of `reward` that stays out of the normalisation of rewards, and is added after it.
+    `components` are named numbers for the metrics, such as the parts of the reward. They change no reward.
     """
 
     observation: Observation
@@ -59,6 +66,7 @@ class Outcome:
     valid: bool = True
     info: Mapping[str, Any] = field(default_factory=dict)
     penalty: float = 0.0
+    components: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,7 @@ class Opening:
     truncates: bool = False
     machine: str | None = field(default=None, compare=False)
     reset_seconds: float = field(default=0.0, compare=False)
+    scores_groups: bool = False
 
 
 FIRST_EVAL_SEED = 2**30
@@ -194,6 +203,15 @@ class Episode:
         return sum(turn.outcome.penalty for turn in self.turns) + (self.final.penalty if self.final else 0.0)
 
     @property
+    def components(self) -> dict[str, float]:
+        """Each is summed over the turns and the final scoring."""
+        sums: dict[str, float] = {}
+        for outcome in (*(turn.outcome for turn in self.turns), *filter(None, [self.final])):
+            for name, value in outcome.components.items():
+                sums[name] = sums.get(name, 0.0) + value
+        return sums
+
+    @property
     def success(self) -> bool:
         if self.stop is Stop.CRASH:
             return False
@@ -206,6 +224,27 @@ class Episode:
             context = (() if call.parent is None else sequences[call.parent][: call.shared]) + call.prompt
             sequences.append(context + call.sampled)
             yield context
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """A finished episode, for scoring beside the others of its group. `token_ids` are all that the model sampled."""
+
+    turns: tuple[Turn, ...]
+    final: Outcome | None
+    token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where the run stands: the step that an episode is played for, of how many; or the step that it evaluates.
+
+    Outside a run, as under `rollmesh play`, both are 0.
+    """
+
+    step: int = 0
+    steps: int = 0
+    evaluating: bool = False
 
 
 @dataclass(frozen=True)
@@ -222,6 +261,7 @@ class GroupSpec:
     max_tokens: int
     temperature: float
     max_turns: int | None = None
+    progress: Progress | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,12 @@ from rollmesh.config.explain import nearest
 from rollmesh.config.schema import MIN_TEMPERATURE, Config
 from rollmesh.errors import InputError
 
+_OF_A_CLUSTER = ["learner.workers", "engine.replicas", "cluster.placement", "cluster.dashboard"]
+
 
 def check_combinations(config: Config, training: bool) -> None:
     """With `training` false, what only rules out training is let through."""
-    checks = [_data, _model, _engine, *([_sampling, _objective, _learner, _length] if training else [])]
+    checks = [_data, _model, _engine, _local, *([_sampling, _objective, _learner, _length] if training else [])]
     for check in checks:
         for problem in check(config):
             raise InputError(problem)
@@ -28,6 +30,7 @@ def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
         "rewards are not normalised": not _centred(config) and ["reward.grouping"],
         "it is for learner.backend=deepspeed": config.learner.backend != "deepspeed" and ["learner.zero_stage"],
         "it is for engine.name=scripted": not config.dry_run and ["engine.replies"],
+        "cluster.local=true has one process, and no Ray": config.cluster.local and _OF_A_CLUSTER,
         "it is for vLLM": config.engine.name == "transformers" and ["engine.vllm"],
     }
     values = config.model_dump()
@@ -77,6 +80,18 @@ def _engine(config: Config) -> Iterator[str]:
         yield "engine.deterministic cannot hold with engine.url: that server batches requests as it likes"
     if engine.attach and config.cluster.placement == "colocated":
         yield "cluster.placement=colocated cannot work with engine.attach: a served Policy has GPUs of its own"
+
+
+def _local(config: Config) -> Iterator[str]:
+    if not config.cluster.local:
+        return
+    if config.engine.attach:
+        yield "engine.attach needs Ray, which cluster.local=true does without"
+    if config.engine.tensor_parallel > 1:
+        yield "engine.tensor_parallel above 1 needs several processes, and cluster.local=true has one"
+    for name, task in config.tasks.items():
+        if task.isolated:
+            yield f"tasks.{name}.isolated needs a process for each episode, and cluster.local=true has one in all"
 
 
 def _sampling(config: Config) -> Iterator[str]:

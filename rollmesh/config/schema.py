@@ -323,6 +323,7 @@ class ClusterConfig(Section):
     placement: Literal["auto", "apart", "colocated"]
     start_timeout: Positive
     dashboard: bool
+    local: bool
 
 
 class RunConfig(Section):
@@ -340,6 +341,7 @@ class RunConfig(Section):
     project: Name | None
     group: Name | None
     sample_episodes: Whole
+    callbacks: list[Name]
 
 
 class Config(Section):

@@ -57,6 +57,11 @@ class Env:
         return None
 
     @classmethod
+    def evaluation_size(cls, config: Mapping[str, Any]) -> int | None:
+        """How many of the last rows are the held-out ones, where the data comes split. It replaces `holdout`."""
+        return None
+
+    @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
         """The turns that an episode may take, unless the task sets `max_turns`."""
         return None

@@ -101,6 +101,11 @@ def size_of(name: str, task: Task) -> int | None:
     return _asking(name, ask)
 
 
+def evaluation_size(task: Task) -> int:
+    """How many of the task's last rows are for evaluation alone; 0 leaves the split to `holdout`."""
+    return int(find_env(task.env).evaluation_size(own_config(task.config)) or 0)
+
+
 def same_rows(task: Task, size: int, trained: Task) -> bool:
     """Whether a task of this size may read the rows that another is trained on.
 

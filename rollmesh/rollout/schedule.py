@@ -10,9 +10,9 @@ import numpy as np
 
 from rollmesh.config import Config
 from rollmesh.config.schema import TrainEntry
-from rollmesh.envs.registry import same_rows
+from rollmesh.envs.registry import evaluation_size, same_rows
 from rollmesh.errors import InputError
-from rollmesh.types import FIRST_EVAL_SEED, GroupSpec
+from rollmesh.types import FIRST_EVAL_SEED, GroupSpec, Progress
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -85,7 +85,8 @@ class Schedule:
         for entry in self._config.data.train:
             groups = entry.groups or self._config.rollout.groups
             specs += [self._group(entry, (step - 1) * groups + index) for index in range(groups)]
-        return [replace(spec, max_turns=self.turn_limit(step)) for spec in specs]
+        progress = Progress(step, self.steps)
+        return [replace(spec, max_turns=self.turn_limit(step), progress=progress) for spec in specs]
 
     def evaluation(self) -> list[GroupSpec]:
         """The same items and seeds at every step, whatever the run's seed."""
@@ -127,6 +128,8 @@ class Schedule:
         """Training rows and held-out rows. The order depends on the size alone, so all runs hold out the same."""
         tasks = self._config.tasks
         order = _shuffled(size, 0)
+        if own := evaluation_size(tasks[name]):
+            return order[order < size - own], order[order >= size - own]
         trained = {entry.task: tasks[entry.task] for entry in self._config.data.train}
 
         def held(share: float) -> int:
