@@ -47,31 +47,40 @@ engine:
   url: null                  # evaluation only: an OpenAI-compatible server, whose model is named by model.path
 
 algorithm:
-  name: grpo                 # grpo | gigpo | ppo
+  name: grpo                 # grpo | gigpo | ppo | rloo | reinforce_pp | reinforce_pp_baseline | module:function
+  loss: clip                 # clip | gspo | cispo | module:function (docs/algorithms.md)
   scale_by_std: true         # divide a group's centred rewards by their standard deviation
-  gamma: 0.95                # gigpo and ppo: the discount from one turn to the next
+  gamma: 0.95                # gigpo, ppo and reinforce_pp: the discount from one turn to the next
   lam: 0.95                  # ppo: GAE's lambda, from one turn to the next
-  whiten: true               # ppo: give the batch's advantages mean 0 and variance 1
+  whiten: true               # ppo and reinforce_pp*: give the batch's advantages mean 0 and variance 1
   step_weight: 1.0           # gigpo: the weight of a turn's own term, beside the episode's
   clip_low: 0.2              # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
   clip_high: 0.2
+  dual_clip: null            # clip and gspo: above 1, the largest ratio that counts where the advantage is negative
   entropy_coef: 0.0
   epochs: 1                  # passes over each batch
   minibatches: 1             # optimizer steps in each pass
   minibatch_episodes: null   # or else: the most episodes in an optimizer step
-  loss_mean: token           # token | sequence: whether each sampled token weighs the same, or each episode
+  loss_mean: token           # token | sequence: each sampled token weighs the same, or each episode
+                             # sequence_sum | constant: the mean of the episodes' sums; or that, over loss_scale
+  loss_scale: null           # loss_mean=constant: the divisor; null is the longest reply allowed
   importance_cap: 5.0        # the largest importance weight of a token that older weights sampled
   over_cap: mask             # mask | clamp: a token above the cap is left out, or weighs as much as the cap
 
 reward:
   normalize: auto            # identity | mean | mean_std | asym_clip; auto follows scale_by_std, and is identity for ppo
   grouping: group            # group | task | batch: the episodes that are normalised together
-  turn_discount: 1.0         # grpo and gigpo: a turn's share of its episode's advantage, for each turn that follows it
+  turn_discount: 1.0         # a turn's share of its episode's advantage, for each turn that follows it
+  overlong_buffer: 0         # DAPO's length penalty starts this many tokens below overlong_limit; 0 turns it off
+  overlong_limit: null       # an episode's sampled tokens; null measures its longest reply against the longest allowed
+  overlong_factor: 1.0       # the penalty at the limit
 
 filter:                      # groups that are scored but not trained on
   drop_equal: false          # those whose episodes all scored alike
   keep: 1.0                  # the share of each task's groups to train on
   by: std                    # std | std_rev: keep those whose rewards vary most, or least
+  metric: reward             # what the filter looks at: reward, success, or the name of a component of the reward
+  refill: 0                  # with drop_equal: further batches that a step may play, to replace such groups (DAPO)
 
 kl:                          # from model.path as it was loaded
   coef: 0.0                  # with 0, no reference policy is loaded

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 
 def _not_bool(value: Any) -> Any:
@@ -10,6 +10,23 @@ def _not_bool(value: Any) -> Any:
         raise ValueError(f"should be a number, not {str(value).lower()}")
     return value
 
+
+def is_users(name: str) -> bool:
+    """Whether it names a user's function, and not a built-in one."""
+    return ":" in name
+
+
+def _built_in_or_users(*built_in: str) -> AfterValidator:
+    def check(name: str) -> str:
+        if name not in built_in and not is_users(name):
+            raise ValueError(f"should be {', '.join(map(repr, built_in))} or module:function, not {name!r}")
+        return name
+
+    return AfterValidator(check)
+
+
+ESTIMATOR_NAMES = "grpo", "gigpo", "ppo", "rloo", "reinforce_pp", "reinforce_pp_baseline"
+LOSS_NAMES = "clip", "gspo", "cispo"
 
 Integer = Annotated[int, Field(gt=-(2**64), lt=2**64), BeforeValidator(_not_bool)]  # a float can hold each
 Number = Annotated[float, BeforeValidator(_not_bool), Field(allow_inf_nan=False)]
@@ -212,12 +229,17 @@ class RewardConfig(Section):
     normalize: Literal["auto", "identity", "mean", "mean_std", "asym_clip"]
     grouping: Literal["group", "task", "batch"]
     turn_discount: Share
+    overlong_buffer: Whole = 0
+    overlong_limit: Count | None = None
+    overlong_factor: NonNegative = 1.0
 
 
 class FilterConfig(Section):
     drop_equal: bool
     keep: Annotated[Share, Field(gt=0)]
     by: Literal["std", "std_rev"]
+    metric: Name = "reward"
+    refill: Whole = 0
 
 
 class EngineConfig(Section):
@@ -242,19 +264,22 @@ class EngineConfig(Section):
 
 
 class AlgorithmConfig(Section):
-    name: Literal["grpo", "gigpo", "ppo"]
+    name: Annotated[str, _built_in_or_users(*ESTIMATOR_NAMES)]
+    loss: Annotated[str, _built_in_or_users(*LOSS_NAMES)] = "clip"
     scale_by_std: bool
     gamma: Share
     lam: Share
     whiten: bool
     step_weight: NonNegative
-    clip_low: Share
+    clip_low: NonNegative
     clip_high: NonNegative
+    dual_clip: Annotated[Number, Field(gt=1)] | None = None
     entropy_coef: Number
     epochs: Count
     minibatches: Count
     minibatch_episodes: Count | None
-    loss_mean: Literal["token", "sequence"]
+    loss_mean: Literal["token", "sequence", "sequence_sum", "constant"]
+    loss_scale: Positive | None = None
     importance_cap: Annotated[Number, Field(ge=1)]
     over_cap: Literal["mask", "clamp"]
 
