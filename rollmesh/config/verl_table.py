@@ -3,6 +3,7 @@
 A key stands for all that lies beneath it. `algorithm.gamma` and `algorithm.lam` are ours too, and need no row.
 """
 
+from rollmesh.config import verl_dataset as dataset
 from rollmesh.config import verl_rules as rules
 from rollmesh.config import verl_tasks as tasks
 from rollmesh.config.schema import Count
@@ -37,6 +38,12 @@ TABLE: dict[str, Rule] = {
     # What is played
     "data.train_files": tasks.train_files,
     "data.val_files": tasks.val_files,
+    "data.val_max_samples": dataset.validation_rows,
+    "data.prompt_key": dataset.column("prompt_key"),
+    "data.image_key": dataset.column("image_key"),
+    "data.reward_fn_key": dataset.column("data_source_key"),
+    **dataset.reward_rules("custom_reward_function"),
+    **dataset.reward_rules("reward.custom_reward_function"),
     **tasks.GRL_TRAINING,
     **tasks.GRL_VALIDATION,
     f"{GYM}.task_name": tasks.gym_task,
@@ -203,7 +210,7 @@ _without_effect(
 _without_effect(
     "a task's environment reads its own data, in an order that run.seed shuffles",
     {
-        "data": "prompt_key reward_fn_key image_key video_key image_patch_size shuffle validation_shuffle custom_cls "
+        "data": "video_key image_patch_size shuffle validation_shuffle custom_cls "
         "sampler datagen dataloader_num_workers train_max_samples use_shm"
     },
 )
@@ -217,7 +224,7 @@ _without_effect(
 )
 _without_effect(
     "evaluation plays the same held-out items each time, as many as eval.episodes",
-    {"data": "val_batch_size val_max_samples", "rollout": "validation_seed", "trainer": "validation_steps"},
+    {"data": "val_batch_size", "rollout": "validation_seed", "trainer": "validation_steps"},
 )
 _without_effect(
     "replies are sampled from the whole distribution until they stop, so that the learner's log-probs match",
@@ -225,7 +232,7 @@ _without_effect(
 )
 _without_effect(
     "rewards come from the environment",
-    {"": "reward_model reward_manager custom_reward_function"},
+    {"": "reward_model reward_manager"},
 )
 _without_effect("PPO always credits a reward to its own turn", {"rollout": "use_turn_scores"})
 _without_effect(

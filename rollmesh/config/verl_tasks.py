@@ -1,4 +1,4 @@
-"""The rules that say what is played: VAGEN's files, GRL's lists and AgentGym's server."""
+"""The rules that say what is played: data files, VAGEN's files, GRL's lists and AgentGym's server."""
 
 import os
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from rollmesh.config import verl_dataset as dataset
 from rollmesh.config.schema import Count, Name, Positive
 from rollmesh.config.sources import read_mapping
 from rollmesh.config.vagen import SEEDS_KEY, tasks_from
@@ -24,7 +25,7 @@ ROUNDS = "algorithm.rounds_ctrl"
 def _vagen_tasks(files: list[str]) -> dict[str, Any]:
     envs = []
     for path in (Path(os.path.expanduser(name)) for name in files):
-        found = None if path.suffix == ".parquet" else read_mapping(path).get("envs")
+        found = read_mapping(path).get("envs")
         if not isinstance(found, list):
             raise InputError(f"{path} is not a VAGEN file, with a list of envs. Define a task for it under tasks")
         envs += found
@@ -33,6 +34,8 @@ def _vagen_tasks(files: list[str]) -> dict[str, Any]:
 
 @rule(Files)
 def train_files(files: list[str], line: Line) -> Effect:
+    if dataset.holds_rows(files):
+        return dataset.training(files, line)
     tasks = _vagen_tasks(files)
     return {"tasks": tasks, "data.train": list(tasks)}
 
@@ -41,6 +44,8 @@ def train_files(files: list[str], line: Line) -> Effect:
 def val_files(files: list[str], line: Line) -> Effect:
     if line.get(f"{GYM}.task_name"):
         return "evaluation is on items held out of data.train_file"
+    if dataset.holds_rows([*line.get("data.train_files", ()), *files]):
+        return dataset.validation(files, line)
     trained = _vagen_tasks(line.get("data.train_files")) if line.get("data.train_files") else {}
     found = _vagen_tasks(files)
     tasks, entries = {}, []

@@ -126,7 +126,6 @@ def test_what_keys_mean(line, expected, without_effect):
         ("rollout.training=[mase]", "did you mean maze? (data.train is set by rollout.training)"),
         ("rollout.training=[maze] rollout.agent_group_num=[1,2]", "lists 1 task(s), and rollout.agent_group_num 2"),
         ("rollout.agent_group_size=[2,4]", "needs rollout.training"),
-        ("data.train_files=gsm8k.parquet", "data.train_files: gsm8k.parquet is not a VAGEN file"),
         ("data.val_files=missing.yaml", "data.val_files: missing.yaml: No such file"),
         ("data.train_file=items.json", f"data.train_file: needs {GYM}.task_name"),
         (f"{ROUNDS}.type=fixed {ROUNDS}.rounds=[2,3]", f"need {ROUNDS}.type="),
