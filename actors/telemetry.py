@@ -7,6 +7,7 @@ from typing import Any
 from ray.util import metrics
 
 from rollmesh.redaction import redact
+from rollmesh.store.metric_keys import by_task
 
 REPORT_SECONDS = 2
 """Ray forgets a gauge that is not set again within two of its export periods."""
@@ -62,10 +63,9 @@ class Meter:
         for name, key in OF_STEP.items():
             if rows and (value := rows[-1].get(key)) is not None:
                 self.set(name, value)
-        evaluations = (row.items() for row in reversed(rows) if any(key.startswith("eval/") for key in row))
-        for key, value in next(evaluations, ()):
-            if key.startswith("eval/") and key.endswith("/success_rate"):
-                self.set("eval_success_rate", value, task=key.removeprefix("eval/").removesuffix("/success_rate"))
+        evaluations = (row for row in reversed(rows) if any(key.startswith("eval/") for key in row))
+        for task, value in by_task(next(evaluations, {}), "eval", "success_rate").items():
+            self.set("eval_success_rate", value, task=task)
 
     def _labels(self, labels: Mapping[str, str]) -> dict[str, str]:
         return {"run": self._run} | {key: redact(value) for key, value in labels.items()}

@@ -16,6 +16,7 @@ from rollmesh.config import Config
 from rollmesh.config.explain import nearest
 from rollmesh.errors import InputError
 from rollmesh.store.files import read_lines
+from rollmesh.store.metric_keys import COMPONENT, by_task, without_components
 
 HELD_OUT_SUCCESS, TRAINING_REWARD = "eval/*/success_rate", "train/reward_mean"
 
@@ -59,7 +60,10 @@ def rows_in(folder: Path) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Objective:
-    """`metric` is a key of metrics.jsonl. A `*` in it makes it the mean of the keys that match."""
+    """`metric` is a key of metrics.jsonl. A `*` in it makes it the mean of the keys that match.
+
+    Components match only a `metric` that says `/reward/`.
+    """
 
     metric: str
     maximise: bool = True
@@ -73,12 +77,15 @@ class Objective:
                 f"--metric {metric}: give a key of metrics.jsonl, as {TRAINING_REWARD} or {HELD_OUT_SUCCESS}"
             )
         for tasks in evaluated if objective.held_out else ():
-            task = objective.metric.removeprefix("eval/").rpartition("/")[0]
+            rest = objective.metric.removeprefix("eval/")
+            # A task's name may hold slashes, and so may a component's.
+            meant = [rest[: match.start()] for match in re.finditer(f"(?={COMPONENT})", rest)]
+            meant.append(rest.rpartition("/")[0])
             if not tasks:
                 raise InputError(f"--metric {metric} needs evaluation in every trial; see eval.every and data.eval")
-            if not any(_matches(task, name) for name in tasks):
+            if not any(_matches(task, name) for task in meant for name in tasks):
                 raise InputError(
-                    f"--metric {metric}: give eval/TASK/NAME, with an evaluated task{nearest(task, tasks)}"
+                    f"--metric {metric}: give eval/TASK/NAME, with an evaluated task{nearest(meant[0], tasks)}"
                 )
         return objective
 
@@ -88,6 +95,8 @@ class Objective:
 
     def curve(self, rows: Sequence[dict[str, Any]]) -> dict[int, float]:
         """The score at each step that has one. Step 0 is the same model in every trial, and is left out."""
+        if COMPONENT not in self.metric:
+            rows = [without_components(row) for row in rows]
         keys = [key for key in dict.fromkeys(key for row in rows for key in row) if _matches(self.metric, key)]
         found = {row["step"]: [row[key] for key in keys if isinstance(row.get(key), int | float)] for row in rows}
         return {step: statistics.fmean(values) for step, values in found.items() if step and values}
@@ -107,7 +116,7 @@ class Standing:
     def of(cls, trial: Trial, objective: Objective) -> "Standing":
         rows = rows_in(trial.folder)
         scores = list(objective.curve(rows).values())
-        dropped = sum(value for row in rows for key, value in row.items() if _is_drop_count(key))
+        dropped = sum(map(_dropped, rows))
         note = trial.error or (f"{dropped} episode(s) dropped" if dropped else "")
         score, mean = (scores[-1], statistics.fmean(scores)) if scores else (None, None)
         return cls(trial, rows[-1]["step"] if rows else 0, score, mean, note)
@@ -150,8 +159,8 @@ def _cells(standings: Sequence[Standing], objective: Objective, form: str, blank
     return rows
 
 
-def _is_drop_count(key: str) -> bool:
-    return key == "rollout/dropped" or _matches("eval/*/dropped", key)
+def _dropped(row: dict[str, Any]) -> int:
+    return row.get("rollout/dropped", 0) + sum(by_task(row, "eval", "dropped").values())
 
 
 def _matches(pattern: str, text: str) -> bool:

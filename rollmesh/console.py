@@ -13,6 +13,7 @@ import rich.console
 from rich import progress
 
 from rollmesh.redaction import guard, redact
+from rollmesh.store.metric_keys import by_task, components_of, pass_rates
 from rollmesh.types import Metrics
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ _STEP_COLUMNS = {
     "time/step": "{:.1f} s",
 }
 _TROUBLE_COLUMNS = {"faults": "faults {}", "dropped": "dropped {}"}
+_MAX_TASKS, _MAX_COMPONENTS, _MAX_NAME = 8, 6, 32
 
 
 def printable(text: str) -> str:
@@ -42,6 +44,7 @@ class Console:
         self._out = rich.console.Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
         self._figures = figures
         self._bar: progress.Progress | None = None
+        self._tasks: set[str] = set()  # all so far, since one step may hold only some
 
     def say(self, text: str) -> None:
         log.info("%s", text := printable(redact(text)))
@@ -66,25 +69,58 @@ class Console:
     def step(self, step: int, steps: int, metrics: Metrics) -> None:
         if self._bar:
             self._bar.advance(self._bar.task_ids[0])
-        cells = [form.format(metrics[key]) for key, form in _STEP_COLUMNS.items() if key in metrics]
-        self._line(f"step {step:{len(str(steps))}}/{steps}", cells, "rollout", metrics)
+        tasks = sorted(by_task(metrics, "train", "reward_mean"))
+        self._tasks.update(tasks)
+        cells = {key: form.format(metrics[key]) for key, form in _STEP_COLUMNS.items() if key in metrics}
+        if tasks and len(self._tasks) == 1:
+            cells["train/reward_mean"] = _reward(metrics, f"train/{tasks[0]}")
+        self._line(f"step {step:{len(str(steps))}}/{steps}", list(cells.values()), "rollout", metrics)
+        if len(self._tasks) > 1 and self._figures:
+            for line in _task_lines(metrics, tasks):
+                self.say(line)
 
     def evaluation(self, step: int, task: str, metrics: Metrics) -> None:
         prefix = f"eval/{task}"
         cells = [f"episodes {metrics[f'{prefix}/episodes']}"]
         if f"{prefix}/success_rate" in metrics:
-            cells += [
-                f"reward {metrics[f'{prefix}/reward_mean']:.3f}",
-                f"success {metrics[f'{prefix}/success_rate']:.0%}",
-            ]
-        ks = [int(key.rpartition("@")[2]) for key in metrics if key.startswith(f"{prefix}/pass@")]
-        cells += [f"pass@{k} {metrics[f'{prefix}/pass@{k}']:.0%}" for k in ks if k.bit_count() == 1 or k == max(ks)]
-        self._line(f"eval {task} at step {step}", cells, prefix, metrics)
+            cells += [_reward(metrics, prefix), f"success {metrics[f'{prefix}/success_rate']:.0%}"]
+        rates = pass_rates(metrics, prefix)
+        cells += [f"pass@{k} {rate:.0%}" for k, rate in rates.items() if k.bit_count() == 1 or k == max(rates)]
+        self._line(f"eval {_one_line(task)} at step {step}", cells, prefix, metrics)
 
     def _line(self, head: str, cells: list[str], prefix: str, metrics: Metrics) -> None:
         cells += [form.format(count) for key, form in _TROUBLE_COLUMNS.items() if (count := metrics[f"{prefix}/{key}"])]
         if self._figures:
             self.say("  ".join([head, *cells]))
+
+
+def _reward(metrics: Metrics, prefix: str) -> str:
+    """A task's mean reward, with its components in brackets."""
+    text = f"reward {metrics[f'{prefix}/reward_mean']:.3f}"
+    parts = [f"{_short(name)} {value:.3f}" for name, value in components_of(metrics, prefix).items()]
+    if len(parts) > _MAX_COMPONENTS:
+        parts[_MAX_COMPONENTS:] = [f"{len(parts) - _MAX_COMPONENTS} more"]
+    return f"{text} ({', '.join(parts)})" if parts else text
+
+
+def _task_lines(metrics: Metrics, tasks: list[str]) -> Iterator[str]:
+    shown = tasks[:_MAX_TASKS]
+    width = max((len(_short(task)) for task in shown), default=0)
+    for task in shown:
+        success = metrics[f"train/{task}/success_rate"]
+        yield f"    {_short(task):{width}}  success {success:4.0%}  {_reward(metrics, f'train/{task}')}"
+    if len(tasks) > len(shown):
+        yield f"    and {len(tasks) - len(shown)} more in metrics.jsonl"
+
+
+def _one_line(name: str) -> str:
+    return " ".join(name.splitlines())
+
+
+def _short(name: str) -> str:
+    """Secrets go first, since half of one would not be recognised. Long names tend to differ at either end."""
+    name, half = _one_line(redact(name)), _MAX_NAME // 2
+    return name if len(name) <= _MAX_NAME else f"{name[: half - 3]}...{name[-half:]}"
 
 
 def guard_output() -> None:

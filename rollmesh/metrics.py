@@ -7,6 +7,7 @@ from typing import Any
 
 from rollmesh.algorithms.rewards import all_equal
 from rollmesh.diagnoses import SHORT_ANSWER, out_of_memory
+from rollmesh.store.metric_keys import COMPONENT, by_task, components_of, pass_rates
 from rollmesh.types import Episode, Group, Metrics, Mishap, Span, Stop
 
 _PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
@@ -36,14 +37,25 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["rollout/long_cut_replies"] = statistics.fmean(
             call.cut and len(call.sampled) > SHORT_ANSWER for call in calls
         )
-    return metrics | _traffic(groups)
+    return metrics | _traffic(groups) | task_metrics("train", groups)
+
+
+def task_metrics(side: str, groups: Sequence[Group]) -> Metrics:
+    """Each task's scores and components. A component's mean is over the episodes that have it."""
+    metrics: Metrics = {}
+    for task, own in _split_by_task(groups).items():
+        metrics |= _scores(f"{side}/{task}", own)
+        components = [episode.components for group in own for episode in group.episodes]
+        for name in sorted({name for one in components for name in one}):
+            values = [one[name] for one in components if name in one]
+            metrics[f"{side}/{task}{COMPONENT}{name}"] = statistics.fmean(values)
+    return metrics
 
 
 def eval_metrics(groups: Sequence[Group]) -> Metrics:
     metrics: Metrics = {}
-    for task in dict.fromkeys(group.spec.task for group in groups):
-        own = [group for group in groups if group.spec.task == task]
-        metrics |= _scores(f"eval/{task}", own) | _counts(f"eval/{task}", own) | _actions(f"eval/{task}", own)
+    for task, own in _split_by_task(groups).items():
+        metrics |= task_metrics("eval", own) | _counts(f"eval/{task}", own) | _actions(f"eval/{task}", own)
         if any(len(group.episodes) > 1 for group in own):
             metrics |= {f"eval/{task}/pass@{k}": value for k, value in pass_at_k(own).items()}
     return metrics
@@ -67,19 +79,14 @@ def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
     sides: list[tuple[dict[str, Any], str, str]] = []  # a row, the prefix of its counts, and that of its scores
     faults = dropped = 0
     for row in rows:
-        for key in row:
-            if key.endswith("/episodes"):
-                prefix = key.removesuffix("/episodes")
-                faults += row[f"{prefix}/faults"]
-                dropped += row[f"{prefix}/dropped"]
-                if prefix != "rollout":
-                    figures = {name: row.get(f"{prefix}/{name}") for name in ("success_rate", "reward_mean")}
-                    figures |= {
-                        name.rpartition("/")[2]: row[name] for name in row if name.startswith(f"{prefix}/pass@")
-                    }
-                    latest[prefix.removeprefix("eval/")] = {"step": row["step"], "episodes": row[key], **figures}
-                if (prefix == "rollout") == training and row[key]:
-                    sides.append((row, key, "train" if training else prefix))
+        evaluated = by_task(row, "eval", "episodes")
+        latest |= {task: _evaluation(row, f"eval/{task}") for task in evaluated}
+        prefixes = ["rollout"] if "rollout/episodes" in row else []
+        for prefix in prefixes + [f"eval/{task}" for task in evaluated]:
+            faults += row[f"{prefix}/faults"]
+            dropped += row[f"{prefix}/dropped"]
+            if (prefix == "rollout") == training and row[f"{prefix}/episodes"]:
+                sides.append((row, f"{prefix}/episodes", "train" if training else prefix))
     episodes = sum(row[count] for row, count, _ in sides)
 
     def mean(name: str) -> float | None:
@@ -94,6 +101,22 @@ def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
         "success_rate": mean("success_rate"),
         "eval": latest,
     }
+
+
+def _evaluation(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    figures = {"step": row["step"]}
+    figures |= {name: row.get(f"{prefix}/{name}") for name in ("episodes", "success_rate", "reward_mean")}
+    figures |= {f"pass@{k}": rate for k, rate in pass_rates(row, prefix).items()}
+    if components := components_of(row, prefix):
+        figures["components"] = components
+    return figures
+
+
+def _split_by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    split: dict[str, list[Group]] = {}
+    for group in groups:
+        split.setdefault(group.spec.task, []).append(group)
+    return split
 
 
 def _traffic(groups: Sequence[Group]) -> Metrics:

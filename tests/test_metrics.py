@@ -40,6 +40,8 @@ def test_a_batch_is_measured_over_its_scored_episodes():
         "train/reward_std": 2,
         "train/reward_max": 3,
         "train/success_rate": 0.5,
+        "train/a/reward_mean": 1,
+        "train/a/success_rate": 0.5,
         "rollout/episodes": 2,
         "rollout/faults": 3,
         "rollout/dropped": 1,

@@ -31,9 +31,11 @@ from rollmesh.store.files import (
     to_lines,
     write_atomically,
 )
+from rollmesh.store.metric_keys import by_task
 from rollmesh.store.mirror import Mirror
 from rollmesh.store.paths import unused
 from rollmesh.types import Group, Metrics
+from rollmesh.utils.functions import without_digest
 
 log = logging.getLogger(__name__)
 
@@ -64,11 +66,14 @@ class RunFolder:
         """
 
         def score(row: dict[str, Any]) -> list[float]:
-            tasks = [key.removesuffix("/success_rate") for key in row if re.fullmatch("eval/.+/success_rate", key)]
-            played = sum(value for key, value in row.items() if re.fullmatch("eval/.+/episodes", key))
-            lost = sum(value for key, value in row.items() if re.fullmatch("eval/.+/dropped", key))
-            means = [statistics.fmean(row.get(f"{task}/{name}", 0) for task in tasks) for name in _SCORES if tasks]
-            return [means[0] * played / (played + lost), means[1]] if means and lost else means
+            tasks = by_task(row, "eval", "success_rate")
+            played = sum(by_task(row, "eval", "episodes").values())
+            lost = sum(by_task(row, "eval", "dropped").values())
+            if not tasks:
+                return []
+            success = statistics.fmean(tasks.values())
+            reward = statistics.fmean(row.get(f"eval/{task}/reward_mean", 0) for task in tasks)
+            return [success * played / (played + lost) if lost else success, reward]
 
         rows = [row for row in self.rows if row["step"] in among and score(row)]
         return max(rows, key=score)["step"] if rows else None
@@ -231,9 +236,6 @@ class RunFolder:
             return False
 
 
-_SCORES = ("success_rate", "reward_mean")
-
-
 def _without_secrets(records: Iterable[dict[str, Any]]) -> str:
     """A task may be named like its password, and readers find episodes by that name."""
     secrets = redaction.known()
@@ -260,10 +262,12 @@ def _identity(config: Config) -> dict[str, Any]:
     return {
         "model": "none (a dry run)" if config.dry_run else config.model.path,
         "adapter": config.model.adapter.describe() if config.model.adapter else "none",
-        "algorithm": config.algorithm.name,
+        "algorithm": without_digest(config.algorithm.name),
         "critic": critic if config.algorithm.name == "ppo" else "none",
         "seed": config.run.seed,
-        "list of tasks": sorted(f"{entry.task} ({config.tasks[entry.task].env})" for entry in config.data.train),
+        "list of tasks": sorted(
+            f"{entry.task} ({without_digest(config.tasks[entry.task].env)})" for entry in config.data.train
+        ),
         "run.init_from": config.run.init_from,
     }
 
