@@ -2,9 +2,11 @@
 
 import io
 from dataclasses import replace
+from unittest.mock import Mock, call
 
 import pytest
 
+from rollmesh.actors.telemetry import Meter
 from rollmesh.cluster.sweep_results import Objective, Standing, Trial
 from rollmesh.config import load_config
 from rollmesh.console import Console
@@ -71,6 +73,10 @@ def test_no_name_of_a_component_changes_another_figure(task, tmp_path):
         assert Objective(f"{side}/*/success_rate").curve(rows) == {1: 0, 2: 0.5, 3: 0}
     standing = Standing.of(Trial({}, None, tmp_path), Objective("eval/*/reward_mean"))
     assert (standing.score, standing.note) == (0.5, "")
+    meter = Meter("run")
+    meter.set = Mock()
+    meter.set_latest(rows)
+    assert [one for one in meter.set.mock_calls if one.kwargs] == [call("eval_success_rate", 0, task=task)]
     (line,) = step_lines([scored.group(episode(1, **components), task=task)])
     assert line.endswith(f", {len(AWKWARD) - 6} more)  success   0%  turns 1.0")
 

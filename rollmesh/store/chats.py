@@ -59,8 +59,7 @@ def _conversations(run: Path, sides: Sequence[str]) -> Iterator[tuple[Record, li
         branches: list[list[Said]] = []
         for request, turn in zip(requests, record["turns"], strict=True):
             before = [] if request["after"] is None else branches[request["after"]]
-            new = [(one["role"], one["content"], one["images"]) for one in request["messages"]]
-            branches.append([*before, *new, ("assistant", turn["reply"], [])])
+            branches.append([*before, *_said(request["messages"]), ("assistant", turn["reply"], [])])
         continued = {request["after"] for request in requests}
         yield from ((record, one, requests[at]["tools"]) for at, one in enumerate(branches) if at not in continued)
 
@@ -79,8 +78,13 @@ def _conversation(record: Record) -> Iterator[Said]:
     if record["system_prompt"]:
         yield "system", record["system_prompt"], []
     for before, turn in zip([record, *record["turns"]], record["turns"], strict=False):
+        yield from _said(before.get("earlier", []))
         yield before.get("role", "user"), before["observation"], before["images"]
         yield "assistant", turn["reply"], []
+
+
+def _said(messages: Sequence[Record]) -> list[Said]:
+    return [(one["role"], one["content"], one["images"]) for one in messages]
 
 
 def _parts(text: str, images: int) -> list[dict[str, str]]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmesh.store.files import FORMAT
-from rollmesh.types import Asked, Group, Image, Outcome, Span
+from rollmesh.types import Asked, Group, Image, Observation, Outcome, Span
 
 GroupAdvantages = Sequence[Sequence[Sequence[Any]] | None]
 """By group, episode and call. None stands for a group that is not trained on."""
@@ -19,6 +19,7 @@ def outcome_record(outcome: Outcome) -> dict[str, Any]:
         "success": outcome.success,
         "valid": outcome.valid,
         "info": outcome.info,
+        **_if_any(components=dict(outcome.components), earlier=_messages(outcome.observation.earlier)),
     }
 
 
@@ -38,6 +39,7 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
                 "observation": episode.opening.observation.text,
                 "role": episode.opening.observation.role,
                 "images": _names(episode.opening.observation.images),
+                **_if_any(components=episode.components, earlier=_messages(episode.opening.observation.earlier)),
                 "turns": [
                     {"reply": turn.reply, "role": turn.outcome.observation.role, **outcome_record(turn.outcome)}
                     | ({"request": _request(turn.asked)} if turn.asked else {})
@@ -61,14 +63,22 @@ def images_in(groups: Sequence[Group]) -> set[Image]:
     images: set[Image] = set()
     for episode in (episode for group in groups for episode in group.episodes):
         outcomes = [*(turn.outcome for turn in episode.turns), *filter(None, [episode.final])]
-        images.update(episode.opening.observation.images, *(outcome.observation.images for outcome in outcomes))
-        images.update(*(one.images for turn in episode.turns if turn.asked for one in turn.asked.messages))
+        shown = [episode.opening.observation, *(outcome.observation for outcome in outcomes)]
+        shown += [one for turn in episode.turns if turn.asked for one in turn.asked.messages]
+        images.update(image for one in shown for message in one.messages for image in message.images)
     return images
 
 
 def _request(asked: Asked) -> dict[str, Any]:
-    messages = [{"role": one.role, "content": one.text, "images": _names(one.images)} for one in asked.messages]
-    return {"after": asked.after, "messages": messages, "tools": asked.tools}
+    return {"after": asked.after, "messages": _messages(asked.messages), "tools": asked.tools}
+
+
+def _messages(messages: Sequence[Observation]) -> list[dict[str, Any]]:
+    return [{"role": one.role, "content": one.text, "images": _names(one.images)} for one in messages]
+
+
+def _if_any(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
 
 
 def _heading(step: int, number: int, group: Group) -> dict[str, Any]:

@@ -8,8 +8,10 @@ import transformers
 from transformers.image_utils import load_image
 
 from rollmesh.errors import InputError
+from rollmesh.store.chats import write_chats
 from rollmesh.store.files import read_lines
 from tests.support.chats import COLOURS, TOOL
+from tests.support.components import MARKUP, few_shot_run
 from tests.support.exporting import export
 from tests.support.rig import Rig, configure
 
@@ -109,3 +111,19 @@ def test_a_run_without_a_success_says_so(tmp_path):
     with pytest.raises(InputError, match="no successful train episode"):
         export(run, f"--chat={tmp_path}/chat.jsonl")
     assert [path.name for path in tmp_path.iterdir()] == ["run"]
+
+
+def test_earlier_messages_and_their_images_are_written_where_the_model_saw_them(tmp_path):
+    write_chats(few_shot_run(tmp_path / "run").path, ["train"], tmp_path / "chat.jsonl")
+    (chat,) = read_lines(tmp_path / "chat.jsonl")
+    assert [(one["role"], *(part.get("text") for part in one["content"])) for one in chat["messages"]] == [
+        ("system", "Be brief."),
+        ("user", None, "Which colour?"),
+        ("assistant", "Crimson."),
+        ("user", "And this?"),
+        ("assistant", "I call both."),
+        ("tool", None, f"First result {MARKUP}"),
+        ("tool", "Second result"),
+        ("assistant", "Teal."),
+    ]
+    assert [load_image(image).getpixel((0, 0)) for image in chat["images"]] == [(255, 0, 0), (0, 128, 0)]

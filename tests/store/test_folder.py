@@ -111,3 +111,19 @@ async def test_text_stays_text_through_a_run_and_its_stored_config(tmp_path, tra
     stored = load_config([str(tmp_path / "config.yaml")])
     assert (record["format"], record["system_prompt"], record["turns"][0]["reply"]) == (1, text, text)
     assert (stored.tasks["walk"].system_prompt, stored.engine.replies) == (text, [text])
+
+
+def test_an_edited_function_leaves_it_the_same_run_and_a_renamed_one_does_not(tmp_path):
+    def config(env, estimator):
+        base = load_config()
+        tasks = {name: task.model_copy(update={"env": env}) for name, task in base.tasks.items()}
+        return base.model_copy(
+            update={"tasks": tasks, "algorithm": base.algorithm.model_copy(update={"name": estimator})}
+        )
+
+    folder = RunFolder(tmp_path)
+    with folder.claimed("train", config("<python>:Quiz@00000000", "<python>:ranks@00000000")):
+        folder.record(1, {})
+    folder.check("train", config("<python>:Quiz@1111aaaa", "<python>:ranks@2222bbbb"))
+    with pytest.raises(InputError, match="its algorithm is <python>:ranks, not <python>:other"):
+        folder.check("train", config("<python>:Quiz@00000000", "<python>:other@00000000"))
