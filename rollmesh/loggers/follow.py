@@ -41,6 +41,7 @@ class Follower:
             if (mark := Mark.after([row])) > self.mark:
                 new = list(row.items())[self.mark.keys if mark.step == self.mark.step else 0 :]
                 figures = {key: value for key, value in new if key != "step" and isinstance(value, int | float)}
+                figures = {_encodable(key): value for key, value in figures.items()}
                 yield Entry(mark.step, figures, self._sampled(mark.step, figures))
                 self.mark = mark
 
@@ -64,15 +65,26 @@ class Follower:
 
 
 def _shown(episode: dict[str, Any]) -> dict[str, Any]:
-    parts = [("system", episode["system_prompt"]), ("observation", episode["observation"])]
+    parts = [("system", episode["system_prompt"]), *_earlier(episode), ("observation", episode["observation"])]
     for turn in episode["turns"]:
-        parts += [("reply", turn["reply"]), (f"observation, reward {turn['reward']:g}", turn["observation"])]
+        parts += [("reply", turn["reply"]), *_earlier(turn)]
+        parts.append((f"observation, reward {turn['reward']:g}", turn["observation"]))
     text = "\n\n".join(f"[{who}]\n{said}" for who, said in parts if said is not None)
     if len(text) > _MAX_CHARACTERS:
         text = f"{text[: _MAX_CHARACTERS // 2]}\n[...]\n{text[-_MAX_CHARACTERS // 2 :]}"
-    images = [digest for part in (episode, *episode["turns"]) for digest in part["images"]]
+    messages = [one for part in (episode, *episode["turns"]) for one in (*part.get("earlier", []), part)]
+    images = [digest for one in messages for digest in one["images"]]
     return {key: episode[key] for key in ("task", "item", "reward", "success", "stop")} | {
         "turns": len(episode["turns"]),
-        "transcript": text.encode(errors="replace").decode(),
+        "transcript": _encodable(text),
         "last_image": images[-1] if images else None,
+        "components": {_encodable(name): value for name, value in episode.get("components", {}).items()},
     }
+
+
+def _earlier(record: dict[str, Any]) -> list[tuple[str, str]]:
+    return [(message["role"], message["content"]) for message in record.get("earlier", [])]
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

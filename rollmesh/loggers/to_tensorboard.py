@@ -3,6 +3,7 @@
 import textwrap
 import time
 from pathlib import Path
+from typing import Any
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -33,9 +34,7 @@ class TensorBoard:
     def write(self, entry: Entry) -> None:
         values = [Summary.Value(tag=key, simple_value=value) for key, value in entry.figures.items()]
         for side, episodes in entry.samples.items():
-            shown = "\n\n".join(
-                "{task}, item {item}: reward {reward:g}\n\n{transcript}".format(**one) for one in episodes
-            )
+            shown = "\n\n".join(f"{_heading(one)}\n\n{one['transcript']}" for one in episodes)
             # TensorBoard renders Markdown, in which an indented block stays text.
             values += text(f"episodes/{side}", textwrap.indent(shown, "    ")).value
         self._add(step=entry.step, summary=Summary(value=values))
@@ -46,3 +45,9 @@ class TensorBoard:
     def _add(self, **fields: object) -> None:
         self._writer.write_event(Event(wall_time=time.time(), **fields))
         self._writer.flush()
+
+
+def _heading(episode: dict[str, Any]) -> str:
+    heading = "{task}, item {item}: reward {reward:g}".format(**episode)
+    parts = [f"{name} {value:g}" for name, value in episode["components"].items() if value is not None]
+    return f"{heading} ({', '.join(parts)})" if parts else heading

@@ -92,7 +92,12 @@ class WandB:
         self._ledger.confirm(self._folder, self._service, sent)
 
     def _table(self, step: int, episodes: list[dict[str, Any]]) -> Any:
-        rows = [{"step": step, **one, "last_image": self._image(one["last_image"])} for one in episodes]
+        names = sorted({name for one in episodes for name in one["components"]})
+        rows = []
+        for one in episodes:
+            row = {"step": step, **one, "last_image": self._image(one["last_image"])}
+            components = row.pop("components")
+            rows.append(row | {f"reward/{name}": components.get(name) for name in names})
         return self._wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])
 
     def _image(self, digest: str | None) -> Any:

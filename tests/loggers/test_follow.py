@@ -64,3 +64,8 @@ def test_a_service_that_comes_back_as_the_run_ends_gets_every_step(tmp_path, mon
     (tmp_path / "metrics.jsonl").write_text(to_lines([{"step": 1, "a": 2}]))
     process.follow(sink, Job(str(tmp_path), "train", "run", None, None, 0), ending)
     assert told == ["warn", "say"] and sink.mock_calls[2:] == [call.write(Entry(1, {"a": 2}, {})), call.close((1, 2))]
+
+
+def test_a_name_that_is_no_valid_unicode_is_made_fit_to_send(tmp_path):
+    (tmp_path / "metrics.jsonl").write_text(to_lines([{"step": 1, "train/a/reward/\ud800": 2}]))
+    assert [entry.figures for entry in Follower(tmp_path, 0, Mark()).news()] == [{"train/a/reward/?": 2}]

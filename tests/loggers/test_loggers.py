@@ -1,5 +1,6 @@
 """The real loop, and the loggers' real processes. W&B is offline, or has a stand-in service."""
 
+import io
 import json
 import os
 import shutil
@@ -12,10 +13,12 @@ import psutil
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
+from rollmesh.console import Console
 from rollmesh.loggers import driver
 from rollmesh.loggers.ledger import SENT
 from rollmesh.loop import Training
 from tests.support import wandb
+from tests.support.components import MARKUP, few_shot_run
 from tests.support.processes import family, running, title, wait_for
 from tests.support.rig import Counter, Rig, configure
 from tests.support.secrets import CONFIG, PLANTED, leaks
@@ -106,6 +109,28 @@ async def test_a_resumed_run_is_one_run_that_loses_no_figure_and_shows_no_secret
     assert "***" in (folder / "episodes" / "faults-train-000001.jsonl").read_text()
     assert not leaks(tmp_path) and PLANTED not in first.output.getvalue()
     assert not any(KEY.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_components_and_earlier_messages_reach_both_loggers(tmp_path):
+    folder = few_shot_run(path := tmp_path / "run", ["quiz", "openai/gsm8k"])
+    config = configure(f"run.dir={path}", "run.loggers=[wandb, tensorboard]")
+    with driver.logged(config, folder, Console(out := io.StringIO())):
+        pass
+    assert "warning" not in out.getvalue()
+    (row,) = folder.rows
+    assert (row["train/quiz/reward/brief"], row[f"eval/openai/gsm8k/reward/{MARKUP}"]) == (0.25, 3)
+    assert wandb.latest(wandb.history(path)) == [row]
+    table = json.loads(next(path.rglob("train*.table.json")).read_text())
+    shown = [dict(zip(table["columns"], cells, strict=True)) for cells in table["data"]]
+    assert [(one["reward/exact"], one["reward/brief"]) for one in shown] == [(1, 0.25)] * 2 + [(0, None)] * 2
+    assert "[user]\nWhich colour?\n\n[assistant]\nCrimson.\n\n[observation]\nAnd this?" in shown[0]["transcript"]
+    assert "I call both.\n\n[tool]\nFirst result" in shown[0]["transcript"] and shown[0]["last_image"]
+
+    values = {value.tag: value for event in events(path) for value in event.summary.value}
+    assert {"step": 1} | {key: values[key].simple_value for key in row if key != "step"} == pytest.approx(row)
+    (text,) = next(value for tag, value in values.items() if tag.startswith("episodes/train")).tensor.string_val
+    assert b"reward 1 (calls 2.5, exact 1, " in text and b"Crimson." in text
+    assert all(line.startswith(b"    ") for line in text.splitlines() if line)
 
 
 async def test_a_service_that_hangs_holds_up_nothing_and_gets_the_rest_later(tmp_path, service, monkeypatch):
