@@ -83,7 +83,10 @@ def make_app(shelf: Shelf, access: Access) -> ASGIApp:
         return Route(f"/{page.__name__}", endpoint)
 
     def curves(request: Request) -> Response:
-        runs = [{"name": run.name, "point": run.point, "curves": run.curves} for run in chosen(request)]
+        runs = [
+            {"name": run.name, "point": run.point, "curves": run.curves, "tasks": run.task_curves}
+            for run in chosen(request)
+        ]
         return Response(json.dumps(runs, separators=(",", ":")), media_type="application/json")
 
     def pulse(request: Request) -> Response:

@@ -51,6 +51,13 @@ class Turn:
     valid: bool = True
     info: dict[str, Any] = field(default_factory=dict)
     request: Request | None = None
+    earlier: list[Message] = field(default_factory=list)
+    components: dict[str, float | None] = field(default_factory=dict)
+
+    @property
+    def messages(self) -> list[Message]:
+        """All that the environment showed."""
+        return [*self.earlier, Message(self.role, self.observation, self.images)]
 
 
 @dataclass(slots=True)
@@ -93,6 +100,8 @@ class Episode(Head):
     turns: list[Turn] = field(default_factory=list)
     final: Turn | None = None
     calls: list[Call] = field(default_factory=list)
+    earlier: list[Message] = field(default_factory=list)
+    components: dict[str, float | None] = field(default_factory=dict)
 
     @property
     def advantage(self) -> float | None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from rollmesh.documents import parse_yaml
+from rollmesh.store.metric_keys import split_component
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Episode, Fault, Head, Marker, Summary, Trial, parse, parse_head
 
@@ -88,6 +89,17 @@ class Run:
     @cached_property
     def curves(self) -> Mapping[str, Curve]:
         return _curves(self.folder, "metrics.jsonl")
+
+    @property
+    def task_curves(self) -> dict[str, dict[str, Any]]:
+        """For each curve that is one task's: that `task`, and whether it is a `component`."""
+        found = {}
+        for key in self.curves:
+            component = split_component(key, self.curves)
+            side, slash, task = (component[0] if component else key.rpartition("/")[0]).partition("/")
+            if slash and side in ("train", "eval"):
+                found[key] = {"task": task, "component": component is not None}
+        return found
 
     def latest(self, key: str) -> float | None:
         return curve.values[-1] if (curve := self.curves.get(key)) else None

@@ -56,6 +56,8 @@ class Query(BaseModel):
         turns = [*episode.turns, *filter(None, [episode.final])]
         texts = [episode.observation or "", *(text for turn in turns for text in (turn.reply, turn.observation))]
         texts += [message.content for turn in turns if turn.request for message in turn.request.messages]
+        texts += [message.content for message in episode.earlier]
+        texts += [message.content for turn in turns for message in turn.earlier]
         return any(self.text.lower() in text.lower() for text in texts)
 
 

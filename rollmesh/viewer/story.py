@@ -21,15 +21,22 @@ class Scene:
     turn: Turn
     clicks: list[Click] = field(default_factory=list)
 
+    @property
+    def screen(self) -> int | None:
+        """Which of the turn's messages holds its last image."""
+        return max((at for at, message in enumerate(self.turn.messages) if message.images), default=None)
+
 
 def scenes_of(episode: Episode) -> list[Scene]:
-    opening = Turn(role=episode.role, observation=episode.observation or "", images=episode.images)
+    opening = Turn(
+        role=episode.role, observation=episode.observation or "", images=episode.images, earlier=episode.earlier
+    )
     scenes, screen = [], None
     for number, turn in enumerate([opening, *episode.turns]):
         if screen and (points := _points(turn.info.get("pointer"))):
             screen.clicks.append(Click(number, points))
         scenes.append(Scene(number, turn))
-        if turn.images:
+        if scenes[-1].screen is not None:
             screen = scenes[-1]
     return scenes
 

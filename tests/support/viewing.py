@@ -116,5 +116,7 @@ def browser():
         lacking("Chromium is not installed")
     with sync_playwright() as playwright:
         options = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        options += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        options += ["--disable-quic", "--no-first-run"]
         with playwright.chromium.launch(executable_path=program, args=options) as launched:
             yield launched

@@ -19,6 +19,7 @@ from rollmesh.viewer import pages, search
 from rollmesh.viewer.app import TOKEN_VARIABLE, make_app
 from rollmesh.viewer.shelf import Shelf
 from rollmesh.web import Access
+from tests.support.components import MARKUP, PICTURES, few_shot_run
 from tests.support.viewing import SCRIPT, made_up_run, rewrite
 
 ROUTES = [page.__name__ for page in pages.OF_A_RUN] + ["runs", "compare", "curves", "pulse"]
@@ -255,3 +256,20 @@ def test_beyond_loopback_every_route_needs_the_token(run, monkeypatch):
             assert response.status_code == 401 and response.headers["www-authenticate"].startswith("Basic")
         assert own.get(f"/{route}?run=a", auth=("anyone", TOKEN)).status_code == 200
     assert own.get("/runs", headers={"Authorization": f"Bearer {TOKEN}"}).status_code == 200
+
+
+def test_components_and_earlier_messages_are_shown_as_text_and_searched(run, get):
+    few_shot_run(run.parent / "b")
+    for route in "episode", "group":
+        response = get(route, run="runs/b")
+        text = text_of(response)
+        assert f"calls 2.5 exact 1 v1.2/success_rate 7 {MARKUP} 3 brief 0.25" in text
+        assert "Environment Which colour? Assistant Crimson. Environment And this? Turn 1" in text
+        assert f"I call both. calls 2 Tool First result {MARKUP} turn 2 Tool Second result Turn 2" in text
+        assert all(picture.digest in response.text for picture in PICTURES) and "<img src=x" not in response.text
+    screens = re.findall(r'<a class="screen".*?</a>', get("episode", run="runs/b").text, re.DOTALL)
+    assert ["<circle" in screen for screen in screens] == [False, True, False]
+    for words in "crimson", "first result", "sketch":
+        response = get("episodes", run="runs/b", text=words)
+        assert listed(response) == [(1, 1), (1, 2)]
+    assert 'title="calls 2.5, exact 1, ' in response.text and "<img src=x" not in response.text

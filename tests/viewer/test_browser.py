@@ -17,6 +17,7 @@ from rollmesh.diagnoses import SHORT_ANSWER
 from rollmesh.store.files import append_line, read_lines
 from tests.support import local
 from tests.support.commands import Command, summary_of
+from tests.support.components import MARKUP, few_shot_run
 from tests.support.viewing import SCRIPT, Dialog, LeasedSessions, browser
 from tests.support.vision import make_vision_model
 
@@ -188,3 +189,27 @@ def test_episodes_groups_timelines_machines_and_config(page, runs):
 
 
 _CENTRE = "dot => { const box = dot.getBoundingClientRect(); return [box.x + box.width / 2, box.y + box.height / 2] }"
+
+
+def test_components_and_tasks_have_charts_of_their_own(page, runs):
+    def charted(section):
+        charts = page.locator("#curves section", has=page.get_by_role("heading", name=section)).locator(".chart")
+        return charts.evaluate_all("charts => charts.map(chart => chart.dataset.metric)")
+
+    few_shot_run(runs / "one", steps=3)
+    few_shot_run(runs / "two", ["quiz", "openai/gsm8k"], steps=3)
+    page.goto("/overview?run=runs/one")
+    assert drawn(page, "train/quiz/reward/exact") == [[0.5] * 3]
+    assert charted("Training by task") == [] and not any("/reward/" in key for key in charted("Results"))
+    assert {"eval/quiz/reward/v1.2/success_rate", f"train/quiz/reward/{MARKUP}"} < set(charted("Reward components"))
+    expect(page.locator("figcaption", has_text="eval/quiz/reward/v1.2/success_rate").locator("b")).to_have_text("7")
+    check(page, "components")
+
+    page.goto("/overview?run=runs/two")
+    page.get_by_label("Filter metrics").fill("train/openai/gsm8k/success_rate")
+    assert drawn(page, "train/openai/gsm8k/success_rate") == [[0.5] * 3] and len(charted("Training by task")) == 4
+    page.locator('[data-metric="train/openai/gsm8k/success_rate"] .point').nth(1).click(force=True)
+    expect(page.locator("a.row")).to_have_text(["train 2 #3", "train 2 #4"])
+    page.locator("a.row").first.click()
+    expect(page.locator(".components").first).to_contain_text(f"{MARKUP} 3")
+    check(page, "episode-components")

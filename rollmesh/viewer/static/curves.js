@@ -3,12 +3,15 @@
 
 const board = document.getElementById("curves");
 const [filter, smoothing] = ["metric", "smoothing"].map((id) => document.getElementById(id));
+// A chart goes in the first section that takes it. A component's name is a user's text, so no pattern may see it.
 const SECTIONS = [
-  ["Results", /^train\/(reward_mean|success_rate)$|^eval\/.*\/(success_rate|reward_mean|pass@\d+)$/],
-  ["Learning", /^train\//],
-  ["Episodes", /^rollout\//],
-  ["Time", /^time\//],
-  ["Other", /^/],
+  ["Results", (metric) => named(metric, /^train\/(reward_mean|success_rate)$|^eval\/.*\/(success_rate|reward_mean|pass@\d+)$/s)],
+  ["Reward components", (metric) => owners.get(metric)?.component],
+  ["Training by task", (metric) => metric.startsWith("train/") && owners.has(metric)],
+  ["Learning", (metric) => metric.startsWith("train/")],
+  ["Episodes", (metric) => metric.startsWith("rollout/")],
+  ["Time", (metric) => metric.startsWith("time/")],
+  ["Other", () => true],
 ];
 const LOGARITHMIC = /logprob_gap$/;
 const SHARE = /(success_rate|valid_actions|cut_replies|pass@\d+)$/;
@@ -17,7 +20,9 @@ const inSight = new Set();
 const stale = new Set();
 let plotly; // the promise that plotly.js has run
 let runs = [];
+let owners = new Map(); // by metric, where that is one task's: the task, and whether it is a component
 
+const named = (metric, pattern) => !owners.get(metric)?.component && pattern.test(metric);
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
 const seriesColour = (index) => colour(`series-${index % 10}`);
 // Plotly reads a few tags in its labels, links among them.
@@ -83,9 +88,9 @@ async function draw(chart) {
   const traces = tracesOf(metric);
   const axis = { gridcolor: colour("line"), zeroline: false };
   const steps = traces.flatMap((trace) => [trace.x[0], trace.x.at(-1)]);
-  const logarithmic = LOGARITHMIC.test(metric) && traces.every((trace) => trace.y.every((value) => value > 0));
+  const logarithmic = named(metric, LOGARITHMIC) && traces.every((trace) => trace.y.every((value) => value > 0));
   const yaxis = { ...axis, type: logarithmic ? "log" : "linear", exponentformat: "e", nticks: 6 };
-  if (SHARE.test(metric)) Object.assign(yaxis, { range: [-0.04, 1.04], tickformat: ".0%" });
+  if (named(metric, SHARE)) Object.assign(yaxis, { range: [-0.04, 1.04], tickformat: ".0%" });
   const layout = {
     margin: { l: 48, r: 12, t: 6, b: 26 },
     paper_bgcolor: "rgba(0,0,0,0)",
@@ -111,6 +116,7 @@ function openOnClick(chart, metric) {
   chart.on("plotly_click", ({ points: [point] }) => {
     const side = metric.startsWith("eval/") ? "eval" : "train";
     const query = new URLSearchParams({ run: runs[point.data.meta].name, side, first: point.x, last: point.x });
+    if (owners.has(metric)) query.set("task", owners.get(metric).task);
     clearTimeout(opening);
     opening = setTimeout(() => location.assign(`episodes?${query}`), 350); // unless it is half of a double click
   });
@@ -147,7 +153,7 @@ function add(metric) {
   caption.append(make("span", { textContent: metric }), make("b"));
   const figure = make("figure", { className: "card" });
   figure.append(caption, chart);
-  grids[SECTIONS.findIndex(([, pattern]) => pattern.test(metric))].append(figure);
+  grids[SECTIONS.findIndex(([, takes]) => takes(metric))].append(figure);
   charts.set(metric, chart);
   sight.observe(chart);
 }
@@ -156,14 +162,22 @@ function narrow() {
   for (const [metric, chart] of charts) chart.parentNode.hidden = !metric.toLowerCase().includes(filter.value.toLowerCase());
 }
 
+// The scores of a run's only task would repeat those of the run.
+function metricsOf(run) {
+  const scores = Object.keys(run.tasks).filter((metric) => metric.startsWith("train/") && !run.tasks[metric].component);
+  const alone = new Set(scores.map((metric) => run.tasks[metric].task)).size === 1;
+  return Object.keys(run.curves).filter((metric) => !(alone && scores.includes(metric)));
+}
+
 async function load() {
   runs = await (await get(board.dataset.source)).json();
-  const metrics = [...new Set(runs.flatMap((run) => Object.keys(run.curves)))];
+  owners = new Map(runs.flatMap((run) => Object.entries(run.tasks)));
+  const metrics = [...new Set(runs.flatMap(metricsOf))];
   const trainingFirst = (a, b) => a.startsWith("eval/") - b.startsWith("eval/");
   for (const metric of metrics.sort(trainingFirst)) if (!charts.has(metric)) add(metric);
   for (const [metric, chart] of charts) {
     const last = runs.length === 1 ? runs[0].curves[metric]?.[1].at(-1) : undefined;
-    const text = last === undefined ? "" : SHARE.test(metric) ? `${Math.round(100 * last)}%` : short(last);
+    const text = last === undefined ? "" : named(metric, SHARE) ? `${Math.round(100 * last)}%` : short(last);
     chart.previousSibling.lastChild.textContent = text;
   }
   for (const swatch of all("[data-series]")) swatch.style.background = seriesColour(swatch.dataset.series);
