@@ -105,7 +105,14 @@ def make_app(seats: Seats, access: Access) -> FastAPI:
         """Score the episode, at any turn, and give its machine back. Sent again, it gets the same answer."""
         now = await seats.find(id).finish()
         final = schema.Outcome(**schema.Outcome.fields_of(now.outcome)) if now.outcome else None
-        score = schema.Score(reward=now.reward, success=now.success, turns=now.turn, stop=_stop(now), final=final)
+        score = schema.Score(
+            reward=now.reward,
+            success=now.success,
+            turns=now.turn,
+            stop=_stop(now),
+            final=final,
+            components=now.components,
+        )
         return Json(score.model_dump())
 
     @app.delete("/sessions/{id}", status_code=204, response_class=Response, responses=_problems(404, 422))

@@ -51,10 +51,13 @@ class Observation(Schema):
     images: list[Image]
     role: str
     state_key: str | None
+    earlier: list["Observation"] = []
+    """Further messages, which the model is shown before this one."""
 
     @classmethod
     def of(cls, seen: types.Observation) -> "Observation":
-        return cls(text=seen.text, images=list(map(Image.of, seen.images)), role=seen.role, state_key=seen.state_key)
+        images, earlier = list(map(Image.of, seen.images)), list(map(cls.of, seen.earlier))
+        return cls(text=seen.text, images=images, role=seen.role, state_key=seen.state_key, earlier=earlier)
 
 
 class Outcome(Schema):
@@ -67,6 +70,8 @@ class Outcome(Schema):
     info: Any
     penalty: float
     """The part of `reward` that training leaves out of its normalisation."""
+    components: dict[str, float] = {}
+    """Named numbers for the metrics, such as the parts of the reward."""
 
     @staticmethod
     def fields_of(outcome: types.Outcome) -> dict[str, Any]:
@@ -109,6 +114,8 @@ class Score(Schema):
     stop: Stop
     final: Outcome | None
     """The environment's final scoring, if it has any."""
+    components: dict[str, float] = {}
+    """Each is summed over the steps and the final scoring."""
 
 
 class Status(Schema):

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollmesh.config import Task
@@ -39,7 +39,7 @@ class Offered:
 
 @dataclass(frozen=True)
 class Progress:
-    """An episode after some call. `outcome` is that of the call, and `reward` the sum so far."""
+    """An episode after some call. `outcome` is that of the call, and `reward` and `components` are the sums so far."""
 
     outcome: Outcome | None = None
     turn: int = 0
@@ -47,6 +47,13 @@ class Progress:
     success: bool = False
     stop: Stop | None = None
     finished: bool = False
+    components: dict[str, float] = field(default_factory=dict)
+
+    def plus(self, outcome: Outcome) -> "Progress":
+        components = dict(self.components)
+        for name, value in outcome.components.items():
+            components[name] = components.get(name, 0.0) + value
+        return replace(self, outcome=outcome, reward=self.reward + outcome.reward, components=components)
 
 
 class Seat:
@@ -167,13 +174,13 @@ class Seat:
             Stop.TIME_LIMIT: time.monotonic() > self._deadline,
         }
         stop = next((stop for stop, reached in ends.items() if reached), None)
-        return Progress(outcome, turn, self.progress.reward + outcome.reward, outcome.success, stop)
+        return replace(self.progress.plus(outcome), turn=turn, success=outcome.success, stop=stop)
 
     def _after_finish(self, final: Outcome | None) -> Progress:
         before = replace(self.progress, outcome=final, finished=True)
         if final is None:
             return before
-        return replace(before, reward=before.reward + final.reward, success=before.success or final.success)
+        return replace(before.plus(final), success=before.success or final.success)
 
 
 class Seats:

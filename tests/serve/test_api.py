@@ -8,6 +8,7 @@ import os
 import socket
 import sys
 from contextlib import AsyncExitStack
+from unittest.mock import AsyncMock
 
 import httpx
 import jsonschema
@@ -24,6 +25,7 @@ from rollmesh.serve.api import make_app
 from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, proxy_access
 from rollmesh.serve.seats import Offered, Seats
 from rollmesh.web import Access, serving
+from tests.support.components import PICTURES, few_shot_episode
 from tests.support.pages import blocks, write_files
 
 TOKEN = "0123456789abcdef"
@@ -159,6 +161,27 @@ async def test_an_episode_is_played_scored_and_closed_as_the_openapi_document_sa
     assert (await call("get", "/sessions/{id}", 404, id))["error"] == "no_session"
     assert Till.log == ["reset", "\u5317", "win", "finish", "close"]
     assert [error(await proxy.get(page))[0] for page in ("/", "/docs", "/redoc")] == [404] * 3
+
+
+async def test_components_and_earlier_messages_reach_the_client(start):
+    proxy, episode, env = await start(), few_shot_episode(1.0), AsyncMock()
+    env.reset.return_value, env.finish.return_value = episode.opening, episode.final
+    env.step.side_effect = [turn.outcome for turn in episode.turns]
+    proxy.machine.open = AsyncMock(return_value=env)
+    opened = (await proxy.post("/sessions", json={"task": "till"})).json()
+    question, answer = opened["observation"]["earlier"]
+    assert (question["text"], answer["role"], opened["observation"]["text"]) == (
+        "Which colour?",
+        "assistant",
+        "And this?",
+    )
+    assert base64.b64decode(question["images"][0]["png"]) == PICTURES[0].png
+    session = f"/sessions/{opened['id']}"
+    first, _, again = [(await proxy.step(session, turn, "go")).json() for turn in (1, 2, 2)]
+    assert (first["components"], first["observation"]["earlier"][0]["role"]) == ({"calls": 2}, "tool")
+    assert (again["components"], again["repeated"]) == ({"calls": 0.5}, True)
+    score = (await proxy.post(f"{session}/finish")).json()
+    assert (score["components"], score["final"]["components"]) == (episode.components, episode.final.components)
 
 
 async def test_the_client_in_the_manual_wins_the_corridor(start, tmp_path, monkeypatch):
