@@ -19,16 +19,18 @@ from rollmesh.envs.guard import GuardedEnv
 from rollmesh.envs.registry import find_env
 from rollmesh.errors import EnvFault, SessionLost
 from rollmesh.relay import Answers, answer
+from rollmesh.utils.functions import Shipment
 
 
 @dataclass(frozen=True)
 class Home:
-    """The driver's folder, import path and variables, which an environment should find in any Session."""
+    """The driver's folder, import path, variables and functions, which an environment should find in any Session."""
 
     folder: str
     import_path: tuple[str, ...]
     variables: Mapping[str, str] = field(repr=False)
     secrets: list[str] = field(repr=False)
+    functions: Shipment = field(default_factory=Shipment.of, repr=False)
 
     @classmethod
     def current(cls) -> "Home":
@@ -41,6 +43,7 @@ class Home:
         redaction.remember(self.secrets)
         # Ahead of what Ray set, which on a shared cluster is the path of whichever job started Serve.
         sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])
+        self.functions.unpack()
 
 
 @ray.remote(max_concurrency=100_000)
@@ -76,9 +79,13 @@ class Session:
         """Import the environment now, so that the time is not counted against a reset."""
         find_env(self._tasks[task].env)
 
-    async def _reset(self, session: str, task: str, machine: Machine | None, seed: int) -> Any:
+    async def _reset(self, session: str, task: str, machine: Machine | None, *item: Any) -> Any:
         env = self._envs[session] = GuardedEnv(self._tasks[task], machine)
-        return await self._interruptible(session, env.reset(seed))
+        return await self._interruptible(session, env.reset(*item))
+
+    async def _score_group(self, session: str, task: str, machine: Machine | None, *group: Any) -> Any:
+        env = self._envs[session] = GuardedEnv(self._tasks[task], machine)
+        return await self._interruptible(session, env.score_group(*group))
 
     async def _step(self, session: str, reply: str) -> Any:
         return await self._interruptible(session, self._env(session).step(reply))

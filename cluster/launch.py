@@ -1,8 +1,5 @@
 """Runs a config from start to end: checks, run folder, cluster, loop and teardown."""
 
-import asyncio
-import os
-import signal
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +9,7 @@ from rollmesh.cluster.choice import BASE, as_path, choose_checkpoint
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
 from rollmesh.console import Console
+from rollmesh.driver.signals import run_until_stopped
 from rollmesh.errors import InputError, Interrupted
 from rollmesh.loggers.driver import logged
 from rollmesh.loop import Training
@@ -26,15 +24,22 @@ from rollmesh.store.paths import run_dir, unused, with_absolute_paths
 from rollmesh.types import BASE_VERSION
 
 if TYPE_CHECKING:
+    from rollmesh.cluster.local import LocalMesh
     from rollmesh.cluster.mesh import Mesh
+
+    AnyMesh = Mesh | LocalMesh
 
 OnLogs = Callable[[Path], None]
 """Told the log folder once it exists."""
-OnMesh = Callable[["Mesh"], Awaitable[None]]
+OnMesh = Callable[["AnyMesh"], Awaitable[None]]
+MakeMesh = Callable[[], Awaitable["AnyMesh"]]
 
 
-def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) -> None:
-    """Train, or go on from the run folder's last checkpoint."""
+def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, may_exit: bool = True) -> Path:
+    """Train, or go on from the run folder's last checkpoint. Returns that folder.
+
+    With `may_exit`, a second Ctrl-C ends the process.
+    """
     folder = RunFolder(run_dir(config), console.warn)
     config = with_absolute_paths(config, folder.path)
     folder.check("train", config)
@@ -58,14 +63,17 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None) ->
         with logged(config, folder, console), run.summarised():
             if training.finished:
                 console.say(f"this run is already at step {training.step}; raise run.steps, or choose another run.dir")
-                return
+                return folder.path
             if origin := resume or start_from:
                 console.say(f"{'resuming' if resume else 'starting'} from {shown(origin.path)}")
-            _on_mesh(run, found, address, lambda mesh: training.train(mesh, mesh.learner))
+            _on_mesh(run, found, address, lambda mesh: training.train(mesh, mesh.learner), may_exit)
     console.say(f"finished {training.step} steps")
+    return folder.path
 
 
-def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None, which: str = "last") -> None:
+def evaluate(
+    config: Config, console: Console, on_logs: OnLogs = lambda _: None, which: str = "last", may_exit: bool = True
+) -> Path:
     """Evaluate the server at `engine.url`, or the checkpoint that `which` picks; with neither, the model as it is."""
     url, asked = config.engine.url, config.model.path
     if url and which != "last":
@@ -88,11 +96,11 @@ def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None,
     or_served = bool(config.engine.attach and not checkpoint and which != BASE)
     version = BASE_VERSION
 
-    async def prepare(mesh: "Mesh") -> None:
+    async def prepare(mesh: "AnyMesh") -> None:
         nonlocal version
         version = await mesh.fix_weights(checkpoint, or_served)
 
-    async def work(mesh: "Mesh") -> None:
+    async def work(mesh: "AnyMesh") -> None:
         groups = await run.evaluate(mesh, max(version, 0), version)
         pass_rates.write_pass_rates(path / pass_rates.FILE, groups, config.tasks, found.schedule.sizes)
         console.say(f"pass rates by item: {folder.name}/{pass_rates.FILE}")
@@ -104,7 +112,8 @@ def evaluate(config: Config, console: Console, on_logs: OnLogs = lambda _: None,
         console.say(f"evaluating {shown(checkpoint.path) if checkpoint else model} into {folder.name}")
         run = Run(config, found.schedule, folder, console, training=False)
         with logged(config, folder, console, training=False), run.summarised():
-            _on_mesh(run, found, address, work, prepare)
+            _on_mesh(run, found, address, work, may_exit, prepare)
+    return path
 
 
 def _with_model(config: Config, name: str) -> Config:
@@ -113,6 +122,8 @@ def _with_model(config: Config, name: str) -> Config:
 
 
 def _find_cluster(config: Config) -> str | None:
+    if config.cluster.local:
+        return None
     name = config.engine.attach
     address = find_cluster(name)
     if name and not address:
@@ -123,9 +134,43 @@ def _find_cluster(config: Config) -> str | None:
     return address
 
 
-def _on_mesh(run: Run, found: Findings, address: str | None, work: OnMesh, prepare: OnMesh | None = None) -> None:
+def _on_mesh(
+    run: Run, found: Findings, address: str | None, work: OnMesh, may_exit: bool, prepare: OnMesh | None = None
+) -> None:
+    unless_asked = run.stopper.unless_asked
+    with _local(run, found) if run.config.cluster.local else _on_ray(run, found, address) as make_mesh:
+
+        async def main() -> None:
+            mesh = await make_mesh()
+            try:
+                if prepare:
+                    await unless_asked(prepare(mesh))
+                await unless_asked(mesh.start())
+                await work(mesh)
+            except Exception as error:
+                if run.stopper.asked and not isinstance(error, Interrupted):  # the signal hit our workers too
+                    raise Interrupted("stopped on request") from error
+                raise
+            finally:
+                await mesh.stop()
+
+        run_until_stopped(run, main, may_exit)
+
+
+@contextmanager
+def _local(run: Run, found: Findings) -> Iterator[MakeMesh]:
+    from rollmesh.cluster.local import LocalMesh
+
+    async def make() -> "AnyMesh":
+        return LocalMesh(run, found)
+
+    yield make
+
+
+@contextmanager
+def _on_ray(run: Run, found: Findings, address: str | None) -> Iterator[MakeMesh]:
     collect_rarely()
-    config, unless_asked = run.config, run.stopper.unless_asked
+    config = run.config
     run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     title = f"{'train' if run.training else 'eval'} {run_name(config.run.name, run.folder.path)}"
     with connected(address, title, config.cluster.dashboard) as cluster:
@@ -135,45 +180,12 @@ def _on_mesh(run: Run, found: Findings, address: str | None, work: OnMesh, prepa
         from rollmesh.cluster.mesh import Mesh
         from rollmesh.cluster.plan import cluster_nodes, make_plan
 
-        async def main() -> None:
-            with _stopping_on_signals(run):
-                name = config.engine.attach
-                served = await unless_asked(Attachment.find(name, config, found.model, run.console)) if name else None
-                plan = make_plan(config, cluster_nodes(), run.training, served.offer.gpus if served else 0)
-                run.console.say(f"starting {plan.describe()}, with {found.model.name}")
-                mesh = Mesh(run, found, plan, cluster, served)
-                try:
-                    if prepare:
-                        await unless_asked(prepare(mesh))
-                    await unless_asked(mesh.start())
-                    await work(mesh)
-                except Exception as error:
-                    if run.stopper.asked and not isinstance(error, Interrupted):  # the signal hit our workers too
-                        raise Interrupted("stopped on request") from error
-                    raise
-                finally:
-                    await mesh.stop()
+        async def make() -> "AnyMesh":
+            served = None
+            if name := config.engine.attach:
+                served = await run.stopper.unless_asked(Attachment.find(name, config, found.model, run.console))
+            plan = make_plan(config, cluster_nodes(), run.training, served.offer.gpus if served else 0)
+            run.console.say(f"starting {plan.describe()}, with {found.model.name}")
+            return Mesh(run, found, plan, cluster, served)
 
-        asyncio.run(main())
-
-
-@contextmanager
-def _stopping_on_signals(run: Run) -> Iterator[None]:
-    """The first signal lets an update finish and saves a checkpoint. The second ends the process at once."""
-
-    def stop() -> None:
-        if run.stopper.asked:
-            os._exit(1)  # as safe as a kill: saves are atomic, and the cluster or the janitor cleans up
-        run.stopper.ask()
-        run.summarise()  # now, since `ray job stop` allows three seconds
-        run.console.say("stopping; press Ctrl-C again to stop without saving")
-
-    loop = asyncio.get_running_loop()
-    numbers = signal.SIGINT, signal.SIGTERM
-    for number in numbers:
-        loop.add_signal_handler(number, stop)
-    try:
-        yield
-    finally:
-        for number in numbers:
-            loop.remove_signal_handler(number)
+        yield make

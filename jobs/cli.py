@@ -41,7 +41,7 @@ def train(overrides: Overrides = None, config: Files = None, print_config: Print
     resolved = resolve(config, overrides, print_config, training=True)
     from rollmesh.cluster import launch
 
-    launch.train(resolved, console_for(resolved), Terminal.divert)
+    launch.train(resolved, console_for(resolved), Terminal.on_logs(resolved))
 
 
 @app.command()
@@ -96,8 +96,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         status = _report(str(error), 2)
     except (RunError, Fault, OSError) as error:
         if Terminal.logs:
-            with suppress(OSError):  # the log may be on the disk that has filled up
-                traceback.print_exc()
+            logging.getLogger("rollmesh").exception("the command has failed")
         status = _report(describe(error), 1)
     except Exception:
         status = _report(f"internal error\n{traceback.format_exc()}", 1)

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TextIO
@@ -28,6 +29,7 @@ class Terminal:
     out: TextIO = sys.stdout
     err: TextIO = sys.stderr
     logs: Path | None = None
+    _log = ExitStack()  # open until the process ends
 
     @classmethod
     def take(cls) -> None:
@@ -42,6 +44,17 @@ class Terminal:
 
         divert_output(logs / "driver.log")
         cls.logs = logs
+
+    @classmethod
+    def on_logs(cls, config: "Config") -> Callable[[Path], None]:
+        """Where the user's code runs in this process, it keeps the terminal, for its prints and its debugger."""
+        from rollmesh.utils.logs import logging_to
+
+        def open_log(logs: Path) -> None:
+            cls._log.enter_context(logging_to(logs / "driver.log"))
+            cls.logs = logs
+
+        return open_log if config.cluster.local else cls.divert
 
     @classmethod
     def say(cls, text: str) -> None:
@@ -77,11 +90,8 @@ def resolve(
 
 def report(resolved: "Resolved") -> None:
     """Say what became of the given keys, where that is not what they ask for."""
-    for key, reason in resolved.without_effect.items():
-        _tell(f"no effect: {key}: {reason}")
-    if resolved.assumed:
-        settings = " ".join(f"{key}={str(value).lower()}" for key, value in resolved.assumed.items())
-        _tell(f"assumed, as in verl: {settings}")
+    for note in resolved.notes():
+        _tell(note)
 
 
 def with_hydra_flags(arguments: Sequence[str]) -> list[str]:

@@ -28,7 +28,7 @@ def evaluate(
     resolved = resolve_for(checkpoint, config or [], [*(overrides or []), *server], print_config)
     from rollmesh.cluster import launch
 
-    launch.evaluate(resolved, console_for(resolved), Terminal.divert, checkpoint)
+    launch.evaluate(resolved, console_for(resolved), Terminal.on_logs(resolved), checkpoint)
 
 
 def resolve_for(

@@ -1,8 +1,11 @@
 """Train with PPO: `ray job submit -- python jobs/ppo.py [--config RECIPE|FILE]... [key=value ...]`."""
 
+import os
 import sys
 
-from rollmesh.jobs.cli import main
-
 if __name__ == "__main__":
+    # Python has put this folder first on the import path, where its files would hide yours of the same name.
+    sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(os.path.realpath(__file__))]
+    from rollmesh.jobs.cli import main
+
     main(["train", "--config", "ppo", *sys.argv[1:]])

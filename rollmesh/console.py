@@ -15,6 +15,7 @@ from rich import progress
 from rollmesh.redaction import guard, redact
 from rollmesh.store.metric_keys import by_task, components_of, pass_rates
 from rollmesh.types import Metrics
+from rollmesh.utils.logs import LOG_FORMAT
 
 log = logging.getLogger(__name__)
 log.addHandler(logging.NullHandler())  # else, until there is a log file, logging prints each warning a second time
@@ -41,7 +42,9 @@ def printable(text: str) -> str:
 
 class Console:
     def __init__(self, file: TextIO | None = None, figures: bool = True) -> None:
-        self._out = rich.console.Console(file=file, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        self._out = rich.console.Console(
+            file=file, force_jupyter=False, markup=False, highlight=False, emoji=False, soft_wrap=True
+        )
         self._figures = figures
         self._bar: progress.Progress | None = None
         self._tasks: set[str] = set()  # all so far, since one step may hold only some
@@ -140,6 +143,6 @@ def divert_output(path: Path) -> None:
     own = logging.getLogger("rollmesh")
     if not own.handlers:
         own.addHandler(handler := logging.StreamHandler())
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+        handler.setFormatter(logging.Formatter(LOG_FORMAT))
         own.setLevel(logging.INFO)
         own.propagate = False

@@ -1,6 +1,11 @@
 """The ways in which things go wrong. Each class is handled differently, and all survive pickling."""
 
+import errno
+import socket
+
 from rollmesh.redaction import redact
+
+_HOST_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 
 
 class InputError(Exception):
@@ -53,3 +58,15 @@ def describe(error: BaseException) -> str:
     if text and isinstance(error, InputError | RunError | Fault):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def is_infrastructure(error: BaseException | None, depth: int = 10) -> bool:
+    """A failed connection or a full disk is no doing of the agent's. Libraries wrap those in errors of their own."""
+    if error is None or not depth:
+        return False
+    if isinstance(error, OSError) and error.errno in _HOST_TROUBLE:
+        return True
+    names = {kind.__name__ for kind in type(error).__mro__}  # httpx's and requests', without importing either
+    if isinstance(error, EnvFault | TimeoutError | socket.gaierror) or names & {"ConnectionError", "TransportError"}:
+        return True
+    return is_infrastructure(error.__cause__ or error.__context__, depth - 1)

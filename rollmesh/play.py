@@ -14,13 +14,14 @@ from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Machine
 from rollmesh.console import printable
 from rollmesh.documents import parse_json
+from rollmesh.endpoint.tools import introduce
 from rollmesh.envs.guard import GuardedEnv, time_limit
 from rollmesh.envs.hostlock import HostLock
 from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
 from rollmesh.errors import Fault, InputError
 from rollmesh.stopping import in_thread
 from rollmesh.store.episodes import outcome_record
-from rollmesh.types import Observation, Outcome
+from rollmesh.types import Episode, Outcome, Stop, Transcript, Turn
 
 _OVERRUN_SECONDS = 2
 
@@ -48,6 +49,8 @@ class Player:
         if self._json:
             print(json.dumps(outcome_record(outcome)), file=self._out, flush=True)
         notes = [f"reward {outcome.reward:g}"] * bool(outcome.reward) + ["invalid action"] * (not outcome.valid)
+        for message in outcome.observation.earlier:
+            self.tell(f"{message.role}: {message.text}")
         self.tell(outcome.observation.text + (f"  [{', '.join(notes)}]" if notes else ""))
 
     def tell(self, text: str, end: str = "\n") -> None:
@@ -75,20 +78,27 @@ async def play(name: str, task: Task, seed: int, player: Player) -> None:
         opening = await _watched(env.reset(seed), "reset", time_limit(task, machine, "reset"))
         if opening.system_prompt:
             player.tell(opening.system_prompt)
-        outcome, total = Outcome(opening.observation), 0.0
+        if opening.introduces_tools and opening.tools:
+            player.tell(introduce(opening.tools))
+        outcome, turns = Outcome(opening.observation), []
         player.show(outcome)
         for _ in range(task.max_turns):
             if outcome.done or (reply := await player.reply()) is None:
                 break
             outcome = await _watched(env.step(reply), "step", limits.step)
-            total += outcome.reward
+            turns.append(Turn(reply, outcome))
             player.show(outcome)
-        if final := await _watched(env.finish(), "finish", limits.finish):
-            player.show(final)
-        final = final or Outcome(Observation(""))
-        player.tell(
-            f"{'Success' if outcome.success or final.success else 'No success'}, reward {total + final.reward:g}"
-        )
+        final = await _watched(env.finish(), "finish", limits.finish)
+    if opening.scores_groups:  # as a group of one
+        async with _environment(task, machine) as env:
+            scoring = env.score_group(seed, [Transcript(tuple(turns), final)])
+            if not (final := (await _watched(scoring, "score_group", limits.finish))[0]):
+                raise Fault("the episode got no score: every reward gave None")
+    if final:
+        player.show(final)
+    episode = Episode(opening, (), tuple(turns), Stop.DONE, final)
+    components = "".join(f", {name} {value:g}" for name, value in episode.components.items())
+    player.tell(f"{'Success' if episode.success else 'No success'}, reward {episode.reward:g}{components}")
 
 
 @asynccontextmanager

@@ -1,12 +1,13 @@
 """Everything that can be refused before Ray starts, cheapest first."""
 
-import asyncio
 import io
 from dataclasses import dataclass, replace
 
+from rollmesh.algorithms import registry
 from rollmesh.config import Config, load_config
 from rollmesh.config.schema import Machine
 from rollmesh.console import Console
+from rollmesh.driver.callbacks import Callbacks
 from rollmesh.engines import vllm_build
 from rollmesh.envs.registry import find_env, machines_of, size_of, with_turn_limit
 from rollmesh.envs.text.agent import Agent
@@ -17,6 +18,7 @@ from rollmesh.rollout.history import opening_messages
 from rollmesh.rollout.pass_rates import locate, read_pass_rates
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
+from rollmesh.stopping import run_to_end
 from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import Observation, Opening
@@ -38,6 +40,9 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
     entries = [*config.data.train, *(config.data.eval if config.eval.every else ())] if training else config.data.eval
     if not entries:
         raise InputError("data.eval: lists no task")
+    if training:
+        Callbacks(config.run.callbacks)
+        registry.check(config)
     tasks = {entry.task: config.tasks[entry.task] for entry in entries}
     config.tasks.update({name: with_turn_limit(name, task) for name, task in tasks.items()})
     schedule = Schedule(config, {name: size_of(name, task) for name, task in tasks.items()})
@@ -113,7 +118,7 @@ def _select_rows(config: Config, name: str, schedule: Schedule, console: Console
 def _meet_server(config: Config, url: str, console: Console) -> ChatServer:
     server = ChatServer.at(url, config.model.path, config.faults.sample_timeout, config.model.chat_template_kwargs)
     temperature = config.data.eval[0].temperature
-    asyncio.run(server.meet(config.eval.temperature if temperature is None else temperature))
+    run_to_end(server.meet(config.eval.temperature if temperature is None else temperature))
     if config.model.path not in (server.model, load_config().model.path):
         console.warn(f"the server has no model {config.model.path}; its only model, {server.model}, is evaluated")
     if not server.prefills:  # an environment may bring a prefix of its own, so no task is known to be without

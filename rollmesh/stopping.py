@@ -1,11 +1,12 @@
 """Stopping on request, between the things that must not be cut short."""
 
 import asyncio
+import contextvars
 import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -63,6 +64,18 @@ def in_thread(blocking: Callable[[], T]) -> asyncio.Future[T]:
 
     threading.Thread(target=run, daemon=True).start()
     return asyncio.wrap_future(future)
+
+
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+    """`asyncio.run`; on another thread where this one already runs a loop, as a notebook's does."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        with ThreadPoolExecutor(1) as other:
+            return other.submit(contextvars.copy_context().run, asyncio.run, work).result()
+    return asyncio.run(work)
 
 
 def threads_at_work() -> bool:

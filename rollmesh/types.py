@@ -71,7 +71,10 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Opening:
-    """Everything that an environment says before the first reply; and where and how quickly it was reset."""
+    """Everything that an environment says before the first reply; and where and how quickly it was reset.
+
+    `reply_prefix` starts every reply, and `prefill` the first alone.
+    """
 
     observation: Observation
     system_prompt: str | None = None
@@ -81,6 +84,8 @@ class Opening:
     machine: str | None = field(default=None, compare=False)
     reset_seconds: float = field(default=0.0, compare=False)
     scores_groups: bool = False
+    introduces_tools: bool = False
+    prefill: str = ""
 
 
 FIRST_EVAL_SEED = 2**30

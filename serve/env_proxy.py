@@ -30,7 +30,7 @@ from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.hosts import Host, Hosts, Place
 from rollmesh.serve.machines import Machines
 from rollmesh.startup import collect_rarely
-from rollmesh.types import Opening, Outcome
+from rollmesh.types import Opening, Outcome, Progress, Transcript
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ class EnvProxy(Batched):
         self._machines = Machines(self._start_host, tasks, machines, Meter(self._app))
 
     async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
-        """Each call is "open", "reset", "step", "finish" or "close", a session id of the caller's choice, and more.
+        """Each call is "open", "reset", "step", "finish", "score_group" or "close", a session id, and more.
 
         "keep" takes the ids of all the sessions that the caller still uses. "begin" is "open" and "reset", and "end"
         is "finish" and "close": each saves a round trip in which a machine would stand idle.
@@ -106,8 +106,8 @@ class EnvProxy(Batched):
         if operation == "open":
             return await self._place(session, *args)
         if operation == "begin":
-            *where, seed = args
-            return await self._dispatch("reset", session, seed) if await self._place(session, *where) else None
+            task, isolated, *item = args
+            return await self._dispatch("reset", session, *item) if await self._place(session, task, isolated) else None
         if operation == "end":
             outcome = await self._dispatch("finish", session)
             try:
@@ -121,7 +121,7 @@ class EnvProxy(Batched):
         if entry is None or entry.closing:
             raise Fault("the EnvProxy has no such session: it was closed or fell silent, or the proxy has restarted")
         place = entry.placing.result()
-        if operation == "reset":
+        if operation in ("reset", "score_group"):
             args = entry.task, place.machine, *args
         place.clean = False
         entry.calls += 1
@@ -248,8 +248,13 @@ class RemoteSession:
         self._id = uuid.uuid4().hex
         in_use.add(self._id)
 
-    async def reset(self, seed: int) -> Opening:
-        return await self.call("reset", self._limits.restore + self._limits.reset, seed)
+    async def reset(self, seed: int, progress: Progress | None = None) -> Opening:
+        return await self.call("reset", self._limits.restore + self._limits.reset, seed, progress)
+
+    async def score_group(
+        self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
+    ) -> list[Outcome | None]:
+        return await self.call("score_group", self._limits.finish, seed, episodes, progress)
 
     async def step(self, reply: str) -> Outcome:
         return await self.call("step", self._limits.step, reply)
@@ -277,9 +282,16 @@ class _BriskSession(RemoteSession):
         super().__init__(relay, task, in_use)
         self._where, self._closed = where, False
 
-    async def reset(self, seed: int) -> Opening:
+    async def score_group(
+        self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
+    ) -> list[Outcome | None]:
+        while not await self.call("open", OPEN_POLL_SECONDS, *self._where):
+            pass
+        return await super().score_group(seed, episodes, progress)
+
+    async def reset(self, seed: int, progress: Progress | None = None) -> Opening:
         limit = OPEN_POLL_SECONDS + self._limits.restore + self._limits.reset
-        while not (opening := await self.call("begin", limit, *self._where, seed)):
+        while not (opening := await self.call("begin", limit, *self._where, seed, progress)):
             pass
         return opening
 

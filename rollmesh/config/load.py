@@ -21,6 +21,7 @@ from rollmesh.config.vagen import tasks_from
 from rollmesh.errors import InputError
 
 RECIPES = Path(configs.__file__).parent
+Sources = Sequence[str | Mapping[str, Any]]
 
 # These hold prompts and data, in which `${...}` and `???` must stay text. Only Hydra could resolve its own section.
 _VERBATIM = {("tasks",), ("engine", "replies"), ("model", "chat_template_kwargs"), ("hydra",)}
@@ -41,19 +42,25 @@ class Resolved:
     without_effect: dict[str, str]  # the reason for each key
     assumed: dict[str, Any]  # our keys that took the other system's default
 
+    def notes(self) -> list[str]:
+        """What became of the given keys, where that is not what they ask for."""
+        notes = [f"no effect: {key}: {reason}" for key, reason in self.without_effect.items()]
+        settings = " ".join(f"{key}={str(value).lower()}" for key, value in self.assumed.items())
+        return [*notes, f"assumed, as in verl: {settings}"] if settings else notes
 
-def load_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, training: bool = True) -> Config:
-    """Merge recipes or files, then `key=value` overrides, over the defaults.
+
+def load_config(files: Sources = (), overrides: Sequence[str] = (), *, training: bool = True) -> Config:
+    """Merge recipes, files or nested mappings, then `key=value` overrides, over the defaults.
 
     With `training` false, settings that only rule out training (groups of one, say) are let through.
     """
     return resolve_config(files, overrides, training=training).config
 
 
-def resolve_config(files: Sequence[str] = (), overrides: Sequence[str] = (), *, training: bool = True) -> Resolved:
+def resolve_config(files: Sources = (), overrides: Sequence[str] = (), *, training: bool = True) -> Resolved:
     unread: dict[str, str] = {}
     primary, overrides = hydra.primary_file(overrides, unread)
-    given = [layer for name in (*primary, *files) for layer in _read_file(_find(name), unread)]
+    given = [layer for name in (*primary, *files) for layer in _read(name, unread)]
     given += [_with_tasks(parse_override(text), Path()) for text in overrides]
     defaults = read_mapping(RECIPES / "defaults.yaml")
     own_tasks = list(dict.fromkeys(name for layer in given for name in layer["tasks"]))
@@ -134,6 +141,10 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 def merge_settings(base: Mapping[Any, Any], over: Mapping[Any, Any]) -> dict[Any, Any]:
     """Merge two environment configs by the same rules as the rest: mappings deeply, all else by replacing."""
     return _merge([{"tasks": dict(base)}, {"tasks": dict(over)}])["tasks"]
+
+
+def _read(source: str | Mapping[str, Any], unread: dict[str, str]) -> list[dict[str, Any]]:
+    return [_with_tasks(dict(source), Path())] if isinstance(source, Mapping) else _read_file(_find(source), unread)
 
 
 def _find(name: str) -> Path:

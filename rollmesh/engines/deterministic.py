@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Protocol
 
-from rollmesh.engines import Engine
+from rollmesh.engines import Engine, close_engine
 from rollmesh.types import Completion, Request
 from rollmesh.weights import Chunk
 
@@ -48,3 +48,6 @@ class OneAtATime:
 
     def wake(self) -> None:
         self._engine.wake()
+
+    def close(self) -> None:
+        close_engine(self._engine)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from rollmesh import tracing
-from rollmesh.engines import Engine
+from rollmesh.engines import Engine, close_engine
 from rollmesh.errors import Disagreement, Fault, InputError, RunError, describe
 from rollmesh.startup import importing
 from rollmesh.stopping import in_thread
@@ -57,7 +57,8 @@ class EngineRunner:
         self._asleep = False
         self._busy_since: float | None = None
         self._created = threading.Event()
-        threading.Thread(target=self._run, args=(create,), name="engine", daemon=True).start()
+        self._thread = threading.Thread(target=self._run, args=(create,), name="engine", daemon=True)
+        self._thread.start()
 
     async def ready(self) -> str:
         """Wait for the engine to load, and describe it."""
@@ -84,6 +85,12 @@ class EngineRunner:
 
     def stop(self) -> None:
         self._inbox.put(None)
+
+    def close(self) -> None:
+        """Stop, and wait until the engine has let go of what it holds, in a process that goes on without it."""
+        self.stop()
+        self._thread.join()
+        close_engine(vars(self).pop("_engine", None))
 
     def _submit(self, request: Request | None, source: WeightSource) -> asyncio.Future[Any]:
         loop = asyncio.get_running_loop()

@@ -143,6 +143,14 @@ class VllmEngine:
         if self._sleeps:
             self._engine.wake_up()
 
+    def close(self) -> None:
+        """vLLM keeps process groups in globals, which would stand in the way of the process's next engine."""
+        from vllm.distributed import cleanup_dist_env_and_memory
+
+        self._engine.engine_core.shutdown()
+        del self._engine
+        cleanup_dist_env_and_memory()
+
     def _load_weights(self, chunks: Iterable[Chunk]) -> None:
         self._engine.collective_rpc("begin_load")
         for chunk in chunks:

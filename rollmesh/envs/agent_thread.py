@@ -10,19 +10,21 @@ from typing import Any
 
 from rollmesh.errors import describe
 
+THREAD_NAME = "agent"
+
 
 class AgentThread:
     """Once it has `ended`, with every task and worker thread of its loop, it has a `result` or an `error`."""
 
-    def __init__(self, function: Callable[[], Any], on_end: Callable[[], None]) -> None:
+    def __init__(self, function: Callable[[], Any], on_end: Callable[[], None], who: str = "the agent") -> None:
         self.ended = asyncio.Event()
         self.result: Any = None
         self.error: Exception | None = None
-        self._function, self._on_end = function, on_end
+        self._function, self._on_end, self._who = function, on_end, who
         self._home = asyncio.get_running_loop()
         self._task: asyncio.Task[Any] | None = None
         self._stopping = False
-        self._thread = threading.Thread(target=self._run, name="agent", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=THREAD_NAME, daemon=True)
         self._thread.start()
 
     async def stop(self) -> None:
@@ -34,17 +36,22 @@ class AgentThread:
         try:
             await self.ended.wait()
         finally:
-            if not self.ended.is_set() and self._thread.is_alive():
-                # The only way to end a busy loop in a process that other episodes go on using.
-                thread = ctypes.c_ulong(self._thread.ident or 0)
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            self.interrupt()
+
+    def interrupt(self) -> None:
+        """The only way to end a busy loop in a process that other episodes go on using."""
+        if not self.ended.is_set() and self._thread.is_alive():
+            thread = ctypes.c_ulong(self._thread.ident or 0)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
 
     def _run(self) -> None:
         try:
             result = self._function()  # outside any event loop, since a plain function may start its own
             self.result = asyncio.run(self._main(result)) if inspect.isawaitable(result) else result
         except BaseException as error:
-            self.error = error if isinstance(error, Exception) else RuntimeError(f"the agent raised {describe(error)}")
+            self.error = (
+                error if isinstance(error, Exception) else RuntimeError(f"{self._who} raised {describe(error)}")
+            )
         with suppress(RuntimeError):  # nobody is left to tell
             self._home.call_soon_threadsafe(self._end)
 

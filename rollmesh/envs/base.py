@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from rollmesh.types import Observation, Outcome
+from rollmesh.types import Observation, Outcome, Progress, Transcript
 
 Check = tuple[str, str | None, str]
 """What was checked, the problem if there is one, and its remedy."""
@@ -21,11 +21,20 @@ class Env:
     prompts_itself: ClassVar[bool] = False
     """True only for what rollmesh makes of a user's own agent, whose observations are chat requests."""
 
+    introduces_tools: ClassVar[bool] = False
+    """Whether its `tools` are described in the system prompt, where the chat template has no place for them."""
+
+    training_progress: Progress = Progress()
+    """The step that this episode is played for, as a curriculum needs it. It is set before `reset`."""
+
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.config = config
 
-    async def reset(self, seed: int) -> Observation:
-        """Start the episode that this seed stands for. With a `size`, the seed is a row index."""
+    async def reset(self, seed: int) -> Observation | list[Mapping[str, Any]]:
+        """Start the episode that this seed stands for. With a `size`, the seed is a row index.
+
+        It may open with a list of chat messages. A last one of the assistant's is the start of the first reply.
+        """
         raise NotImplementedError
 
     async def step(self, reply: str) -> Outcome:
@@ -35,6 +44,17 @@ class Env:
     async def finish(self) -> Outcome | None:
         """Final scoring, added to the steps' rewards. Called once, also when a limit cut the episode."""
         return None
+
+    async def score_group(self, seed: int, episodes: Sequence[Transcript]) -> Sequence[Outcome | None]:
+        """Score a group's episodes beside each other, on an instance that has not been reset.
+
+        Each outcome takes the place of that episode's final scoring. None drops the episode.
+        """
+        return [episode.final or Outcome(Observation("")) for episode in episodes]
+
+    def scores_groups(self) -> bool:
+        """Whether `score_group` is called. Asked after `reset`."""
+        return type(self).score_group is not Env.score_group
 
     async def close(self) -> None:
         """Free what the episode used. Always called."""

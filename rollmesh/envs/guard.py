@@ -2,11 +2,9 @@
 
 import asyncio
 import copy
-import errno
 import logging
-import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,16 +16,15 @@ from rollmesh.envs.images import count_pixels, with_images_prepared
 from rollmesh.envs.registry import find_env, seed_for
 from rollmesh.envs.restore import restore
 from rollmesh.envs.values import as_observation, as_outcome, awaited, plain
-from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe
-from rollmesh.types import Observation, Opening, Outcome
+from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, describe, is_infrastructure
+from rollmesh.types import Observation, Opening, Outcome, Progress, Transcript
 
 log = logging.getLogger(__name__)
-
-_HOST_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 
 
 def time_limit(task: Task, machine: Machine | None, operation: str) -> float:
     """The longest that a method of `GuardedEnv` takes. A reset includes the machine's restore hook."""
+    operation = "finish" if operation == "score_group" else operation
     restoring = operation == "reset" and machine and machine.restore
     return getattr(task.timeouts, operation) + (task.timeouts.restore if restoring else 0)
 
@@ -50,11 +47,12 @@ class GuardedEnv:
             self.answered = False  # so that the machine keeps its mark, and its next holder probes it too
             raise EnvFault(f"{self._label('probe')} found the machine unfit")
 
-    async def reset(self, seed: int) -> Opening:
+    async def reset(self, seed: int, progress: Progress | None = None) -> Opening:
         async def start() -> Opening:
-            env = self._env = find_env(self.task.env)(self._config)
+            env = self._create(progress)
             observation = await self._prepared(as_observation(await awaited(env.reset(seed_for(self.task, seed)))))
-            prompt = self.task.system_prompt
+            system, observation, prefill = _unframed(observation)
+            prompt = system if self.task.system_prompt is None else self.task.system_prompt
             if prompt is None:
                 prompt = await awaited(env.system_prompt())
             if not isinstance(prompt, str | None):
@@ -62,7 +60,16 @@ class GuardedEnv:
             self._refuse_excess("the system prompt", "characters", len(prompt or ""))
             if not isinstance(prefix := await awaited(env.reply_prefix()), str):
                 raise EnvFault(f"reply_prefix() should give text, not {type(prefix).__name__}")
-            return Opening(observation, prompt, plain(await awaited(env.tools())), prefix, bool(env.truncates))
+            return Opening(
+                observation,
+                prompt,
+                plain(await awaited(env.tools())),
+                prefix,
+                bool(env.truncates),
+                scores_groups=bool(await awaited(env.scores_groups())),
+                introduces_tools=bool(env.introduces_tools),
+                prefill=prefill,
+            )
 
         started = time.monotonic()
         if (machine := self._machine) and machine.restore:
@@ -83,10 +90,28 @@ class GuardedEnv:
 
         return await self._call("finish", self.task.timeouts.finish, score)
 
+    async def score_group(
+        self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
+    ) -> list[Outcome | None]:
+        """In place of an episode: the instance is not reset."""
+
+        async def score() -> list[Outcome | None]:
+            finals = list(await awaited(self._create(progress).score_group(seed_for(self.task, seed), episodes)))
+            if len(finals) != len(episodes):
+                raise EnvFault(f"{len(episodes)} episodes got {len(finals)} outcomes")
+            return [None if final is None else await self._checked(final) for final in finals]
+
+        return await self._call("score_group", self.task.timeouts.finish, score)
+
     async def close(self) -> None:
         env, self._env = self._env, None
         if env is not None:
             await self._call("close", self.task.timeouts.close, env.close)
+
+    def _create(self, progress: Progress | None) -> Env:
+        env = self._env = find_env(self.task.env)(self._config)
+        env.training_progress = progress or Progress()
+        return env
 
     @property
     def _started(self) -> Env:
@@ -100,11 +125,11 @@ class GuardedEnv:
         return outcome if prepared is outcome.observation else replace(outcome, observation=prepared)
 
     async def _prepared(self, observation: Observation) -> Observation:
-        self._refuse_excess("an observation", "characters", len(observation.text))
-        if not observation.images:
+        self._refuse_excess("an observation", "characters", sum(len(one.text) for one in observation.messages))
+        if not (images := [image for one in observation.messages for image in one.images]):
             return observation
-        self._refuse_excess("an observation", "images", len(observation.images))
-        self._refuse_excess("an observation", "pixels", await asyncio.to_thread(count_pixels, observation.images))
+        self._refuse_excess("an observation", "images", len(images))
+        self._refuse_excess("an observation", "pixels", await asyncio.to_thread(count_pixels, images))
         return await asyncio.to_thread(with_images_prepared, observation, self.task.images)
 
     def _refuse_excess(self, what: str, unit: str, count: int) -> None:
@@ -126,7 +151,7 @@ class GuardedEnv:
                 raise
             if time.monotonic() - started < limit:
                 log.exception("%s failed", self._label(phase))
-                kind = EnvFault if _infrastructure(error) else EnvCrash
+                kind = EnvFault if is_infrastructure(error) else EnvCrash
                 raise kind(f"{self._label(phase)}: {describe(error)}") from None
         else:
             if time.monotonic() - started < limit:  # a call that blocks cannot be cancelled, only found late
@@ -135,13 +160,11 @@ class GuardedEnv:
         raise EnvTimeout(f"{self._label(phase)} gave no answer within {limit:g} s")
 
 
-def _infrastructure(error: BaseException | None, depth: int = 10) -> bool:
-    """A failed connection or a full disk is no doing of the agent's. Libraries wrap those in errors of their own."""
-    if error is None or not depth:
-        return False
-    if isinstance(error, OSError) and error.errno in _HOST_TROUBLE:
-        return True
-    names = {kind.__name__ for kind in type(error).__mro__}  # httpx's and requests', without importing either
-    if isinstance(error, EnvFault | TimeoutError | socket.gaierror) or names & {"ConnectionError", "TransportError"}:
-        return True
-    return _infrastructure(error.__cause__ or error.__context__, depth - 1)
+def _unframed(observation: Observation) -> tuple[str | None, Observation, str]:
+    """Of a list of messages: a first one of the system's, those between, and a last one of the assistant's."""
+    messages, system, prefill = [*observation.earlier, replace(observation, earlier=())], None, ""
+    if len(messages) > 1 and messages[0].role == "system" and not messages[0].images:
+        system = messages.pop(0).text
+    if len(messages) > 1 and messages[-1].role == "assistant":
+        prefill = messages.pop().text
+    return system, replace(messages[-1], earlier=tuple(messages[:-1])), prefill

@@ -19,7 +19,9 @@ _UNREADABLE = OSError, ValueError, TypeError, AttributeError, SyntaxError, PIL.I
 
 
 def with_images_prepared(observation: Observation, settings: Images) -> Observation:
-    return replace(observation, images=tuple(prepare_image(image, settings) for image in observation.images))
+    images = tuple(prepare_image(image, settings) for image in observation.images)
+    earlier = tuple(with_images_prepared(one, settings) for one in observation.earlier)
+    return replace(observation, images=images, earlier=earlier)
 
 
 def prepare_image(source: Any, settings: Images) -> Image:

@@ -21,6 +21,7 @@ from rollmesh.endpoint.request import ChatRequest
 from rollmesh.endpoint.response import CONTEXT_FULL, Answer, completed, refused
 from rollmesh.envs.agent_thread import AgentThread
 from rollmesh.envs.base import Env
+from rollmesh.envs.values import finite_number
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.types import Observation, Outcome
 from rollmesh.web import Access, Refusal, serving, url_of
@@ -30,13 +31,14 @@ _CLOSED = Refusal(400, "episode_closed", "the episode has been given up, and wil
 _LIMITS = CONTEXT_FULL, _OVER.code
 _GRACE_SECONDS = 1
 _MAX_UNANSWERED = 100
-_CLASS_METHODS = "size", "turn_limit", "machines", "identify", "probe", "checks"
+_CLASS_METHODS = "size", "evaluation_size", "turn_limit", "machines", "identify", "probe", "checks"
 
 
 def as_env(name: str, function: Callable[..., Any]) -> type[Env]:
     """Attributes of the function stand for the class methods of an environment, or for their results."""
     try:
-        inspect.signature(function).bind("", 0, {})
+        signature = inspect.signature(function)
+        signature.bind("", 0, {}, **dict.fromkeys(signature.parameters.keys() & {"training_progress"}))
     except (TypeError, ValueError):
         raise InputError(
             f"environment {name!r} is neither a subclass of rollmesh.Env nor a function of (base_url, seed, config)"
@@ -85,7 +87,10 @@ class OwnAgent(Env):
         app = make_app(self._complete, "policy", access, root, lambda refusal: self._note(refused(refusal)))
         await self._exits.enter_async_context(serving(app, listener))
         url = f"{url_of(listener)}{root}/v1"
-        self._agent = AgentThread(lambda: type(self).wrapped(url, seed, self.config), self._news.set)
+        function = type(self).wrapped
+        asks = "training_progress" in inspect.signature(function).parameters
+        more = {"training_progress": self.training_progress} if asks else {}
+        self._agent = AgentThread(lambda: function(url, seed, self.config, **more), self._news.set)
         if not (request := await self._next_request()):
             self._score()
             raise EnvFault("the agent returned without calling the model at its base URL")
@@ -198,11 +203,17 @@ class OwnAgent(Env):
         if self._unserved:
             raise EnvFault(f"the agent returned after {self._unserved}")
         match self._agent.result:
+            case {"score": reward, **others}:
+                success = others.pop("success", (finite_number(reward) or 0) >= 1)
+                numbers = {key: value for key, value in others.items() if finite_number(value) is not None}
+                info = {key: value for key, value in others.items() if key not in numbers}
+                return Outcome(Observation(""), reward, True, success, info=info, components=numbers)
             case (reward, success) if success in (True, False):
                 return Outcome(Observation(""), reward, True, success)
             case reward if hasattr(reward, "__float__"):
                 return Outcome(Observation(""), reward, True, float(reward) >= 1)
-        raise EnvFault(f"the agent should return a reward or (reward, success), not {self._agent.result!r:.80}")
+        wanted = "a reward or (reward, success)"
+        raise EnvFault(f"the agent should return {wanted}, not {self._agent.result!r:.80}; or a mapping with a score")
 
 
 def _shown(request: ChatRequest, skip: int = 0) -> Observation:

@@ -1,9 +1,6 @@
 """Finds an environment's class, and asks it what the run needs to know beforehand."""
 
-import importlib
 import operator
-import os
-import sys
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import entry_points
@@ -22,11 +19,13 @@ from rollmesh.envs.base import Env
 from rollmesh.envs.text.agent import Agent, with_agent
 from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError, describe
+from rollmesh.utils.functions import load
 
 BUILT_IN = {
     "agentgym": "rollmesh.envs.agentgym.env:AgentGym",
     "bird": "rollmesh.envs.text.bird:Bird",
     "blocksworld": "rollmesh.envs.text.blocksworld:Blocksworld",
+    "dataset": "rollmesh.envs.dataset:Dataset",
     "gsm8k": "rollmesh.envs.text.gsm8k:Gsm8k",
     "incident": "rollmesh.envs.incident.env:Incident",
     "incident_commander": "rollmesh.envs.incident.commander:IncidentCommander",
@@ -62,13 +61,7 @@ def find_env(name: str) -> type[Env]:
         if name not in plugins and "." not in name:
             raise InputError(f"unknown environment {name!r}{nearest(name, BUILT_IN | plugins)} (or give module:Class)")
         target = plugins.get(name, name)
-    module, _, attribute = target.partition(":") if ":" in target else target.rpartition(".")
-    if os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())
-    try:
-        found = operator.attrgetter(attribute)(importlib.import_module(module))
-    except (Exception, SystemExit) as error:
-        raise InputError(f"cannot load environment {name!r}: {describe(error)}") from None
+    found = load(target if ":" in target else ":".join(target.rsplit(".", 1)), "environment")
     if callable(found) and not isinstance(found, type):
         from rollmesh.envs.own_agent import as_env  # brings a web server
 

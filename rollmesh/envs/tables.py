@@ -35,12 +35,13 @@ _OTHER_FORMATS = {
 
 @dataclass(frozen=True)
 class Columns:
-    """Names match whatever their letter case, spaces and punctuation. Other columns are left out."""
+    """Names match whatever their letter case, spaces and punctuation. Only with `others` are the rest read."""
 
     required: Sequence[str]
     optional: Sequence[str] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
     """Another name -> a column, for files that lack the column under its own."""
+    others: bool = False
 
     def find(self, names: Sequence[str]) -> dict[str, list[int]]:
         """The places at which each column stands."""
@@ -58,7 +59,11 @@ class Columns:
         for column, (first, *others) in found.items():
             if others:
                 raise InputError(f"{where}: {column!r} is there twice, as {names[first]!r} and {names[others[0]]!r}")
-        return {column: places[0] for column, places in found.items()}
+        chosen = {column: places[0] for column, places in found.items()}
+        for place, name in enumerate(names) if self.others else ():
+            if name.strip() and place not in chosen.values() and chosen.setdefault(name.strip(), place) != place:
+                raise InputError(f"{where}: {name.strip()!r} is there twice")
+        return chosen
 
 
 @dataclass(frozen=True)
@@ -180,6 +185,7 @@ def _csv_rows(text: IO[str], path: Path, columns: Columns) -> Iterator[Row]:
             raise InputError(
                 f"{where}: the row has more cells than the header's {width}. Put quotes around one with {delimiter!r}"
             )
+        cells = [cell.strip() for cell in cells] if columns.others else cells  # these reach the user's code as they are
         yield Row(where, {name: cells[at] for name, at in places.items() if at < len(cells)}, delimiter == ";")
 
 
@@ -228,12 +234,18 @@ def _unwrapped(value: Any, columns: Columns) -> Iterable[Any] | None:
     if not (found := columns.find(value.names)).keys() >= set(columns.required):
         lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], _Object)]
         return lists[0] if len(lists) == 1 else None
-    if not all(isinstance(value[value.names[found[name][0]]], dict | list) for name in columns.required):
+    required = [value[value.names[found[name][0]]] for name in columns.required]
+    if not all(isinstance(one, dict | list) and not _is_chat(one) for one in required):
         return None
     table = {name: dict(enumerate(one)) if isinstance(one, list) else one for name, one in value.items()}
     table = {name: cells for name, cells in table.items() if isinstance(cells, dict)}
     keys = dict.fromkeys(key for cells in table.values() for key in cells)
     return (_Object([(name, cells.get(key)) for name, cells in table.items()]) for key in keys)
+
+
+def _is_chat(value: Any) -> bool:
+    """A message or a list of them is one row's value, and no column."""
+    return "role" in value if isinstance(value, dict) else all(isinstance(one, dict) for one in value)
 
 
 class _Object(dict[str, Any]):

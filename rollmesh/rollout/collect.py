@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from typing import Literal, Protocol
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any, Literal, Protocol, TypeVar
 
 from rollmesh.config import Task
 from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
@@ -14,9 +15,13 @@ from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.server_chat import ServerChat
-from rollmesh.types import Completion, Episode, Group, GroupSpec, Mishap, Request
+from rollmesh.types import Completion, Episode, Group, GroupSpec, Mishap, Request, Transcript
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+SCORING_PAUSE = 2.0
+"""Seconds before a group is scored again, times the tries so far: a judge that is busy needs a while."""
 
 
 class Sessions(Protocol):
@@ -61,19 +66,7 @@ class Collection:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         """Play every spec with weights no older than `version`."""
-        faults: list[list[Mishap]] = [[] for _ in specs]
-        try:
-            async with asyncio.TaskGroup() as playing:
-                members = [
-                    [playing.create_task(self._episode(spec, member, version, seen)) for member in range(spec.n)]
-                    for spec, seen in zip(specs, faults, strict=True)
-                ]
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
-        return [
-            Group(spec, tuple(episode for task in tasks if (episode := task.result())), tuple(seen))
-            for spec, tasks, seen in zip(specs, members, faults, strict=True)
-        ]
+        return await _all([self._group(spec, version) for spec in specs])
 
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         """Each replica's completion of a request that belongs to no episode."""
@@ -90,6 +83,41 @@ class Collection:
             return list(await asyncio.gather(*map(ask, range(replicas))))
         except Fault as fault:
             raise RunError(f"the sampler could not be compared with the learner: {fault}") from None
+
+    async def _group(self, spec: GroupSpec, version: int) -> Group:
+        faults: list[Mishap] = []
+        played = await _all([self._episode(spec, member, version, faults) for member in range(spec.n)])
+        episodes = [episode for episode in played if episode]
+        if any(episode.opening.scores_groups for episode in episodes):
+            episodes = await self._scored_together(spec, episodes, faults)
+        return Group(spec, tuple(episodes), tuple(faults))
+
+    async def _scored_together(self, spec: GroupSpec, episodes: list[Episode], faults: list[Mishap]) -> list[Episode]:
+        """After a fault only the scoring is done again. If that never succeeds, the episodes are dropped."""
+
+        def note(problem: str) -> None:
+            faults.append(Mishap(problem))
+            self.faulted[spec.task] += 1
+            log.warning("task %s, item %d: %s", spec.task, spec.item, problem)
+
+        transcripts = [
+            Transcript(one.turns, one.final, tuple(token for call in one.calls for token in call.sampled))
+            for one in episodes
+        ]
+        isolated = self._tasks[spec.task].isolated
+        for tries in range(1 + self._retries):
+            await asyncio.sleep(SCORING_PAUSE * tries)
+            try:
+                async with self._session(spec.task, isolated) as session:
+                    finals = await session.score_group(spec.item, transcripts, spec.progress)
+            except Fault as fault:
+                note(str(fault))
+                isolated = isolated or isinstance(fault, EnvTimeout | SessionLost)
+                continue
+            if unscored := finals.count(None):
+                note(f"{unscored} episode(s) of a group got no score: every reward gave None")
+            return [replace(one, final=final) for one, final in zip(episodes, finals, strict=True) if final]
+        return []
 
     async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[Mishap]) -> Episode | None:
         """One episode, retried with the same seeds. None if it had to be dropped."""
@@ -122,12 +150,27 @@ class Collection:
         return Chat(self._sampler, self._renderer, spec, member, version)
 
     async def _play(self, attempt: Attempt, spec: GroupSpec, isolated: bool) -> Episode:
-        async with self._slots[spec.task]:
-            session = await self._sessions.open(spec.task, isolated)
+        async with self._session(spec.task, isolated) as session:
+            return await attempt.play(session, spec.item, spec.max_turns, spec.progress)
+
+    @asynccontextmanager
+    async def _session(self, task: str, isolated: bool) -> AsyncIterator[Session]:
+        async with self._slots[task]:
+            session = await self._sessions.open(task, isolated)
             try:
-                return await attempt.play(session, spec.item, spec.max_turns)
+                yield session
             finally:
                 try:
                     await session.close()
                 except Fault as fault:  # the score, or the fault that came first, stands
-                    log.warning("task %s: %s", spec.task, fault)
+                    log.warning("task %s: %s", task, fault)
+
+
+async def _all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first error cancels the others, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in works]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]

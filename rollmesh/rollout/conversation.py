@@ -3,17 +3,16 @@
 import asyncio
 import hashlib
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import replace
 
 from rollmesh.config import Task
 from rollmesh.endpoint.request import ChatRequest, Said
 from rollmesh.endpoint.response import Answer, as_message, completed, refused, too_long
-from rollmesh.endpoint.tools import ToolCall, introduce
+from rollmesh.endpoint.tools import ToolCall
 from rollmesh.envs.images import count_pixels, prepare_image
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.rollout.chat import Chat, ContextFull, Options
-from rollmesh.rollout.history import with_recent_images
+from rollmesh.rollout.history import in_plain_text, with_recent_images
 from rollmesh.rollout.render import Message
 from rollmesh.types import Asked, Image, Observation, Outcome
 from rollmesh.web import Refusal
@@ -65,7 +64,7 @@ class Conversation:
         begun = self._recognised(request.messages[-1], places[-1]) if request.prefill else None
         shown, tools = with_recent_images(messages, self._task.images.keep), request.tools or None
         if not self._chat.takes_tools:
-            shown, tools = _in_plain_text(shown, introduce(tools) if tools else ""), None
+            shown, tools = in_plain_text(shown, tools), None
 
         sampled = await self._chat.complete(shown, prefix, tools, Options(request.max_tokens, request.stop, begun))
 
@@ -113,16 +112,3 @@ class Conversation:
 
 def _after(place: int, message: Message) -> int:
     return hash((place, message.role, message.text, message.images))
-
-
-def _in_plain_text(messages: Sequence[Message], introduction: str) -> list[Message]:
-    """For a chat template that knows no tools, and would drop them and their calls without a word."""
-    plain = []
-    for message in messages:
-        if message.role == "tool":
-            plain.append(replace(message, role="user", content=f"<tool_response>\n{message.content}\n</tool_response>"))
-        else:
-            plain.append(Message(message.role, message.text) if message.tool_calls else message)
-    if introduction and plain[0].role == "system":
-        return [replace(plain[0], content=f"{plain[0].content}\n\n{introduction}"), *plain[1:]]
-    return [Message("system", introduction), *plain] if introduction else plain

@@ -11,7 +11,7 @@ from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.conversation import Conversation
 from rollmesh.rollout.history import History
 from rollmesh.rollout.timeline import Timeline
-from rollmesh.types import Asked, Episode, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Asked, Episode, Observation, Opening, Outcome, Progress, Stop, Transcript, Turn
 
 _NO_OUTCOME = Outcome(Observation(""))
 
@@ -19,10 +19,15 @@ _NO_OUTCOME = Outcome(Observation(""))
 class Session(Protocol):
     """One episode's environment, wherever it lives. Every method may raise `Fault`."""
 
-    async def reset(self, seed: int) -> Opening: ...
+    async def reset(self, seed: int, progress: Progress | None = None) -> Opening: ...
     async def step(self, reply: str) -> Outcome: ...
     async def finish(self) -> Outcome | None: ...
     async def close(self) -> None: ...
+
+    async def score_group(
+        self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
+    ) -> list[Outcome | None]:
+        """In place of an episode: new final scorings for those of a group."""
 
 
 class Dialogue(Protocol):
@@ -47,8 +52,10 @@ class Attempt:
         self.timeline = Timeline()
         self._acting: Turn | None = None
 
-    async def play(self, session: Session, item: int, max_turns: int | None = None) -> Episode:
-        opening = self.opening = await self.timeline.opened(session.reset(item))
+    async def play(
+        self, session: Session, item: int, max_turns: int | None = None, progress: Progress | None = None
+    ) -> Episode:
+        opening = self.opening = await self.timeline.opened(session.reset(item, progress))
         # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored. Replies do
         # not count against it: they wait for other episodes, for new weights and for replicas that restart.
         deadline = time.monotonic() + self.task.timeouts.episode

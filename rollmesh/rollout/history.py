@@ -6,11 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from rollmesh.config import Task
+from rollmesh.endpoint.tools import introduce
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.render import Message
 from rollmesh.types import Asked, Observation, Opening, Outcome
-
-_TURN = 2  # messages: a reply, and the observation that answers it
 
 
 class History:
@@ -20,17 +19,22 @@ class History:
 
     def __init__(self, task: Task, chat: Chat, opening: Opening) -> None:
         self._task, self._chat, self._opening = task, chat, opening
-        self._messages = opening_messages(opening)[:-1]
-        self._kept = len(self._messages) + 1
+        self._messages = [Message("system", opening.system_prompt)] if opening.system_prompt else []
+        self._kept = 0  # the messages of the opening, once that is shown
+        self._plain = bool(opening.introduces_tools and not chat.takes_tools)
 
     async def reply(self, observation: Observation) -> str:
         task, opening = self._task, self._opening
-        messages = with_recent_images([*self._messages, _shown(observation)], task.images.keep)
-        prefix = task.reply_prefix or opening.reply_prefix
+        messages, tools = [*self._messages, *map(_shown, observation.messages)], opening.tools
+        if self._plain:
+            messages, tools = in_plain_text(messages, None if self._kept else tools), None
+        messages = with_recent_images(messages, task.images.keep)
+        prefix = ("" if self._kept else opening.prefill) or task.reply_prefix or opening.reply_prefix
+        self._kept = self._kept or len(messages)
         if opening.truncates if task.truncation is None else task.truncation == "left":
-            message = await complete_truncating(self._chat, messages, self._kept, prefix, opening.tools)
+            message = await complete_truncating(self._chat, messages, self._kept, prefix, tools)
         else:
-            message = await self._chat.complete(messages, prefix, opening.tools)
+            message = await self._chat.complete(messages, prefix, tools)
         self._messages = [*messages, replace(message, suffix=task.reply_suffix) if task.reply_suffix else message]
         return self._messages[-1].text
 
@@ -45,17 +49,17 @@ async def complete_truncating(
 
     The first `kept` messages and the latest turn always stay.
     """
-    while len(messages) > kept + _TURN:
+    while len(replies := [at for at in range(kept, len(messages)) if messages[at].role == "assistant"]) > 1:
         if not chat.cramped(messages, prefix, tools):
             with suppress(ContextFull):  # from a server, which alone knows its limit
                 return await chat.complete(messages, prefix, tools)
-        del messages[kept : kept + _TURN]
+        del messages[kept : replies[1]]
     return await chat.complete(messages, prefix, tools)
 
 
 def opening_messages(opening: Opening) -> list[Message]:
     system = [Message("system", opening.system_prompt)] if opening.system_prompt else []
-    return [*system, _shown(opening.observation)]
+    return [*system, *map(_shown, opening.observation.messages)]
 
 
 def _shown(observation: Observation) -> Message:
@@ -73,3 +77,16 @@ def with_recent_images(messages: Sequence[Message], keep: int | None) -> list[Me
         kept.append(replace(message, images=(None,) * gone + message.images[gone:]) if gone else message)
         extra -= gone
     return kept
+
+
+def in_plain_text(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None) -> list[Message]:
+    """For a chat template that knows no tools, and would drop them and their calls without a word."""
+    introduction, plain = introduce(tools) if tools else "", []
+    for message in messages:
+        if message.role == "tool":
+            plain.append(replace(message, role="user", content=f"<tool_response>\n{message.content}\n</tool_response>"))
+        else:
+            plain.append(Message(message.role, message.text) if message.tool_calls else message)
+    if introduction and plain[0].role == "system":
+        return [replace(plain[0], content=f"{plain[0].content}\n\n{introduction}"), *plain[1:]]
+    return [Message("system", introduction), *plain] if introduction else plain

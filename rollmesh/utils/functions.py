@@ -34,8 +34,8 @@ _folders: list[str] = []  # the driver's current folder, in a process that has a
 class Function:
     """A user's function. `role` is what messages call it, such as "reward" or "algorithm.loss"."""
 
-    def __init__(self, name: str, role: str) -> None:
-        self.target: Callable[..., Any] = load(name, role)
+    def __init__(self, name: str, role: str, target: Callable[..., Any] | None = None) -> None:
+        self.target: Callable[..., Any] = target or load(name, role)
         self.label = short_name(name)
         self.title = f"{role} {self.label}"
         try:

@@ -1,15 +1,12 @@
 """A model that grades a postmortem, behind an OpenAI-compatible URL. Without a grade there is a fault, not a score."""
 
 import json
-import os
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import aclosing
 from typing import Any
 
-from rollmesh.envs.incident.settings import JudgeSettings
-from rollmesh.envs.remote import JsonServer
 from rollmesh.errors import EnvFault
+from rollmesh.harness.judge import JudgeSettings, ask
 
 _INSTRUCTIONS = (
     "You grade the postmortem of an incident on Kubernetes. You get a JSON object with what really happened, what the "
@@ -18,13 +15,6 @@ _INSTRUCTIONS = (
     '10. Reply with only {"grade": N}.'
 )
 _LONGEST = 2000
-
-
-class _Judge(JsonServer):
-    def __init__(self, url: str, key: str) -> None:
-        super().__init__(url, 2**20)
-        if key:
-            self._client.headers["Authorization"] = f"Bearer {key}"
 
 
 def _cut(text: str) -> str:
@@ -42,20 +32,8 @@ async def grade(
         "actions": [json.dumps(action)[:200] for action in actions[-20:]],
         "postmortem": {key: _cut(str(value)) for key, value in postmortem.items()},
     }
-    shown = json.dumps(case, ensure_ascii=False)
-    messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": shown}]
-    key = os.environ.get(settings.key_variable, "").strip()
-    if not (key.isascii() and key.isprintable()):
-        raise EnvFault(f"{settings.key_variable} holds characters that no key has")
-    async with aclosing(_Judge(settings.url, key)) as judge:
-        try:
-            body = {"model": settings.model, "messages": messages, "temperature": 0}
-            answer = await judge.ask("POST", "/chat/completions", body, settings.timeout)
-        except EnvFault as fault:  # servers quote a key that they refuse, and faults are stored
-            raise EnvFault(f"the judge: {str(fault).replace(key, '<key>') if key else fault}") from None
-    match answer:
-        case {"choices": [{"message": {"content": str(text)}}, *_]}:
-            grades = re.findall(r'"grade"\s*:\s*([0-9]+(?:\.[0-9]+)?)', text)
-            if grades and float(grades[-1]) <= 10:
-                return float(grades[-1]) / 10
-    raise EnvFault(f"the judge {judge.name} gave no grade from 0 to 10: {answer!r:.200}")
+    name, text = await ask(settings, _INSTRUCTIONS, case)
+    grades = re.findall(r'"grade"\s*:\s*([0-9]+(?:\.[0-9]+)?)', text)
+    if grades and float(grades[-1]) <= 10:
+        return float(grades[-1]) / 10
+    raise EnvFault(f"the judge {name} gave no grade from 0 to 10: {text!r:.200}")

@@ -8,8 +8,8 @@ from rollmesh.config.schema import Count, Name, NonNegative, Positive
 from rollmesh.envs.incident.faults import KINDS, Fault
 from rollmesh.envs.remote import ServerSettings
 from rollmesh.envs.settings import EnvSettings
-from rollmesh.envs.waa.addresses import parse_url
 from rollmesh.envs.waa.settings import Names
+from rollmesh.harness.judge import JudgeSettings
 
 
 def _fault(text: str) -> str:
@@ -17,24 +17,10 @@ def _fault(text: str) -> str:
     return text
 
 
-def _base_url(text: str) -> str:
-    url = parse_url(text)
-    if url.userinfo:
-        raise ValueError("holds a password, which would be stored with the run; use key_variable")
-    return str(url.copy_with(path=url.path.rstrip("/").removesuffix("/chat/completions") or "/v1"))
-
-
 Faults = Annotated[
     list[Annotated[str, AfterValidator(_fault)]],
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
 ]
-
-
-class JudgeSettings(EnvSettings):
-    url: Annotated[str, AfterValidator(_base_url)]
-    model: Name
-    key_variable: Name = "OPENAI_API_KEY"
-    timeout: Positive = 120
 
 
 class Settings(EnvSettings):

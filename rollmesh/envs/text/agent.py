@@ -1,5 +1,6 @@
 """The agent layer: prompts, tagged answers and limits, around an environment that takes one action a step."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, cast
@@ -10,7 +11,7 @@ from rollmesh.envs.base import Check, Env
 from rollmesh.envs.text.answers import actions_in, prefill
 from rollmesh.envs.text.rules import Rules
 from rollmesh.envs.values import as_observation, as_outcome, awaited
-from rollmesh.types import Observation, Outcome
+from rollmesh.types import Observation, Outcome, Transcript
 
 
 def with_agent(inner: type[Env]) -> type[Env]:
@@ -35,6 +36,7 @@ class Agent(Env):
 
     async def reset(self, seed: int) -> Observation:
         self._turns, self._actions_left = 0, self.agent.max_actions_all_turns
+        self.env.training_progress = self.training_progress
         self._state = as_observation(await awaited(self.env.reset(seed)))
         return self._shown(self.agent.prompt, *([] if self.agent.use_custom_prompt else self._instructions()))
 
@@ -43,9 +45,11 @@ class Agent(Env):
         actions = actions_in(reply, self.agent, self._splits)
         last, reward, valid, taken, effective = Outcome(self._state), 0.0, bool(actions), [], False
         passed_on = 0.0
+        components: Counter[str] = Counter()
         for action in actions:
             last = as_outcome(await awaited(self.env.step(action)))
             reward, passed_on = reward + last.reward, passed_on + last.penalty
+            components.update(last.components)
             valid &= last.valid
             if last.valid:
                 taken.append(action)
@@ -62,7 +66,7 @@ class Agent(Env):
         info = {**last.info, "actions": taken, "action_is_valid": valid, "action_is_effective": effective}
         earned = "" if self.agent.use_custom_prompt else f"Reward: {round(reward, 9) + 0:g}"
         shown = self._shown(earned, asking=not done)
-        return Outcome(shown, reward, done, last.success, valid, info, penalty + passed_on)
+        return Outcome(shown, reward, done, last.success, valid, info, penalty + passed_on, dict(components))
 
     @property
     def _splits(self) -> bool:
@@ -81,6 +85,7 @@ class Agent(Env):
 
     def _shown(self, *lines: str, asking: bool = True) -> Observation:
         state, agent = self._state, self.agent
+        self._state = replace(state, earlier=())  # messages before it are shown once
         if agent.use_custom_prompt:
             lines += (state.text,)
         elif not asking:
@@ -96,6 +101,13 @@ class Agent(Env):
 
     async def finish(self) -> Outcome | None:
         return await awaited(self.env.finish())
+
+    async def score_group(self, seed: int, episodes: Sequence[Transcript]) -> Sequence[Outcome | None]:
+        self.env.training_progress = self.training_progress
+        return await awaited(self.env.score_group(seed, episodes))
+
+    def scores_groups(self) -> bool:
+        return self.env.scores_groups()
 
     async def close(self) -> None:
         await awaited(self.env.close())
@@ -123,6 +135,10 @@ class Agent(Env):
         if issubclass(cls.inner, Rules):
             cast(Rules, cls(config).env).check()
         return cls.inner.size(env_config(config))
+
+    @classmethod
+    def evaluation_size(cls, config: Mapping[str, Any]) -> int | None:
+        return cls.inner.evaluation_size(env_config(config))
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:

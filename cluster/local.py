@@ -1,0 +1,161 @@
+"""A run's parts as plain objects in the calling process: `cluster.local=true`. Nothing here imports Ray."""
+
+import gc
+import os
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import AsyncExitStack
+from typing import TYPE_CHECKING
+
+from rollmesh.engines import create_engine
+from rollmesh.engines.runner import EngineRunner
+from rollmesh.errors import InputError
+from rollmesh.harness.debugging import one_breakpoint_at_a_time
+from rollmesh.harness.local_sessions import LocalSessions
+from rollmesh.loop import Learner
+from rollmesh.preflight import Findings
+from rollmesh.rollout.collect import Collection
+from rollmesh.rollout.render import Renderer
+from rollmesh.run import Run
+from rollmesh.serve import viewer
+from rollmesh.stopping import in_thread
+from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
+from rollmesh.weights import Chunk
+
+if TYPE_CHECKING:
+    from rollmesh.cluster.local_learner import LocalLearner
+
+
+class _Weights:
+    """A `WeightSource`."""
+
+    def __init__(self) -> None:
+        self.newest: tuple[int, Callable[[], Iterable[Chunk]]] = BASE_VERSION, tuple
+
+    def latest(self) -> tuple[int, Iterable[Chunk]]:
+        version, chunks = self.newest
+        return version, chunks()
+
+
+class LocalMesh:
+    """The run's `Batches`, and its `Learner`. On a GPU, the engine and the learner take turns."""
+
+    _collection: Collection
+
+    def __init__(self, run: Run, found: Findings) -> None:
+        self._run, self._config, self._found = run, run.config, found
+        self._trains = run.training and not run.config.dry_run
+        self._weights = _Weights()
+        self._exits = AsyncExitStack()
+        self._engine: EngineRunner | None = None
+        self._trainer: LocalLearner | None = None
+        self._gpu, self._learner_has_gpu = False, True
+
+    @property
+    def learner(self) -> Learner | None:
+        return self if self._trains else None
+
+    async def fix_weights(self, checkpoint: Checkpoint | None, or_served: bool) -> int:
+        if checkpoint:
+            self._weights.newest = checkpoint.step, lambda: checkpoint.chunks("model")
+        return self._weights.newest[0]
+
+    async def start(self) -> None:
+        config, found, say = self._config, self._found, self._run.console.say
+        say(f"starting in this process, with {found.model.name}")
+        self._exits.enter_context(one_breakpoint_at_a_time())
+        if config.run.viewer:
+            logs = self._run.folder.path / "logs"
+            self._exits.callback(viewer.mount(logs))
+            say(f"viewer: {viewer.address(logs) or 'not started; see logs/driver.log'}")
+        if found.server:
+            self._exits.push_async_callback(found.server.close)
+        elif not config.dry_run:
+            self._find_gpu()
+        sampler = found.server or await self._start_engine()
+        if self._trains:  # after the engine, since Transformers cannot load two models at once in one process
+            await self._start_learner()
+        sessions = LocalSessions(config.tasks, found.machines)
+        self._collection = Collection(config.tasks, sessions, sampler, Renderer(found.model), config.faults.retries)
+        self._run.came_up()
+
+    async def stop(self) -> None:
+        await self._exits.aclose()
+        self._engine = self._trainer = None
+        self._weights.newest = BASE_VERSION, tuple
+        vars(self).pop("_collection", None)
+        gc.collect()  # a notebook goes on, and wants the models' memory back
+
+    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        await self._hand_gpu(to_learner=False)
+        return await self._collection.collect(specs, version)
+
+    async def probe(self, request: Request) -> list[Completion]:
+        return await self._collection.probe(request, replicas=1)
+
+    async def read(self, samples: Sequence[Sample]) -> list[Reading]:
+        return await (await self._learner_on_gpu()).call(lambda worker: worker.read(samples))
+
+    async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
+        return await (await self._learner_on_gpu()).call(lambda worker: worker.update(samples, lr, seed, critic_only))
+
+    async def publish(self, version: int) -> None:
+        # Copied, since on a CPU a chunk is the very memory that the next update changes.
+        chunks = await (await self._learner_on_gpu()).call(
+            lambda worker: [{name: array.copy() for name, array in chunk.items()} for chunk in worker.weights()]
+        )
+        self._weights.newest = version, lambda: chunks
+
+    async def restore(self, chunk: Chunk) -> None:
+        await (await self._learner_on_gpu()).call(lambda worker: worker.restore(chunk))
+
+    async def state(self, part: str) -> AsyncIterator[Chunk]:
+        trainer = await self._learner_on_gpu()
+        chunks = await trainer.call(lambda worker: worker.state(part))
+        while chunk := await trainer.call(lambda _: next(chunks, None)):
+            yield chunk
+
+    def _find_gpu(self) -> None:
+        from rollmesh.hardware import pick_device
+
+        self._gpu = pick_device(0).type == "cuda"
+        if self._gpu and self._trains and self._config.rollout.max_staleness:
+            raise InputError(
+                "rollout.max_staleness above 0 samples during the update, and with cluster.local=true the two take "
+                "turns at one GPU"
+            )
+
+    async def _start_engine(self) -> EngineRunner:
+        settings, model, gpu = self._config.engine, self._found.model, self._gpu
+        if settings.name == "auto" and not (gpu or settings.vllm):  # on a CPU vLLM takes longer to start than it saves
+            settings = settings.model_copy(update={"name": "transformers"})
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        shared = gpu and self._trains
+        engine = self._engine = EngineRunner(lambda: create_engine(settings, model, gpu, shared), self._weights)
+        self._exits.push_async_callback(in_thread, engine.close)
+        self._run.console.say(f"Policy ready: {await engine.ready()}")
+        return engine
+
+    async def _start_learner(self) -> None:
+        from rollmesh.cluster.local_learner import LocalLearner
+
+        assert self._engine
+        if self._gpu:
+            await self._engine.sleep()
+        trainer = self._trainer = LocalLearner()
+        self._exits.push_async_callback(trainer.stop)
+        self._run.console.say(f"Learner ready: {await trainer.start(self._config, self._found.model)}")
+
+    async def _learner_on_gpu(self) -> "LocalLearner":
+        assert self._trainer
+        await self._hand_gpu(to_learner=True)
+        return self._trainer
+
+    async def _hand_gpu(self, to_learner: bool) -> None:
+        """The engine wakes by itself, at its next request."""
+        if not (self._gpu and self._trainer and self._engine) or to_learner == self._learner_has_gpu:
+            return
+        if to_learner:
+            await self._engine.sleep()
+        self._learner_has_gpu = to_learner
+        await self._trainer.call(lambda worker: worker.offload(away=not to_learner))

@@ -1,0 +1,99 @@
+"""A data set's rows, by number. `datasets` converts a file to Arrow once, and every process maps that into memory."""
+
+import bisect
+import glob
+import hashlib
+import itertools
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rollmesh.config.explain import nearest
+from rollmesh.envs.tables import Columns, read_rows
+from rollmesh.errors import InputError, describe
+
+SAVED_MARKER = "state.json"
+"""In a folder that `Dataset.save_to_disk` wrote."""
+
+
+@dataclass(frozen=True)
+class _Part:
+    path: Path
+    size: int
+    columns: Sequence[str]
+    read: Callable[[int], dict[str, Any]]
+
+
+class Rows:
+    """The rows of several files, one after another. Each row has all their columns, with None for those it lacks."""
+
+    def __init__(self, paths: Sequence[Path], required: str, encoding: str | None = None) -> None:
+        self._parts = [_open(path, required, encoding) for path in paths]
+        self.starts = [0, *itertools.accumulate(part.size for part in self._parts)]
+        self.columns = list(dict.fromkeys(name for part in self._parts for name in part.columns))
+
+    def __len__(self) -> int:
+        return self.starts[-1]
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        part, number = self._find(index)
+        return dict.fromkeys(self.columns) | part.read(number)
+
+    def place(self, index: int) -> tuple[Path, int]:
+        """The row's file, and its number there, from 1."""
+        part, number = self._find(index)
+        return part.path, number + 1
+
+    def _find(self, index: int) -> tuple[_Part, int]:
+        at = bisect.bisect_right(self.starts, index) - 1
+        return self._parts[at], index - self.starts[at]
+
+
+def _open(path: Path, required: str, encoding: str | None) -> _Part:
+    import datasets
+
+    try:
+        if path.is_dir():
+            return _typed(path, datasets.load_from_disk(str(path)).with_format(None), required)
+        with path.open("rb") as file:
+            is_parquet = file.read(4) == b"PAR1"
+        if is_parquet:
+            return _typed(path, datasets.Dataset.from_parquet(glob.escape(str(path))), required)
+        return _untyped(path, required, encoding)
+    except InputError:
+        raise
+    except Exception as error:
+        if isinstance(cause := error.__cause__ or error, InputError):
+            raise cause from None
+        raise InputError(f"{path}: cannot read its rows ({describe(cause).splitlines()[0]})") from None
+
+
+def _typed(path: Path, table: Any, required: str) -> _Part:
+    if required not in table.column_names:
+        raise InputError(f"{path}: there is no column {required!r}{nearest(required, table.column_names)}")
+    if missing := table.data.column(required).null_count:
+        raise InputError(f"{path}: {required!r} is empty in {missing} row(s)")
+    return _Part(path, len(table), table.column_names, table.__getitem__)
+
+
+def _untyped(path: Path, required: str, encoding: str | None) -> _Part:
+    """JSON and CSV. Each row is kept as JSON, since a column's one type would turn 7 into 7.0, or "007" into 7."""
+    import datasets
+
+    def records() -> Iterator[dict[str, str]]:
+        empty = True
+        for row in read_rows(path, Columns([required], others=True), encoding):
+            if not row.values.get(required):
+                raise InputError(f"{row.where}: {required!r} is empty")
+            empty = False
+            yield {"row": json.dumps(row.values), "columns": json.dumps(list(row.values))}
+        if empty:
+            raise InputError(f"{path}: there are no rows")
+
+    status = path.stat()
+    version = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, required, encoding))
+    table = datasets.Dataset.from_generator(records, fingerprint=hashlib.sha256(version.encode()).hexdigest()[:32])
+    columns = list(dict.fromkeys(name for names in table.unique("columns") for name in json.loads(names)))
+    return _Part(path, len(table), columns, lambda index: json.loads(table[index]["row"]))

@@ -1,0 +1,255 @@
+"""A data set and reward functions as an environment, with tools if it is given any. docs/datasets.md describes it."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, suppress
+from itertools import zip_longest
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from rollmesh.config.explain import validated
+from rollmesh.config.schema import Name, Number
+from rollmesh.data.rows import SAVED_MARKER, Rows
+from rollmesh.envs.base import Env
+from rollmesh.envs.datasets import Source
+from rollmesh.envs.settings import EnvSettings
+from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.judge import GroupJudge, GroupJudgeSettings
+from rollmesh.harness.mcp_tools import Connection, McpServer
+from rollmesh.harness.messages import from_messages
+from rollmesh.harness.rewards import Case, Rewards
+from rollmesh.harness.tools import FunctionTool, Tool, Toolbox, read_reply
+from rollmesh.stopping import run_to_end
+from rollmesh.types import Observation, Outcome, Transcript, Turn
+from rollmesh.utils.functions import Function
+
+_LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+Names = Annotated[list[Name], _LISTED]
+
+_EVALUATION_SPLITS = "test", "validation", "train"
+_MCP_START_SECONDS = 120
+
+
+class Settings(EnvSettings):
+    path: Annotated[Names, Field(min_length=1)]
+    eval_path: Names | None = None
+    split: Name = "train"
+    eval_split: Name | None = None
+    subset: Name | None = None
+    revision: Name | None = None
+    encoding: Name | None = None
+    prompt_key: Name = "prompt"
+    image_key: Name | None = None
+    data_source_key: Name = "data_source"
+    rewards: Names = Field(default=[])
+    weights: Annotated[list[Number], _LISTED] | None = None
+    reward_kwargs: dict[str, Any] = Field(default={})
+    judge: GroupJudgeSettings | None = None
+    tools: Names = Field(default=[])
+    mcp: Annotated[list[McpServer], _LISTED] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _has_rewards(self) -> Self:
+        if not (self.rewards or self.judge):
+            raise ValueError(
+                "a data set needs a reward: give rewards=[module:function], or custom_reward_function.path=FILE. "
+                "verl's built-in scorers, which go by data_source, do not exist here"
+            )
+        if self.weights is not None and len(self.weights) != len(self.rewards):
+            raise ValueError(f"weights has {len(self.weights)} number(s), and rewards {len(self.rewards)} function(s)")
+        return self
+
+
+class _Loaded:
+    """What all the episodes of a task share. Its last `held_out` rows are those of `eval_path`."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        functions = [Function(name, "reward") for name in settings.rewards]
+        weights = [1.0] * len(functions) if settings.weights is None else list(settings.weights)
+        if settings.judge:
+            functions.append(Function("judge", "the", GroupJudge(settings.judge)))
+            weights.append(settings.judge.weight)
+        self.rewards = Rewards(functions, weights, settings.reward_kwargs)
+        self.tools: list[Tool] = [FunctionTool(name) for name in settings.tools]
+
+        trained, evaluated = self._training_files(), self._evaluation_files()
+        self.rows = Rows([*trained, *evaluated], settings.prompt_key, settings.encoding)
+        self.held_out = len(self.rows) - self.rows.starts[len(trained)]
+        if settings.image_key and settings.image_key not in self.rows.columns:
+            raise InputError(f"image_key: there is no column {settings.image_key!r}")
+
+    def opening(self, index: int) -> Observation:
+        row, (path, number) = self.rows[index], self.rows.place(index)
+        keys = [self.settings.image_key] if self.settings.image_key else ["images", "image"]
+        images = next((row[key] for key in keys if row.get(key) not in (None, "", [])), [])
+
+        def locate(name: str) -> Path:
+            beside = path.parent / os.path.expanduser(name)
+            return beside if beside.exists() else Path(name)
+
+        try:
+            return from_messages(self._asked(row), images if isinstance(images, list) else [images], locate)
+        except EnvFault as fault:
+            raise EnvFault(f"{path}: row {number}: {fault}") from None
+
+    def case(self, index: int, turns: Sequence[Turn], token_ids: Sequence[int] = ()) -> Case:
+        row = self.rows[index]
+        prompt = row[self.settings.prompt_key]
+        answered = [message for turn in turns for message in _messages_of(turn)]
+        return Case(
+            row=row,
+            columns=self.columns(row),
+            prompt=prompt if isinstance(prompt, list) else str(prompt),
+            asked=self._asked(row),
+            answered=answered or [{"role": "assistant", "content": ""}],
+            completion=turns[-1].reply if turns else "",
+            token_ids=token_ids,
+        )
+
+    def columns(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """With the names under which verl gives some of them."""
+        columns = {name: value for name, value in row.items() if name != self.settings.prompt_key}
+        if self.settings.data_source_key in row:
+            columns["data_source"] = row[self.settings.data_source_key]
+        if "reward_model" in row and "ground_truth" not in row:
+            model = row["reward_model"]
+            columns["ground_truth"] = model.get("ground_truth") if isinstance(model, Mapping) else None
+        return columns | {"extra_info": row.get("extra_info") or {}}
+
+    def _asked(self, row: Mapping[str, Any]) -> list[Any]:
+        prompt = row[self.settings.prompt_key]
+        if isinstance(prompt, Mapping):
+            raise EnvFault(f"{self.settings.prompt_key!r} should be text or a list of messages, not {prompt!r:.60}")
+        return prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt)}]
+
+    def _training_files(self) -> list[Path]:
+        return [file for name in self.settings.path for file in self._files("path", name, [self.settings.split])]
+
+    def _evaluation_files(self) -> list[Path]:
+        """Without those that are trained on. With none left, `holdout` splits the rows."""
+        settings = self.settings
+        names = settings.eval_path or (settings.path if settings.eval_split else [])
+        splits = [settings.eval_split] if settings.eval_split else _EVALUATION_SPLITS
+        trained = {file.resolve() for file in self._training_files()} if names else set()
+        files = [file for name in names for file in self._files("eval_path", name, splits)]
+        return [file for file in files if file.resolve() not in trained]
+
+    def _files(self, key: str, name: str, splits: Sequence[str]) -> list[Path]:
+        """Of the first of these splits that the data set has."""
+        for folder in (Path(os.path.expanduser(name), split) for split in ("", *splits)):
+            if (folder / SAVED_MARKER).exists():
+                return [folder]
+        where = {"dataset_path": name, **self.settings.model_dump(include={"subset", "revision", "encoding"})}
+        for split in splits[:-1]:
+            with suppress(InputError):
+                return validated(Source, where | {"split": split}).files()
+        try:
+            return validated(Source, where | {"split": splits[-1]}).files()
+        except InputError as error:
+            raise InputError(f"{key}: {str(error).removeprefix('dataset_path: ')}") from None
+
+
+_loaded: dict[str, _Loaded] = {}
+_loading = threading.Lock()
+
+
+def _load(config: Mapping[str, Any], anew: bool = False) -> _Loaded:
+    """Once in a process, so that a file which is edited during a run changes nothing; and `anew` as a run starts."""
+    key = repr((os.getcwd(), config))
+    with _loading:
+        if anew or key not in _loaded:
+            _loaded[key] = _Loaded(Settings.of(config))
+        return _loaded[key]
+
+
+class Dataset(Env):
+    """The model answers a row's prompt. A reply that calls no tool is its answer, and ends the episode."""
+
+    introduces_tools = True
+
+    def __init__(self, config: Mapping[str, Any]) -> None:
+        super().__init__(config)
+        self._connections = AsyncExitStack()
+        self._turns: list[Turn] = []
+
+    async def reset(self, seed: int) -> Observation:
+        self._task = await asyncio.to_thread(_load, self.config)
+        self._index, self._turns = seed, []
+        self._toolbox = await _toolbox(self._task, self._connections)
+        return await asyncio.to_thread(self._task.opening, seed)
+
+    def tools(self) -> Sequence[Mapping[str, Any]] | None:
+        return self._toolbox.schemas() or None
+
+    async def step(self, reply: str) -> Outcome:
+        counts = {"tool_calls": 0.0, "tool_errors": 0.0} if self.tools() else {}
+        outcome = await self._toolbox.answer(reply) or Outcome(Observation(""), done=True, components=counts)
+        self._turns.append(Turn(reply, outcome))
+        return outcome
+
+    async def finish(self) -> Outcome:
+        return await self._task.rewards.of_episode(self._task.case(self._index, self._turns), self.training_progress)
+
+    def scores_groups(self) -> bool:
+        return self._task.rewards.scores_groups
+
+    async def score_group(self, seed: int, episodes: Sequence[Transcript]) -> Sequence[Outcome | None]:
+        task = await asyncio.to_thread(_load, self.config)
+        cases = [task.case(seed, episode.turns, episode.token_ids) for episode in episodes]
+        so_far = [episode.final or Outcome(Observation("")) for episode in episodes]
+        return await task.rewards.of_group(cases, so_far, self.training_progress)
+
+    async def close(self) -> None:
+        await self._connections.aclose()
+
+    @classmethod
+    def size(cls, config: Mapping[str, Any]) -> int:
+        # Every run asks this first, so what cannot work is refused before anything heavy starts.
+        task = _load(config, anew=True)
+        for start in task.rows.starts[:-1]:
+            task.opening(start)
+        task.rewards.check(task.columns(task.rows[0]))
+        run_to_end(_try_tools(task))
+        return len(task.rows)
+
+    @classmethod
+    def evaluation_size(cls, config: Mapping[str, Any]) -> int:
+        return _load(config).held_out
+
+    @classmethod
+    def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
+        return None if config.get("tools") or config.get("mcp") else 1
+
+
+async def _toolbox(task: _Loaded, connections: AsyncExitStack) -> Toolbox:
+    """An episode has a connection of its own to each server, so that it meets no other episode's state."""
+    tools = list(task.tools)
+    for server in task.settings.mcp:
+        connections.push_async_callback((connection := Connection(server)).close)
+        tools += await connection.tools()
+    return Toolbox(tools)
+
+
+async def _try_tools(task: _Loaded) -> None:
+    try:
+        async with AsyncExitStack() as connections, asyncio.timeout(_MCP_START_SECONDS):
+            await _toolbox(task, connections)
+    except TimeoutError:
+        raise InputError(f"mcp: the servers did not list their tools within {_MCP_START_SECONDS} s") from None
+
+
+def _messages_of(turn: Turn) -> list[dict[str, Any]]:
+    """A reply and the results of its calls, as TRL gives them to a reward."""
+    if turn.outcome.done:
+        return [{"role": "assistant", "content": turn.reply}]
+    text, calls, _ = read_reply(turn.reply)
+    reply: dict[str, Any] = {"role": "assistant", "content": text}
+    if calls:
+        reply["tool_calls"] = [call.for_template() for call in calls]
+    results = zip_longest(turn.outcome.observation.messages, [call.name for call in calls])
+    return [reply, *({"role": "tool", "name": name, "content": result.text} for result, name in results)]

@@ -1,0 +1,90 @@
+"""Turns a list of chat messages, as OpenAI, TRL and verl write them, into an observation."""
+
+import base64
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollmesh.endpoint.tools import ToolCall
+from rollmesh.errors import EnvFault
+from rollmesh.types import IMAGE_PLACE, Observation
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def from_messages(
+    messages: Sequence[Any], images: Sequence[Any] = (), locate: Callable[[str], Any] = str
+) -> Observation:
+    """`images` fill the places that name no image of their own, in order; without places, the first user's message.
+
+    `locate` finds an image's file.
+    """
+    if not messages:
+        raise EnvFault("the list of messages is empty")
+    parsed = [_message(one) for one in messages]
+    if images and not any(None in one.images for one in parsed):
+        parsed = _with_places(parsed, len(images))
+    if (places := sum(image is None for one in parsed for image in one.images)) != len(images):
+        raise EnvFault(f"the messages have places for {places} image(s), and there are {len(images)}")
+    spare = iter(images)
+    *earlier, last = [
+        replace(one, images=tuple(_source(next(spare) if image is None else image, locate) for image in one.images))
+        for one in parsed
+    ]
+    return replace(last, earlier=tuple(earlier))
+
+
+def _message(message: Any) -> Observation:
+    """None stands for an image that comes from elsewhere."""
+    if isinstance(message, Observation):
+        return message
+    if not (isinstance(message, Mapping) and "role" in message):
+        raise EnvFault(f"a message should be a mapping with role and content, not {message!r:.80}")
+    if not (role := _ROLES.get(str(message["role"]).lower())):
+        raise EnvFault(f"a message's role should be one of {', '.join(_ROLES)}, not {message['role']!r:.40}")
+    content, calls = message.get("content"), message.get("tool_calls") or ()
+    if content is None and calls:
+        content = ""
+    text, images = "", []
+    for part in content if isinstance(content, list | tuple) else [content]:
+        match part:
+            case str(words) | {"type": "text", "text": str(words)}:
+                text += words
+            case {"type": "image" | "image_url"}:
+                text += IMAGE_PLACE
+                named = (part.get(key) for key in ("image", "image_url", "url", "path"))
+                images.append(next((one for one in named if one is not None), None))
+            case _:
+                raise EnvFault(f"a message's content should be text, or parts of text and images, not {part!r:.80}")
+    return Observation("\n".join(filter(None, [text, *map(_spelled, calls)])), tuple(images), role=role)
+
+
+def _spelled(call: Any) -> str:
+    match call:
+        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
+            return ToolCall.of(name, function.get("arguments") or {}).spelled()
+    raise EnvFault(f"a tool call should have a name and arguments, not {call!r:.80}")
+
+
+def _with_places(messages: Sequence[Observation], count: int) -> list[Observation]:
+    """Places where the text says `<image>`; or else all of them in the first user's message."""
+    counts = [0 if one.images else one.text.count(IMAGE_PLACE) for one in messages]
+    if not any(counts):
+        counts[next((at for at, one in enumerate(messages) if one.role == "user"), 0)] = count
+    return [replace(one, images=(*one.images, *[None] * more)) for one, more in zip(messages, counts, strict=True)]
+
+
+def _source(image: Any, locate: Callable[[str], Any]) -> Any:
+    """A form that an observation may hold. A table keeps an image as a mapping with its bytes or its path."""
+    if isinstance(image, Mapping):
+        inner = next((image[key] for key in ("bytes", "image", "path", "url") if image.get(key) is not None), None)
+        if inner is None:
+            raise EnvFault(f"an image should have bytes, image, path or url, not {', '.join(map(str, image))}")
+        return _source(inner, locate)
+    if not isinstance(image, str):
+        return image
+    if image.startswith("data:"):
+        return base64.b64decode(image.partition(",")[2])
+    if image.startswith(("http://", "https://")):
+        raise EnvFault(f"the image {image:.80} would have to be downloaded; give its content or a file's path")
+    return locate(image.removeprefix("file://"))
