@@ -22,6 +22,7 @@ from rollmesh.models import ModelInfo
 from rollmesh.startup import importing, use_cores
 from rollmesh.stopping import in_thread
 from rollmesh.types import Metrics, Reading, Sample
+from rollmesh.utils.functions import Shipment
 from rollmesh.weights import Chunk
 
 # On CPUs, malloc returns each pass's activations to the kernel, and a seventh of an update went on faulting them in
@@ -54,11 +55,13 @@ class TrainLearner:
         on_gpus = plan.placement != "cpu"
         resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
         threads, link = plan.learner_threads, self._link
+        shipment = Shipment.of([config.algorithm.loss])
 
         def learner() -> None:
             use_cores(threads, plan.crowded)
             with importing():  # here, or Train's controller would import torch before any worker can start
                 from rollmesh.cluster.learner_worker import serve_commands
+            shipment.unpack()
             serve_commands(config, model, threads, link, logs)
 
         trainer = DataParallelTrainer(

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollmesh.config import Config
+from rollmesh.config.combinations import COMPARING
 from rollmesh.errors import Disagreement, Outage, describe
 
 Row = Mapping[str, Any]
@@ -117,7 +118,7 @@ class _Steps(NamedTuple):
 def _rewards(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
     # With a critic, a baseline wider than the group or none, it still learns from differences between groups.
     reward = config.reward
-    within_groups = config.algorithm.name != "ppo" and reward.grouping == "group" and reward.normalize != "identity"
+    within_groups = config.algorithm.name in COMPARING and reward.grouping == "group" and reward.normalize != "identity"
     if recent.all("train/reward_max", lambda top: top == 0) and recent.all("train/reward_std", lambda std: std == 0):
         yield Diagnosis("all_rewards_zero", "every episode's reward was 0, so there is nothing to learn from")
     elif recent.unsolved and not config.dry_run:

@@ -9,13 +9,16 @@ Batches start as early as `rollout.max_staleness` allows; with 0, that is when t
 import asyncio
 import statistics
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Protocol
 
 from rollmesh import algorithms
-from rollmesh.algorithms.rewards import chosen
+from rollmesh.algorithms.overlong import with_length_penalty
+from rollmesh.algorithms.registry import find_estimator, needs_reference
+from rollmesh.algorithms.rewards import check_metric, chosen, up_to
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.errors import Disagreement, RunError
 from rollmesh.learner.optim import learning_rate
@@ -49,6 +52,8 @@ class Training:
         self._restoring = (resume, PARTS) if resume else (start_from, ("model",))
         self._learner: Learner | None = None
         self._callbacks = Callbacks(self.config.run.callbacks)
+        self._estimator = find_estimator(self.config.algorithm)
+        self._reads = self.config.algorithm.name == "ppo" or needs_reference(self.config)
         self._savable = False  # whether the learner is known to hold exactly the state after `step`
         self.folder.rewind(self.step)
 
@@ -78,11 +83,10 @@ class Training:
         config, step, started = self.config, self.step + 1, time.monotonic()
         times: Metrics = {}
         with self.folder.span("collect", step, times):
-            groups = await self._collect(batches, step)
-        kept = chosen(groups, config.filter)
+            groups, kept, refills = await self._fill(batches, step)
         samples = await self._read(algorithms.to_samples(groups, kept, self._version), step, times)
-        samples, advantages = algorithms.estimate(groups, samples, config)
-        metrics = batch_metrics(groups) | self._supply_metrics(groups, kept)
+        samples, advantages = algorithms.estimate(groups, samples, config, self._estimator)
+        metrics = batch_metrics(groups) | self._supply_metrics(groups, kept, refills)
         self.folder.write_episodes("train", step, groups, advantages)
         samples += await self._probes(batches, samples, step, times)
 
@@ -108,6 +112,27 @@ class Training:
             await self._abandon_batches()
             await self._evaluate_and_save(batches)
 
+    async def _fill(self, batches: Batches, step: int) -> tuple[list[Group], list[bool], int]:
+        """All groups that the step plays, whether each is trained on, and how many further batches that took."""
+        config = self.config
+        groups = with_length_penalty(await self._collect(batches, step), config.reward)
+        if step == 1:
+            check_metric(groups, config.filter)
+        wanted, refills = Counter(group.spec.task for group in groups), 0
+        kept, lacking = up_to(wanted, groups, chosen(groups, config.filter))
+        while lacking and refills < config.filter.refill:
+            refills += 1
+            specs = [spec for spec in self.run.schedule.training(step, refills) if spec.task in lacking]
+            further = await self.run.collect(batches, specs, self._version, self._save)
+            groups += with_length_penalty(further, config.reward)
+            kept, lacking = up_to(wanted, groups, chosen(groups, config.filter))
+        if lacking and refills:
+            self.run.console.warn(
+                f"step {step} trains on {sum(kept)} of {wanted.total()} groups: after {refills} further batch(es) "
+                f"(filter.refill), too few groups of task {', '.join(lacking)} differ in {config.filter.metric}"
+            )
+        return groups, kept, refills
+
     async def _collect(self, batches: Batches, step: int) -> list[Group]:
         specs = self.run.schedule.training
         for later in range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1):
@@ -124,7 +149,7 @@ class Training:
 
     async def _read(self, samples: list[Sample], step: int, times: Metrics) -> list[Sample]:
         """Add the critic's values and the reference's log-probs, where the run has those."""
-        if not (self._learner and samples and (self.config.algorithm.name == "ppo" or self.config.kl.coef)):
+        if not (self._learner and samples and self._reads):
             return samples
         with self.folder.span("read", step, times):
             readings = await self._learner.read(samples)
@@ -144,11 +169,13 @@ class Training:
             replies = await self.run.stopper.unless_asked(batches.probe(request))
         return [Sample(request.prompt, reply.ids, reply.logprobs, 1.0, 0.0, probe=True) for reply in replies]
 
-    def _supply_metrics(self, groups: Sequence[Group], kept: Sequence[bool]) -> Metrics:
+    def _supply_metrics(self, groups: Sequence[Group], kept: Sequence[bool], refills: int) -> Metrics:
         config = self.config
         metrics: Metrics = {}
         if config.filter.drop_equal or config.filter.keep < 1:
             metrics["rollout/filtered"] = sum(len(one.episodes) for one, on in zip(groups, kept, strict=True) if not on)
+        if config.filter.refill:
+            metrics["rollout/refills"] = refills
         lags = [self._version - call.version for one in groups for episode in one.episodes for call in episode.calls]
         if config.rollout.max_staleness and lags:
             metrics["rollout/staleness"] = statistics.fmean(lags)

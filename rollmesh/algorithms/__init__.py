@@ -1,21 +1,22 @@
 """From scored episodes to the learner's samples. An estimator is a pure function that credits each call."""
 
+import logging
 import math
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from rollmesh.algorithms import gigpo, grpo, ppo
-from rollmesh.algorithms.credit import Credits, Scored
+from rollmesh.algorithms import shapes
+from rollmesh.algorithms.credit import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.registry import ESTIMATORS as ESTIMATORS
+from rollmesh.algorithms.registry import find_estimator
 from rollmesh.config import Config
 from rollmesh.config.schema import KlConfig
+from rollmesh.errors import RunError, describe
 from rollmesh.types import Call, Episode, Group, Reading, Sample
+from rollmesh.utils.functions import Function
 
-ESTIMATORS: dict[str, Callable[[Sequence[Group], Sequence[Sequence[Scored]], Config], Credits]] = {
-    "grpo": grpo.credits,
-    "gigpo": gigpo.credits,
-    "ppo": ppo.credits,
-}
+log = logging.getLogger(__name__)
 
 Advantages = Sequence[list[list[float]] | None]
 """By group, episode and call, where a call's is the mean of its tokens'. A filtered group has none."""
@@ -34,7 +35,9 @@ def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int) -> l
     ]
 
 
-def estimate(groups: Sequence[Group], samples: Sequence[Sample], config: Config) -> tuple[list[Sample], Advantages]:
+def estimate(
+    groups: Sequence[Group], samples: Sequence[Sample], config: Config, estimator: Function | None = None
+) -> tuple[list[Sample], Advantages]:
     """Give the samples, which carry their readings, their advantages. Filtered groups still count in baselines."""
     own: dict[tuple[int, int], list[Sample]] = {}
     for sample in samples:
@@ -43,7 +46,7 @@ def estimate(groups: Sequence[Group], samples: Sequence[Sample], config: Config)
         [_scored(episode, own.get((number, member), ()), config.kl) for member, episode in enumerate(group.episodes)]
         for number, group in enumerate(groups)
     ]
-    credits = ESTIMATORS[config.algorithm.name](groups, scored, config)
+    credits = _credits(estimator or find_estimator(config.algorithm), groups, scored, config)
     credited = [
         replace(sample, advantage=credit.advantage, returns=credit.returns)
         for (number, member), calls in own.items()
@@ -52,9 +55,35 @@ def estimate(groups: Sequence[Group], samples: Sequence[Sample], config: Config)
     return credited, _means(credits, own)
 
 
+def _credits(estimator: Function, groups: Sequence[Group], scored: list[list[Scored]], config: Config) -> Credits:
+    """The estimator is spared the groups that lost all of their episodes to faults."""
+    played = [group for group in groups if group.episodes]
+    if not played:
+        return [[] for _ in groups]
+    offered = {"groups": list(played), "scored": [members for members in scored if members], "config": config}
+    try:
+        result = shapes.as_lists(estimator(offered))
+    except Exception as error:
+        log.exception("%s failed", estimator.title)
+        raise RunError(f"{estimator.title} failed: {describe(error)}") from error
+    episodes = iter(shapes.by_episode(result, played, estimator.title))
+
+    def finished(one: Scored, values: list[float | Credit]) -> list[Credit]:
+        """A plain number still lacks the turn's discount; and KL, unless the estimator asked to see that."""
+        cost = 0.0 if "scored" in estimator.parameters else one.cost
+        discounts = by_turn(1.0, one.episode, config.reward.turn_discount)
+        return [
+            value if isinstance(value, Credit) else Credit((value - cost) * discount)
+            for value, discount in zip(values, discounts, strict=True)
+        ]
+
+    return [[finished(one, next(episodes)) for one in members] for members in scored]
+
+
 def _scored(episode: Episode, samples: Sequence[Sample], kl: KlConfig) -> Scored:
     readings = tuple(sample.reading for sample in samples) or (Reading(),) * len(episode.calls)
-    return Scored(episode, readings, tuple(_costs(*pair, kl) for pair in zip(episode.calls, readings, strict=True)))
+    costs = tuple(_costs(*pair, kl) for pair in zip(episode.calls, readings, strict=True))
+    return Scored(episode, readings, costs, trained=bool(samples))
 
 
 def _costs(call: Call, reading: Reading, kl: KlConfig) -> tuple[float, ...]:

@@ -7,11 +7,20 @@ from rollmesh.types import Episode, Reading
 
 @dataclass(frozen=True)
 class Scored:
-    """An episode, with what the learner read in each call and each sampled token's KL penalty in the reward."""
+    """An episode, with what the learner read in each call and each sampled token's KL penalty in the reward.
+
+    An episode of a filtered group is not `trained` on, and the learner has read nothing in it.
+    """
 
     episode: Episode
     readings: tuple[Reading, ...]
     costs: tuple[tuple[float, ...], ...]
+    trained: bool = True
+
+    @property
+    def cost(self) -> float:
+        """The KL penalty of the whole episode."""
+        return sum(map(sum, self.costs))
 
 
 @dataclass(frozen=True)
@@ -24,3 +33,8 @@ class Credit:
 
 Credits = list[list[list[Credit]]]
 """By group, episode and call."""
+
+
+def by_turn(score: float, episode: Episode, discount: float) -> list[float]:
+    """The last turn gets the whole score, and each one before it `discount` times as much as the next."""
+    return [score * discount**later for later in reversed(range(len(episode.calls)))]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollmesh.algorithms.credit import Credit, Credits, Scored
+from rollmesh.algorithms.credit import Credit, Credits, Scored, by_turn
 from rollmesh.algorithms.rewards import scores
 from rollmesh.config import Config
 from rollmesh.types import Group
@@ -16,8 +16,7 @@ def advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], conf
     """KL is charged after normalising. Before, it would be all that parts equal episodes, and be scaled up to 1."""
 
     def by_call(one: Scored, score: float) -> list[float]:
-        score -= sum(map(sum, one.costs))
-        return [score * config.reward.turn_discount**later for later in reversed(range(len(one.episode.calls)))]
+        return by_turn(score - one.cost, one.episode, config.reward.turn_discount)
 
     totals = [[episode.reward for episode in group.episodes] for group in groups]
     return [list(map(by_call, *pair)) for pair in zip(scored, scores(groups, totals, config), strict=True)]

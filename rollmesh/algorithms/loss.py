@@ -1,19 +1,31 @@
-"""The losses. All tensors have one entry for each sampled token."""
+"""The learner's objective, around the policy loss that the config names. Tensors have one entry for each token."""
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 
-from rollmesh.config.schema import AlgorithmConfig, KlConfig
-from rollmesh.types import Sample
+from rollmesh.algorithms.policy_losses import clipped_tokens
+from rollmesh.algorithms.registry import find_loss
+from rollmesh.config import Config
+from rollmesh.config.schema import AlgorithmConfig, KlConfig, is_users
+from rollmesh.errors import InputError, RunError, describe
+from rollmesh.types import Reading, Sample
+from rollmesh.utils.functions import Function
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Terms:
-    """What the losses need to know about tokens. `share` is a token's part in its mini-batch's mean."""
+    """What the losses need to know about tokens. `share` is a token's part in its mini-batch's mean.
+
+    `episode` numbers the mini-batch's episodes from 0.
+    """
 
     share: torch.Tensor
     advantage: torch.Tensor
@@ -23,26 +35,46 @@ class Terms:
     target: torch.Tensor
     stale: torch.Tensor
     trained: torch.Tensor
+    episode: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], minibatch: Sequence[Sample], mean: str, device: torch.device) -> "Terms":
-        """The tokens of `samples`, in order. The mean is over all of `minibatch`, by "token" or by "sequence"."""
+    def of(
+        cls, samples: Sequence[Sample], minibatch: Sequence[Sample], mean: str, device: torch.device, scale: float = 1.0
+    ) -> "Terms":
+        """The tokens of `samples`, in order. The mean is over all of `minibatch`, as in `algorithm.loss_mean`.
+
+        `scale` is the further divisor of the mean "constant".
+        """
         lengths: Counter[tuple[int, int]] = Counter()
         for one in minibatch:
             lengths[one.group, one.episode] += len(one.sampled)
-        tokens = lengths.total()
+        numbers = {key: number for number, key in enumerate(lengths)}
+        divisors = {"token": lengths.total(), "sequence_sum": len(lengths), "constant": len(lengths) * scale}
 
         def columns(one: Sample) -> np.ndarray:
-            count = tokens if mean == "token" else len(lengths) * lengths[one.group, one.episode]
+            key = one.group, one.episode
+            count = len(lengths) * lengths[key] if mean == "sequence" else divisors[mean]
             known = one.reading.reference or 0, one.reading.values or 0, one.returns or 0
-            values = 0 if one.probe else 1 / count, one.advantage, one.logprobs, *known, one.stale, not one.probe
+            marks = one.stale, not one.probe, numbers.get(key, 0)
+            values = 0 if one.probe else 1 / count, one.advantage, one.logprobs, *known, *marks
             return np.stack([np.broadcast_to(np.asarray(value, np.float32), len(one.sampled)) for value in values])
 
-        table = torch.from_numpy(np.concatenate([np.zeros((8, 0), np.float32), *map(columns, samples)], 1)).to(device)
-        return cls(*table[:6], *table[6:].bool())
+        table = torch.from_numpy(np.concatenate([np.zeros((9, 0), np.float32), *map(columns, samples)], 1)).to(device)
+        share, advantage, behaviour, reference, value, target, stale, trained, episode = table
+        return cls(share, advantage, behaviour, reference, value, target, stale.bool(), trained.bool(), episode.long())
 
     def __getitem__(self, places: torch.Tensor) -> "Terms":
-        return Terms(*(column[places] for column in vars(self).values()))
+        return Terms(**{name: column[places] for name, column in vars(self).items() if column is not None})
+
+
+@dataclass(frozen=True)
+class TokenGradients:
+    """Each token's loss and whether it was clipped; and the gradient of the mean loss by its log-prob and entropy."""
+
+    losses: torch.Tensor
+    clipped: torch.Tensor
+    logprobs: torch.Tensor
+    entropy: torch.Tensor
 
 
 def policy_loss(
@@ -52,21 +84,88 @@ def policy_loss(
     terms: Terms,
     config: AlgorithmConfig,
     kl: KlConfig,
+    function: Function | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """The decoupled loss, less the entropy bonus and plus the KL penalty; and where the clip was active.
+    """The decoupled loss, less the entropy bonus and plus the KL penalty; and where a built-in loss clipped.
 
-    The ratio is clipped around `anchors`, the policy as it was before this batch. The step from the weights that
-    sampled a stale token to that policy is an importance weight.
+    The ratio is taken against `anchors`, the policy as it was before this batch. The step from the weights that
+    sampled a stale token to that policy is an importance weight. `function` is `config.loss`, if already loaded.
     """
-    # Beyond e^20 the ratio could overflow, and inf times a zero advantage is NaN.
-    ratio = (logprobs - anchors).clamp(max=20).exp()
-    bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
-    clipped = bounded * terms.advantage < ratio * terms.advantage
-    weight, _ = importance(anchors, terms, config)
-    loss = -weight * torch.where(clipped, bounded, ratio) * terms.advantage - config.entropy_coef * entropy
+    function = function or find_loss(config)
+    episode = torch.zeros_like(anchors, dtype=torch.long) if terms.episode is None else terms.episode
+    tensors = {
+        "logprobs": logprobs,
+        "old_logprobs": anchors,
+        "rollout_logprobs": terms.behaviour,
+        "advantages": terms.advantage,
+        "entropy": entropy,
+        "episode": episode,
+    }
+    if kl.coef or "ref_logprobs" in function.parameters:
+        tensors["ref_logprobs"] = terms.reference
+    loss = _call(function, tensors, config)
+    if "rollout_logprobs" not in function.parameters:  # one that asks for them corrects for them itself
+        loss = importance(anchors, terms, config)[0] * loss
+    loss = loss - config.entropy_coef * entropy
     if kl.coef and kl.where == "loss":
         loss = loss + kl.coef * divergence(logprobs, terms.reference, kl)
-    return loss, clipped
+    if is_users(config.loss):
+        return loss, torch.zeros_like(terms.stale)
+    return loss, clipped_tokens(logprobs, anchors, terms.advantage, episode, config)
+
+
+def token_gradients(
+    logprobs: torch.Tensor,
+    anchors: torch.Tensor,
+    entropy: torch.Tensor,
+    terms: Terms,
+    config: Config,
+    function: Function,
+    seed: int,
+) -> TokenGradients:
+    """Call the loss once on a whole mini-batch. Given one `seed`, a loss that draws random numbers repeats them."""
+    leaves = logprobs.detach().requires_grad_(), entropy.detach().requires_grad_()
+    with torch.enable_grad(), torch.random.fork_rng([logprobs.device] if logprobs.is_cuda else []):
+        torch.manual_seed(seed)
+        losses, clipped = policy_loss(leaves[0], anchors, leaves[1], terms, config.algorithm, config.kl, function)
+        try:
+            # The entropy bonus is in the graph even where its weight is 0, so a constant loss has a gradient too.
+            gradients = torch.autograd.grad(losses @ terms.share, leaves, materialize_grads=True)
+        except RuntimeError as error:
+            raise RunError(f"{function.title} cannot be differentiated: {describe(error)}") from error
+    return TokenGradients(losses.detach(), clipped, *gradients)
+
+
+def try_out(function: Function, config: Config) -> None:
+    """Refuse a loss that fails on a made-up mini-batch, or that returns the wrong shape for it."""
+    samples = []
+    for number in range(8):
+        logprobs = tuple(np.linspace(-0.1, -3.0, 20 + 3 * number).tolist())
+        advantage, reading = (number - 3.5) / 2, Reading(reference=logprobs[::-1])
+        samples.append(Sample((), (0,) * len(logprobs), logprobs, 1.0, advantage, 0, number, reading=reading))
+    terms = Terms.of(samples, samples, "token", torch.device("cpu"))
+    try:
+        token_gradients(0.9 * terms.behaviour, terms.behaviour, -terms.behaviour, terms, config, function, seed=0)
+    except RunError as error:
+        raise InputError(f"{error} (in a trial on the CPU, with {len(terms.share)} made-up tokens)") from error
+
+
+def _call(function: Function, tensors: dict[str, torch.Tensor], config: AlgorithmConfig) -> torch.Tensor:
+    """The function gets copies, which it may change in place."""
+    offered: dict[str, Any] = {name: tensor.clone() for name, tensor in tensors.items() if function.takes(name)}
+    try:
+        loss = function(offered | {"algorithm": config})
+    except Exception as error:
+        log.info("%s failed", function.title, exc_info=True)
+        raise RunError(f"{function.title} failed: {describe(error)}") from error
+    like = tensors["logprobs"]
+    if not isinstance(loss, torch.Tensor) or loss.shape != like.shape:
+        found = f"the shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else f"a {type(loss).__name__}"
+        raise InputError(
+            f"{function.title} returned {found}. It should return a tensor with a loss for each token, here of the "
+            f"shape {tuple(like.shape)}; algorithm.loss_mean then takes their mean"
+        )
+    return loss.to(like)
 
 
 def importance(anchors: torch.Tensor, terms: Terms, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.Tensor]:

@@ -5,12 +5,12 @@ a reply, so that a long reply does not fade its own reward.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from rollmesh.algorithms.credit import Credit, Credits, Scored
-from rollmesh.algorithms.rewards import EPSILON, all_equal, scores, turn_rewards
+from rollmesh.algorithms.rewards import scores, turn_rewards
+from rollmesh.algorithms.whitening import whitened
 from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig
 from rollmesh.types import Group
@@ -31,7 +31,7 @@ def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config:
             for pair in zip(scored, rewards, strict=True)
         ]
 
-    return _whitened(estimated(True), estimated(False)) if config.algorithm.whiten else estimated(True)
+    return whitened(estimated(True), estimated(False)) if config.algorithm.whiten else estimated(True)
 
 
 def _gae(one: Scored, rewards: Sequence[float], config: AlgorithmConfig, charged: bool) -> list[Credit]:
@@ -45,29 +45,3 @@ def _gae(one: Scored, rewards: Sequence[float], config: AlgorithmConfig, charged
         found.append(Credit(tuple((returns - reading.values).tolist()), tuple(returns.tolist())))
         ahead = (1 - config.lam) * reading.values[0] + config.lam * returns[0]
     return found[::-1]
-
-
-def _whitened(found: Credits, uncharged: Credits) -> Credits:
-    """One episode alone is left as it is: centring it would erase whether it went well.
-
-    What differs by KL alone is not scaled up, since that may be mere rounding between sampler and learner.
-    """
-
-    def flat(credits: Credits) -> list[float]:
-        return [value for group in credits for calls in group for call in calls for value in _by_token(call)]
-
-    if sum(bool(calls and calls[0].returns) for group in found for calls in group) < 2:
-        return found
-    values = np.array(flat(found))
-    mean, factor = values.mean(), 1 / (values.std(ddof=1) + EPSILON)
-    if all_equal(flat(uncharged)):
-        factor = 0.0 if all_equal(values.tolist()) else 1.0
-
-    def white(call: Credit) -> Credit:
-        return replace(call, advantage=tuple(((call.advantage - mean) * factor).tolist())) if call.returns else call
-
-    return [[list(map(white, calls)) for calls in group] for group in found]
-
-
-def _by_token(call: Credit) -> tuple[float, ...]:
-    return call.advantage if isinstance(call.advantage, tuple) else ()

@@ -2,11 +2,12 @@
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from rollmesh.config import Config
 from rollmesh.config.schema import FilterConfig
+from rollmesh.errors import InputError
 from rollmesh.types import Episode, Group, Outcome
 
 EPSILON = 1e-6
@@ -64,7 +65,7 @@ def scores(groups: Sequence[Group], totals: Sequence[Sequence[float]], config: C
 
 def chosen(groups: Sequence[Group], config: FilterConfig) -> list[bool]:
     """Whether each group is trained on. A task keeps its share rounded down, and at least one; ties go to the first."""
-    rewards = [[episode.reward for episode in group.episodes] for group in groups]
+    rewards = [[_measure(episode, config.metric) for episode in group.episodes] for group in groups]
     spreads = [0.0 if all_equal(own) else statistics.stdev(own) for own in rewards]
     kept: set[int] = set()
     for task in {group.spec.task for group in groups}:
@@ -73,3 +74,34 @@ def chosen(groups: Sequence[Group], config: FilterConfig) -> list[bool]:
         eligible = [number for number in numbers if rewards[number] and (spreads[number] or not config.drop_equal)]
         kept.update(sorted(eligible, key=spreads.__getitem__, reverse=config.by == "std")[:count])
     return [number in kept for number in range(len(groups))]
+
+
+def up_to(wanted: Counter[str], groups: Sequence[Group], kept: Sequence[bool]) -> tuple[list[bool], Counter[str]]:
+    """Of each task's kept groups, the first that it has room for; and how many each task still lacks."""
+    lacking, taken = wanted.copy(), []
+    for group, on in zip(groups, kept, strict=True):
+        taken.append(on and lacking[group.spec.task] > 0)
+        lacking[group.spec.task] -= taken[-1]
+    return taken, +lacking
+
+
+def check_metric(groups: Sequence[Group], config: FilterConfig) -> None:
+    """Refuse a component that a task does not report, since all of its groups would look alike."""
+    if config.metric in ("reward", "success"):
+        return
+    reported: dict[str, set[str]] = defaultdict(set)
+    for group in groups:
+        for episode in group.episodes:
+            reported[group.spec.task].update(episode.components)
+    for task, names in reported.items():
+        if config.metric not in names:
+            raise InputError(
+                f"filter.metric: no episode of task {task} has a component {config.metric!r}; it may be "
+                + ", ".join(["reward", "success", *sorted(names)])
+            )
+
+
+def _measure(episode: Episode, metric: str) -> float:
+    if metric == "reward":
+        return episode.reward
+    return float(episode.success) if metric == "success" else episode.components.get(metric, 0.0)

@@ -1,18 +1,28 @@
 """Settings that are each valid, and together cannot work or have no effect."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
+from pathlib import Path
 from typing import Any
 
+from rollmesh import configs
 from rollmesh.config.explain import nearest
-from rollmesh.config.schema import MIN_TEMPERATURE, Config
+from rollmesh.config.schema import MIN_TEMPERATURE, Config, is_users
+from rollmesh.config.sources import read_mapping
 from rollmesh.errors import InputError
 
+COMPARING = "grpo", "gigpo", "rloo", "reinforce_pp_baseline"
+"""The estimators that compare an episode's reward with its group's, unless the `reward` section says otherwise."""
+_WHITENING = "ppo", "reinforce_pp", "reinforce_pp_baseline"
+_OWN_BASELINE = "rloo", "reinforce_pp", "reinforce_pp_baseline"
 _OF_A_CLUSTER = ["learner.workers", "engine.replicas", "cluster.placement", "cluster.dashboard"]
 
 
 def check_combinations(config: Config, training: bool) -> None:
     """With `training` false, what only rules out training is let through."""
-    checks = [_data, _model, _engine, _local, *([_sampling, _objective, _learner, _length] if training else [])]
+    checks = [_data, _model, _engine, _local]
+    if training:
+        checks += [_sampling, _objective, _estimator, _loss, _filter, _overlong, _learner, _length]
     for check in checks:
         for problem in check(config):
             raise InputError(problem)
@@ -22,12 +32,17 @@ def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
     """Keys that were changed and that nothing reads, each with the reason. They stay valid, so that recipes combine."""
     name, method = config.algorithm.name, config.reward.normalize
     scaled = name == "gigpo" or (name, method) == ("grpo", "auto")
+    built_in = not is_users(name)  # a user's function may read any key, and `algorithms.registry.check` judges that
+    of_a_critic = ["critic", *(["algorithm.lam"] if built_in else [])]
+    discounted = name in ("grpo", "rloo", "reinforce_pp_baseline")
+    scaling = f"{name} does not scale by a group's deviation" if name in _OWN_BASELINE else "reward.normalize decides"
     unread = {
-        f"{name} has no critic": name != "ppo" and ["algorithm.lam", "algorithm.whiten", "critic"],
-        "grpo discounts by reward.turn_discount": name == "grpo" and ["algorithm.gamma"],
-        "it is for gigpo": name != "gigpo" and ["algorithm.step_weight"],
-        "reward.normalize decides": not scaled and ["algorithm.scale_by_std"],
-        "rewards are not normalised": not _centred(config) and ["reward.grouping"],
+        f"{name} has no critic": name != "ppo" and of_a_critic,
+        f"{name} does not whiten": built_in and name not in _WHITENING and ["algorithm.whiten"],
+        f"{name} discounts by reward.turn_discount": discounted and ["algorithm.gamma"],
+        "it is for gigpo": built_in and name != "gigpo" and ["algorithm.step_weight"],
+        scaling: built_in and not scaled and ["algorithm.scale_by_std"],
+        "rewards are not normalised": built_in and not _centred(config) and ["reward.grouping"],
         "it is for learner.backend=deepspeed": config.learner.backend != "deepspeed" and ["learner.zero_stage"],
         "it is for engine.name=scripted": not config.dry_run and ["engine.replies"],
         "cluster.local=true has one process, and no Ray": config.cluster.local and _OF_A_CLUSTER,
@@ -43,10 +58,25 @@ def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
+def changed_keys(config: Config, keys: Iterable[str]) -> list[str]:
+    """Those of the keys, each `section.field`, that do not have their default."""
+    changed = []
+    for key in keys:
+        section, field = key.split(".")
+        if getattr(getattr(config, section), field) != _defaults()[section][field]:
+            changed.append(key)
+    return changed
+
+
+@cache
+def _defaults() -> Mapping[str, Any]:
+    return read_mapping(Path(configs.__file__).with_name("defaults.yaml"))
+
+
 def _centred(config: Config) -> bool:
     """Whether an episode's reward is compared with others'."""
-    method = config.reward.normalize
-    return method != "identity" and (config.algorithm.name, method) != ("ppo", "auto")
+    name, method = config.algorithm.name, config.reward.normalize
+    return method != "identity" and (name in COMPARING or (name == "ppo" and method != "auto"))
 
 
 def _data(config: Config) -> Iterator[str]:
@@ -121,7 +151,8 @@ def _objective(config: Config) -> Iterator[str]:
         sizes.append(n * (entry.groups or config.rollout.groups))
         key = f"data.train: n of {entry.task}" if entry.n else "rollout.n"
         if n == 1 and centred and reward.grouping == "group":
-            who = f"reward.normalize={reward.normalize}" if ppo else "GRPO"
+            who = f"reward.normalize={reward.normalize}" if ppo else algorithm.name
+            who = "GRPO" if who in ("grpo", "gigpo") else who
             yield f"{key} is 1, but {who} compares the episodes of a group, so it needs at least 2"
         if n == 1 and (config.filter.drop_equal or config.filter.keep < 1):
             yield f"{key} is 1, but the filter goes by how a group's rewards vary, so it needs at least 2"
@@ -129,10 +160,49 @@ def _objective(config: Config) -> Iterator[str]:
         yield f"reward.grouping={reward.grouping} would compare an episode with itself; raise rollout.groups"
     if algorithm.minibatch_episodes and algorithm.minibatches > 1:
         yield "algorithm.minibatches and algorithm.minibatch_episodes each cut up the batch; give one"
-    if ppo and reward.turn_discount != 1:
-        yield "reward.turn_discount is for grpo and gigpo; ppo discounts by algorithm.gamma"
+    if algorithm.name in ("ppo", "reinforce_pp") and reward.turn_discount != 1:
+        yield f"reward.turn_discount shares out an episode's score; {algorithm.name} discounts by algorithm.gamma"
     if ppo and critic.kind == "head" and (critic.path or critic.lr is not None):
         yield f"critic.{'path' if critic.path else 'lr'} needs critic.kind=separate; a head has critic.head_lr"
+
+
+def _estimator(config: Config) -> Iterator[str]:
+    name = config.algorithm.name
+    if name not in _OWN_BASELINE:
+        return
+    for key in changed_keys(config, ["reward.normalize", "reward.grouping"]):
+        yield f"{key} is for grpo, gigpo and ppo; {name} has a baseline of its own"
+    if name != "reinforce_pp" and config.algorithm.gamma != 1 and changed_keys(config, ["algorithm.gamma"]):
+        yield f"algorithm.gamma is for gigpo, ppo and reinforce_pp; {name} discounts by reward.turn_discount"
+
+
+def _loss(config: Config) -> Iterator[str]:
+    algorithm = config.algorithm
+    if algorithm.dual_clip and algorithm.loss == "cispo":
+        yield "algorithm.dual_clip is for the losses clip and gspo; cispo bounds every ratio by algorithm.clip_high"
+    if algorithm.loss_scale and algorithm.loss_mean != "constant":
+        yield "algorithm.loss_scale needs algorithm.loss_mean=constant"
+
+
+def _filter(config: Config) -> Iterator[str]:
+    settings = config.filter
+    if settings.refill and not settings.drop_equal:
+        yield "filter.refill needs filter.drop_equal=true: it replaces the groups that scored alike"
+    if settings.refill and settings.keep < 1:
+        yield "filter.refill fills the batch, and filter.keep trains on a part of it; give one"
+    if settings.metric != "reward" and not settings.drop_equal and settings.keep == 1:
+        yield "filter.metric needs filter.drop_equal=true, or filter.keep below 1"
+
+
+def _overlong(config: Config) -> Iterator[str]:
+    buffer, limit = config.reward.overlong_buffer, config.reward.overlong_limit
+    if not buffer:
+        for key in changed_keys(config, ["reward.overlong_limit", "reward.overlong_factor"]):
+            yield f"{key} needs reward.overlong_buffer above 0"
+    for entry in config.data.train:
+        if buffer > (limit or config.max_tokens(entry)):
+            what = f"reward.overlong_limit, {limit}" if limit else f"the longest reply of task {entry.task}"
+            yield f"reward.overlong_buffer is {buffer} tokens, which is more than {what}"
 
 
 def _learner(config: Config) -> Iterator[str]:

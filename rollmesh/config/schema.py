@@ -397,6 +397,11 @@ class Config(Section):
         """Seconds to wait for all open environments to close."""
         return max(task.timeouts.close for task in self.tasks.values()) + 10
 
+    @property
+    def loss_scale(self) -> float:
+        """The divisor of `algorithm.loss_mean=constant`."""
+        return self.algorithm.loss_scale or max(map(self.max_tokens, self.data.train), default=self.rollout.max_tokens)
+
     def temperature(self, entry: TrainEntry) -> float:
         return self.rollout.temperature if entry.temperature is None else entry.temperature
 

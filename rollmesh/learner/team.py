@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from rollmesh.adapters import load_policy
+from rollmesh.algorithms.registry import needs_reference
 from rollmesh.config import Config
 from rollmesh.errors import InputError
 from rollmesh.hardware import pick_dtype
@@ -50,8 +51,9 @@ class Team:
         self.critic = self.policy if kind else None
         if kind == "separate":
             self.critic = join(critic_model(config, model), head=kind)
+        self.has_reference = needs_reference(config)
         # Under LoRA, the policy without its adapter is the reference.
-        self.reference = join(model, trained=False) if config.kl.coef and not model.adapter else None
+        self.reference = join(model, trained=False) if self.has_reference and not model.adapter else None
 
     @contextmanager
     def as_reference(self) -> Iterator[Backend]:

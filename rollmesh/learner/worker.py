@@ -4,11 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
-from rollmesh.algorithms.loss import Terms, divergence, importance, policy_loss, value_loss
+from rollmesh.algorithms.loss import Terms, divergence, importance, policy_loss, token_gradients, value_loss
+from rollmesh.algorithms.registry import find_loss
 from rollmesh.config import Config
+from rollmesh.config.schema import is_users
 from rollmesh.errors import Disagreement
 from rollmesh.hardware import dtype_name
 from rollmesh.learner.backend import rank_and_size, summed
@@ -23,6 +26,15 @@ from rollmesh.weights import Chunk
 class _Part:
     passes: list[Pass]
     terms: Terms
+
+
+class _Scores(NamedTuple):
+    """What the policy makes of a pass: three numbers by term; and, from a value head, the values by slot."""
+
+    logprobs: torch.Tensor
+    anchors: torch.Tensor
+    entropy: torch.Tensor
+    values: list[torch.Tensor]
 
 
 class _Tally:
@@ -42,6 +54,7 @@ class _Tally:
 class LearnerWorker:
     def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
+        self._loss = find_loss(config.algorithm)
         self.team = Team(model, config, device)
 
     def describe(self) -> str:
@@ -64,7 +77,7 @@ class LearnerWorker:
         reference = values
         if critic := team.critic:
             values = by_sample(lambda one: one.through(critic.forward)[-1][one.term_slots])
-        if self.config.kl.coef:
+        if team.has_reference:
             with team.as_reference() as frozen:
                 reference = by_sample(lambda one: one.through(frozen.forward)[0])
         return list(map(Reading, values, reference))
@@ -87,7 +100,10 @@ class LearnerWorker:
         norms: list[float] = []
         critic_norms: list[float] = []
         for part in minibatches * config.algorithm.epochs:
-            self._train_policy(part, before, during)
+            if self._loss_spans_passes(moved=bool(norms)):
+                self._train_policy_at_once(part, before, during, seed + len(norms))
+            else:
+                self._train_policy(part, before, during)
             if not norms:
                 first = before.totals()
                 gap = first["gap"] / first["fresh"] if first["fresh"] else math.nan
@@ -101,11 +117,12 @@ class LearnerWorker:
         means: Metrics = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
         means |= {name: first[name] / tokens for name in ("entropy", "kl", "over_cap") if name in first}
         means |= {"critic_grad_norm": _finite_mean(critic_norms)} if critic_norms else {}
+        if not is_users(config.algorithm.loss):
+            means["clip_fraction"] = sums["clipped"] / (tokens * config.algorithm.epochs)
         return {
             **{f"train/{name}": value for name, value in means.items()},
             "train/grad_norm": _finite_mean(norms),
             "train/logprob_gap": gap,
-            "train/clip_fraction": sums["clipped"] / (tokens * config.algorithm.epochs),
             "train/lr": lr,
             "train/tokens": int(tokens),
             "train/skipped_updates": sum(not math.isfinite(norm) for norm in norms + critic_norms),
@@ -132,29 +149,60 @@ class LearnerWorker:
         algorithm, kl = self.config.algorithm, self.config.kl
         trained = [one for one in samples if not one.probe]
         always = algorithm.entropy_coef or self.team.critic or (kl.coef and kl.where == "loss")
+        always = always or is_users(algorithm.loss)  # it may have a gradient where the advantage is 0
         moving = {one.group for one in trained if always or one.advantage}
         episodes = len({(one.group, one.episode) for one in trained})
         count = -(-episodes // algorithm.minibatch_episodes) if algorithm.minibatch_episodes else algorithm.minibatches
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
-            return _Part(self.plan(own), Terms.of(own, among, algorithm.loss_mean, self.device))
+            return _Part(self.plan(own), Terms.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale))
 
         wholes = split_minibatches(trained, count, seed)
         minibatches = [part([one for one in whole if one.group in moving], whole) for whole in wholes]
         rest = [one for one in samples if one.probe or one.group not in moving]
         return minibatches, [part(rest, rest)] if rest else []
 
+    def _loss_spans_passes(self, moved: bool) -> bool:
+        """Whether a token's loss may depend on other tokens. Until the weights have `moved`, GSPO's ratios are 1."""
+        name = self.config.algorithm.loss
+        return is_users(name) or (name == "gspo" and moved)
+
     def _train_policy(self, part: _Part, before: _Tally, during: _Tally) -> None:
         config = self.config
         for one in part.passes:
             terms = part.terms[one.term_places]
             logprobs, anchors, entropy, values = self._score(one, terms, before)
-            losses, clipped = policy_loss(logprobs, anchors, entropy, terms, config.algorithm, config.kl)
+            losses, clipped = policy_loss(logprobs, anchors, entropy, terms, config.algorithm, config.kl, self._loss)
             loss = losses @ terms.share
             during.add(loss=loss, clipped=clipped)
-            if values:
-                loss = loss + config.critic.coef * self._value_loss(values[0], one, terms, during)
-            self.team.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
+            self._backward(loss, values, one, terms, during)
+
+    def _train_policy_at_once(self, part: _Part, before: _Tally, during: _Tally, seed: int) -> None:
+        """Every worker calls the loss on the whole mini-batch, and then sends its own tokens' gradients backwards.
+
+        Only one pass's activations fit, so all passes but the first run twice: without gradients, and later with them.
+        """
+        table = torch.zeros(3, len(part.terms.share), device=self.device)
+        for one in reversed(part.passes):
+            with torch.set_grad_enabled(one is part.passes[0]):
+                scores = self._score(one, part.terms[one.term_places], before)
+            table[:, one.term_places] = torch.stack([scores.logprobs, scores.anchors, scores.entropy]).detach()
+        logprobs, anchors, entropy = summed(table)
+        found = token_gradients(logprobs, anchors, entropy, part.terms, self.config, self._loss, seed)
+        for one in part.passes:
+            places, terms = one.term_places, part.terms[one.term_places]
+            if one is not part.passes[0]:
+                scores = self._score(one, terms, before)
+            during.add(loss=found.losses[places] @ terms.share, clipped=found.clipped[places])
+            loss = scores.logprobs @ found.logprobs[places] + scores.entropy @ found.entropy[places]
+            self._backward(loss, scores.values, one, terms, during)
+
+    def _backward(
+        self, loss: torch.Tensor, values: list[torch.Tensor], one: Pass, terms: Terms, during: _Tally
+    ) -> None:
+        if values:
+            loss = loss + self.config.critic.coef * self._value_loss(values[0], one, terms, during)
+        self.team.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
 
     def _train_critic(self, part: _Part, during: _Tally) -> None:
         critic = self.team.critic
@@ -168,22 +216,20 @@ class LearnerWorker:
         during.add(value_loss=loss)
         return loss
 
-    def _score(
-        self, one: Pass, terms: Terms, before: _Tally
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, list[torch.Tensor]]:
-        """Log-probs, anchors and entropy by term; and, from a value head, the values by slot."""
+    def _score(self, one: Pass, terms: Terms, before: _Tally) -> _Scores:
         config = self.config
-        logprobs, entropy, *values = one.through(self.team.policy.forward, config.algorithm.entropy_coef != 0)
+        entropy_grad = config.algorithm.entropy_coef != 0 or self._loss.takes("entropy")
+        logprobs, entropy, *values = one.through(self.team.policy.forward, entropy_grad)
         if one.anchors is None:
             anchors, fresh, trained = logprobs.detach(), ~terms.stale, terms.trained
             one.anchors = anchors
             before.add(gap=(anchors - terms.behaviour)[fresh].abs(), fresh=fresh)
             before.add(entropy=entropy[trained], tokens=trained)
-            if config.kl.coef:
+            if self.team.has_reference:
                 before.add(kl=divergence(anchors, terms.reference, config.kl)[trained])
             if config.rollout.max_staleness:
                 before.add(over_cap=importance(anchors, terms, config.algorithm)[1])
-        return logprobs, one.anchors, entropy, values
+        return _Scores(logprobs, one.anchors, entropy, values)
 
     def _check_gap(self, gap: float) -> None:
         precision = dtype_name(self.team.dtype)

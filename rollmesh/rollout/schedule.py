@@ -79,12 +79,15 @@ class Schedule:
         limits, every = self._config.rollout.turn_limits, self._config.rollout.turn_limit_every
         return limits[min((step - 1) // every, len(limits) - 1)] if limits else None
 
-    def training(self, step: int) -> list[GroupSpec]:
-        """The groups of a step, counted from 1."""
+    def training(self, step: int, refill: int = 0) -> list[GroupSpec]:
+        """The groups of a step, counted from 1; or those of its first, second, ... further batch.
+
+        Each `refill` goes through the items in an order of its own, so no step's items depend on what another played.
+        """
         specs = []
         for entry in self._config.data.train:
             groups = entry.groups or self._config.rollout.groups
-            specs += [self._group(entry, (step - 1) * groups + index) for index in range(groups)]
+            specs += [self._group(entry, (step - 1) * groups + index, refill) for index in range(groups)]
         progress = Progress(step, self.steps)
         return [replace(spec, max_turns=self.turn_limit(step), progress=progress) for spec in specs]
 
@@ -111,9 +114,11 @@ class Schedule:
         spec = specs[attempt % len(specs)]
         return GroupSpec(task, spec.item, spec.seed, 1, spec.max_tokens, spec.temperature)
 
-    def _group(self, entry: TrainEntry, position: int) -> GroupSpec:
+    def _group(self, entry: TrainEntry, position: int, refill: int = 0) -> GroupSpec:
         config = self._config
-        stream = config.run.seed, entry.task
+        stream: tuple[int | str, ...] = config.run.seed, entry.task
+        if refill:
+            stream += "refill", refill
         if entry.task in self._rows:
             rows = self._rows[entry.task][0]
             epoch, offset = divmod(position, len(rows))

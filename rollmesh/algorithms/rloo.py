@@ -1,0 +1,16 @@
+"""RLOO: an episode's advantage is its reward, less the mean of the others in its group."""
+
+from collections.abc import Sequence
+
+from rollmesh.algorithms.credit import Scored
+from rollmesh.algorithms.rewards import normalise
+
+
+def advantages(scored: Sequence[Sequence[Scored]]) -> list[list[float]]:
+    """KL is part of the reward here, since nothing scales it up. An episode alone in its group gets 0."""
+    found = []
+    for members in scored:
+        centred = normalise([one.episode.reward - one.episode.penalty - one.cost for one in members], False)
+        factor = len(members) / max(len(members) - 1, 1)
+        found.append([value * factor + one.episode.penalty for value, one in zip(centred, members, strict=True)])
+    return found
