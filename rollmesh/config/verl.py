@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
-from rollmesh.config import verl_rules
+from rollmesh.config import verl_objective, verl_rules
 from rollmesh.config.explain import explain
 from rollmesh.config.schema import Config
 from rollmesh.config.sources import nested
@@ -57,6 +57,7 @@ def translate(
     reasons = _read(split(merge(layers), variables)[1], line, variables)
     _follow_variables(line)
     effects: dict[str, Settings] = {}
+    refusals: dict[str, list[str]] = {}  # the keys for each reason, so that one message names them all
 
     def apply(late: bool) -> None:
         for key, rule in TABLE.items():
@@ -64,7 +65,8 @@ def translate(
                 try:
                     effect = rule.apply(line.values[key], line)
                 except InputError as error:
-                    raise InputError(f"{line.spellings.get(key, key)}: {error}") from None
+                    refusals.setdefault(str(error), []).append(line.spellings.get(key, key))
+                    continue
                 if isinstance(effect, str):
                     reasons[key] = effect
                 else:
@@ -78,10 +80,17 @@ def translate(
         return stack
 
     apply(late=False)
-    line.config = draft(stacked())
-    result.assumed = verl_rules.assumed(line)
-    line.config = draft(stacked())
-    apply(late=True)
+    try:
+        line.config = draft(stacked())
+        result.assumed = verl_rules.assumed(line)
+        line.config = draft(stacked())
+        apply(late=True)
+    except InputError:
+        if not refusals:  # otherwise a key that was refused may be why no config can be built
+            raise
+    if refusals:
+        raise InputError("\n".join(f"{', '.join(keys)}: {reason}" for reason, keys in refusals.items()))
+    verl_objective.check_discounts(line)
 
     result.layers = stacked()
     result.without_effect = {line.spellings.get(key, key): reasons[key] for key in line.ranks if key in reasons}

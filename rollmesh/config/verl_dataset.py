@@ -1,10 +1,11 @@
 """The rules that make one task of verl's data files and reward function."""
 
+import math
 import os
 from pathlib import Path
 from typing import Any
 
-from rollmesh.config.schema import Integer, Name
+from rollmesh.config.schema import Integer, Name, Task, Whole
 from rollmesh.config.sources import read_mapping
 from rollmesh.config.verl_line import GYM, ROLLOUT, Effect, Line, Rule, Settings, rule
 from rollmesh.errors import InputError
@@ -13,7 +14,9 @@ TASK = "dataset"
 ALL_ROWS = 10**9
 """An evaluation never takes more than the held-out rows."""
 
-REWARD_SECTIONS = ("custom_reward_function", "reward.custom_reward_function")
+_REWARD_SECTIONS = ("custom_reward_function", "reward.custom_reward_function")
+_DEFAULT_REWARD = "compute_score"
+_TURNS = f"{ROLLOUT}.multi_turn"
 _REPLY_TOKENS = 400
 _REPLY_KEYS = ("data.max_response_length", f"{ROLLOUT}.response_length", f"{ROLLOUT}.max_tokens")
 
@@ -44,6 +47,19 @@ def present(line: Line) -> bool:
     """Whether the line names a data set."""
     files = line.get("data.train_files") or line.get("data.val_files")
     return bool(files) and f"{GYM}.task_name" not in line.values and not any(map(is_vagen_file, files))
+
+
+def _data_sets(line: Line) -> list[Task]:
+    return [task for task in line.config.tasks.values() if task.env == "dataset"]
+
+
+def played(line: Line) -> bool:
+    """Whether any task is a data set, in verl's keys or in ours. For late rules."""
+    return bool(_data_sets(line))
+
+
+def has_tools(line: Line) -> bool:
+    return any(task.config.get("tools") or task.config.get("mcp") for task in _data_sets(line))
 
 
 def in_config(**settings: Any) -> Settings:
@@ -85,40 +101,72 @@ def validation_rows(count: int, line: Line) -> Effect:
     return {} if present(line) and "data.val_files" in line.values else "eval.episodes limits an evaluation"
 
 
-def column(ours: str) -> Rule:
-    return Rule(lambda name, line: in_config(**{ours: name}) if present(line) else "no data file is given", Name)
+def _needs_files(line: Line, ours: str) -> str:
+    """For a key that describes data files, on a line without any."""
+    if played(line):
+        raise InputError(f"it is for data.train_files. A task of your own takes {ours}")
+    return "no data file is given"
 
 
-def reward_rules(section: str) -> dict[str, Rule]:
-    """For either spelling. A part may come in one and the rest in the other."""
+def column(ours: str, default: str) -> Rule:
+    def apply(name: str, line: Line) -> Effect:
+        if name == default:  # unlike a column that is named, the default one for images may be missing
+            return {} if present(line) else "no data file is given"
+        return in_config(**{ours: name}) if present(line) else _needs_files(line, f"config.{ours}")
 
-    def given(line: Line, part: str) -> Any:
-        keys = [key for one in REWARD_SECTIONS if (key := f"{one}.{part}") in line.values]
-        return line.get(max(keys, key=line.ranks.__getitem__)) if keys else None
+    return Rule(apply, Name, late=True)
 
-    def path(file: str, line: Line) -> Effect:
-        if not present(line):
-            raise InputError(
-                "a reward function needs a data set to score: give data.train_files, or list the function under "
-                "config.rewards of a task with env: dataset. Any other environment computes its own rewards"
-            )
-        place = file.removeprefix("file://")
-        if place.startswith("pkg://"):
-            place = place.removeprefix("pkg://").replace("/", ".")
-        return in_config(rewards=[f"{place}:{given(line, 'name') or 'compute_score'}"])
 
-    def name(function: str, line: Line) -> Effect:
-        if given(line, "path"):
-            return {}
-        if function != "compute_score":  # verl's default, which a copy of its whole config holds
-            raise InputError(f"needs {section}.path, the file that defines {function}")
-        return f"{section}.path is not given"
+@rule(Whole, late=True)
+def turns(count: int, line: Line) -> Effect:
+    """For the limit on replies and the one on tools' results, after the last of which the model replies once more."""
+    if not count:
+        return "0 sets no limit; a task's max_turns limits its episodes"
+    if not present(line):
+        return _needs_files(line, "max_turns") if played(line) else "a task's max_turns limits its episodes"
+    replies = line.get(f"{_TURNS}.max_assistant_turns") or math.inf
+    results = line.get(f"{_TURNS}.max_user_turns") or math.inf
+    return {"tasks": {TASK: {"max_turns": min(replies, results + 1)}}}
 
-    def arguments(values: dict[str, Any], line: Line) -> Effect:
-        return in_config(reward_kwargs=values) if present(line) else "there is no reward function to take them"
 
-    return {
-        f"{section}.path": Rule(path, Name),
-        f"{section}.name": Rule(name, Name),
-        f"{section}.reward_kwargs": Rule(arguments, dict[str, Any]),
-    }
+def _of_reward(line: Line, part: str) -> Any:
+    """One part may come in the older spelling and another in the newer."""
+    return line.latest([f"{section}.{part}" for section in _REWARD_SECTIONS])
+
+
+def reward_name(line: Line) -> str | None:
+    return (_of_reward(line, "name") or _DEFAULT_REWARD) if _of_reward(line, "path") else None
+
+
+@rule(Name)
+def _reward_path(file: str, line: Line) -> Effect:
+    if not present(line):
+        raise InputError(
+            "a reward function needs a data set to score: give data.train_files, or list the function under "
+            "config.rewards of a task with env: dataset. Any other environment computes its own rewards"
+        )
+    place = file.removeprefix("file://")
+    if place.startswith("pkg://"):
+        place = place.removeprefix("pkg://").replace("/", ".")
+    return in_config(rewards=[f"{place}:{reward_name(line)}"])
+
+
+@rule(Name)
+def _reward_function(name: str, line: Line) -> Effect:
+    if reward_name(line):
+        return {}
+    if name != _DEFAULT_REWARD:  # a copy of verl's whole config holds that one
+        raise InputError(f"needs custom_reward_function.path, the file that defines {name}")
+    return "custom_reward_function.path is not given"
+
+
+@rule(dict[str, Any], late=True)
+def _reward_arguments(values: dict[str, Any], line: Line) -> Effect:
+    return in_config(reward_kwargs=values) if present(line) else _needs_files(line, "config.reward_kwargs")
+
+
+REWARD_RULES = {
+    f"{section}.{name}": one
+    for section in _REWARD_SECTIONS
+    for name, one in {"path": _reward_path, "name": _reward_function, "reward_kwargs": _reward_arguments}.items()
+}

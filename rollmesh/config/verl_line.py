@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from rollmesh.config.schema import Config
+from rollmesh.errors import InputError
 
 MODEL, ACTOR, REF, ROLLOUT, GYM = (
     f"actor_rollout_ref.{part}" for part in ("model", "actor", "ref", "rollout", "agentgym")
@@ -14,7 +15,7 @@ Settings = dict[str, Any]
 """Our own dotted keys. Empty for a key that only steers the rule of another."""
 
 Effect = Settings | str
-"""What a key sets, or else the reason why it has no effect. There is no third outcome."""
+"""What a key sets, or else the reason why it has no effect. A rule refuses a value by raising InputError."""
 
 
 @dataclass
@@ -30,6 +31,11 @@ class Line:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
+
+    def latest(self, spellings: Sequence[str]) -> Any:
+        """The value that was given last under any of these keys."""
+        given = [key for key in spellings if key in self.values]
+        return self.values[max(given, key=self.ranks.__getitem__)] if given else None
 
     @property
     def grl(self) -> bool:
@@ -74,6 +80,23 @@ def choice(ours: str, values: Mapping[str, Any]) -> Rule:
 
 def only(inner: Rule, condition: Callable[[Line], Any], otherwise: str) -> Rule:
     return Rule(lambda value, line: inner.apply(value, line) if condition(line) else otherwise, inner.takes, late=True)
+
+
+def in_training(rules: Mapping[str, Rule]) -> dict[str, Rule]:
+    """What these rules refuse is no obstacle to a command that trains nothing."""
+
+    def lenient(inner: Rule) -> Rule:
+        def apply(value: Any, line: Line) -> Effect:
+            try:
+                return inner.apply(value, line)
+            except InputError:
+                if line.training:
+                    raise
+                return "this command trains nothing"
+
+        return Rule(apply, inner.takes, inner.late)
+
+    return {key: lenient(one) for key, one in rules.items()}
 
 
 def ignored(reason: str) -> Rule:

@@ -10,6 +10,8 @@ from rollmesh.errors import InputError
 
 ESTIMATORS = {"kl": "kl", "k1": "kl", "low_var_kl": "low_var_kl", "k3": "low_var_kl"}
 NO_WANDB = "W&B is used only when asked for: add trainer.logger=[console,wandb]"
+NO_CRITIC = "only PPO has a critic (algorithm.adv_estimator=gae)"
+NO_LORA = "the LoRA rank is 0"
 _GRL_BATCH = "GRL's batch is rollout.agent_group_num groups of rollout.agent_group_size"
 
 
@@ -24,6 +26,10 @@ def assumed(line: Line) -> Settings:
         settings["model.max_context"] = max(16384, turn)
     if config.algorithm.name == "ppo":
         settings |= {"rollout.n": 1, "algorithm.gamma": 1.0, "algorithm.lam": 1.0, "critic.clip": 0.5}
+    if config.algorithm.name == "reinforce_pp":
+        settings |= {"rollout.n": 1, "algorithm.gamma": 1.0}
+    if config.algorithm.loss == "clip" and not line.agentgym:  # AgentGym-RL's copy of verl is older than the dual clip
+        settings["algorithm.dual_clip"] = 3.0
     if separate_critic(line):
         settings["critic.lr"] = 1e-5
     if config.model.lora_rank and line.get(f"{MODEL}.lora_rank"):
@@ -36,11 +42,6 @@ def assumed(line: Line) -> Settings:
         if not (placed or config.rollout.max_staleness or "trainer.n_gpus_per_node" in line.values):
             settings |= _sharing(8, line)
     return settings
-
-
-@rule(Literal["grpo", "gae", "no_concat_gae", "gigpo"])
-def estimator(name: str, line: Line) -> Effect:
-    return {"algorithm.name": "ppo", "critic.kind": "separate"} if name.endswith("gae") else {"algorithm.name": name}
 
 
 def has_critic(line: Line) -> bool:
@@ -104,7 +105,9 @@ def use_kl_loss(on: bool, line: Line) -> Effect:
 @rule(bool, late=True)
 def use_kl_in_reward(on: bool, line: Line) -> Effect:
     if kl_in_loss(line):
-        return "KL acts in one place, and use_kl_loss puts it in the loss" if on else {}
+        if on and line.training and line.get("algorithm.kl_ctrl.kl_coef") != 0:
+            raise InputError("KL acts in one place, and use_kl_loss puts it in the loss. Turn one of the two off")
+        return "it adds nothing to the KL that use_kl_loss puts in the loss" if on else {}
     return _kl_outside_loss(line, "reward")
 
 
@@ -123,6 +126,8 @@ def batch_size(prompts: int, line: Line) -> Effect:
 
 @rule(Count)
 def group_size(n: int, line: Line) -> Effect:
+    if "env.rollout.n" in line.values:
+        return "env.rollout.n takes its place"
     return _GRL_BATCH if "rollout.agent_group_size" in line.values else {"rollout.n": n}
 
 
@@ -221,7 +226,11 @@ def warmup_ratio(ratio: float, line: Line) -> Effect:
     if line.get(f"{ACTOR}.optim.lr_warmup_steps", -1) >= 0:
         return "lr_warmup_steps takes its place"
     if ratio and not line.config.run.steps:
-        return "the number of steps is not known until the data is read; give optim.warmup_steps"
+        if line.own("optim.warmup_steps"):
+            return "optim.warmup_steps takes its place"
+        if not line.training:
+            return "this command trains nothing"
+        raise InputError("the number of steps is not known until the data is read. Give lr_warmup_steps in its place")
     return {"optim.warmup_steps": int(ratio * (line.config.run.steps or 0))}
 
 

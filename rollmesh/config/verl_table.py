@@ -1,13 +1,15 @@
-"""Every verl-style key that is understood: verl's own, and those of VAGEN, GRL and AgentGym-RL.
+"""Every verl-style key that is understood: verl's own, and those of VAGEN, GRL, AgentGym-RL and verl-agent.
 
 A key stands for all that lies beneath it. `algorithm.gamma` and `algorithm.lam` are ours too, and need no row.
 """
 
 from rollmesh.config import verl_dataset as dataset
+from rollmesh.config import verl_objective as objective
 from rollmesh.config import verl_rules as rules
 from rollmesh.config import verl_tasks as tasks
+from rollmesh.config import verl_unsupported as unsupported
 from rollmesh.config.schema import Count
-from rollmesh.config.verl_line import ACTOR, GYM, MODEL, REF, ROLLOUT, Rule, choice, ignored, only, to
+from rollmesh.config.verl_line import ACTOR, GYM, MODEL, REF, ROLLOUT, Rule, choice, ignored, in_training, only, to
 
 SHORT_NAMES = {
     "model_path": f"{MODEL}.path",
@@ -28,22 +30,23 @@ SHORT_NAMES = {
 }
 """GRL's top-level keys, which its base.yaml interpolates into these."""
 
-_NO_CRITIC = "only PPO has a critic (algorithm.adv_estimator=gae)"
 _NO_SEPARATE_CRITIC = "only PPO with critic.kind=separate has a critic model (algorithm.adv_estimator=gae)"
 _NO_KL_LOSS = "use_kl_loss is off"
-_NO_LORA = "the LoRA rank is 0"
+_GRL_FILTER = "GRL reads this under the top-level rollout section"
 _DECAY = choice("optim.decay", {"constant": "none", "cosine": "cosine"})
 
 TABLE: dict[str, Rule] = {
+    **unsupported.RULES,
     # What is played
     "data.train_files": tasks.train_files,
     "data.val_files": tasks.val_files,
     "data.val_max_samples": dataset.validation_rows,
-    "data.prompt_key": dataset.column("prompt_key"),
-    "data.image_key": dataset.column("image_key"),
-    "data.reward_fn_key": dataset.column("data_source_key"),
-    **dataset.reward_rules("custom_reward_function"),
-    **dataset.reward_rules("reward.custom_reward_function"),
+    "data.prompt_key": dataset.column("prompt_key", "prompt"),
+    "data.image_key": dataset.column("image_key", "images"),
+    "data.reward_fn_key": dataset.column("data_source_key", "data_source"),
+    **dataset.REWARD_RULES,
+    f"{ROLLOUT}.multi_turn.max_assistant_turns": dataset.turns,
+    f"{ROLLOUT}.multi_turn.max_user_turns": dataset.turns,
     **tasks.GRL_TRAINING,
     **tasks.GRL_VALIDATION,
     f"{GYM}.task_name": tasks.gym_task,
@@ -56,7 +59,9 @@ TABLE: dict[str, Rule] = {
     f"{tasks.ROUNDS}.steps_scaling_inter": only(
         to("rollout.turn_limit_every"), lambda line: len(line.config.rollout.turn_limits) > 1, "the limit is fixed"
     ),
+    "env.max_steps": tasks.max_rounds,
     "data.seed": to("run.seed"),
+    "env.seed": to("run.seed"),
     # Sizes
     "data.train_batch_size": rules.batch_size,
     f"{ROLLOUT}.n": rules.group_size,
@@ -73,19 +78,19 @@ TABLE: dict[str, Rule] = {
     # The model
     f"{MODEL}.path": to("model.path"),
     f"{MODEL}.lora_rank": to("model.lora_rank"),
-    f"{MODEL}.lora_alpha": only(to("model.lora_alpha"), lambda line: line.config.model.lora_rank, _NO_LORA),
-    f"{MODEL}.target_modules": only(rules.lora_targets, lambda line: line.config.model.lora_rank, _NO_LORA),
+    f"{MODEL}.lora_alpha": only(to("model.lora_alpha"), lambda line: line.config.model.lora_rank, rules.NO_LORA),
+    f"{MODEL}.target_modules": only(rules.lora_targets, lambda line: line.config.model.lora_rank, rules.NO_LORA),
     f"{ACTOR}.freeze_vision_tower": to("model.freeze_vision"),
     f"{ROLLOUT}.dtype": to("model.dtype"),
     "data.apply_chat_template_kwargs": to("model.chat_template_kwargs"),
+    "data.mm_processor_kwargs": to("model.processor_kwargs"),
     # The objective
-    "algorithm.adv_estimator": rules.estimator,
+    **in_training(objective.RULES),
     "algorithm.norm_adv_by_std_in_grpo": to("algorithm.scale_by_std"),
     f"{ACTOR}.clip_ratio": rules.clip_ratio,
     rules.clip("low"): to("algorithm.clip_low"),
     rules.clip("high"): to("algorithm.clip_high"),
     f"{ACTOR}.entropy_coeff": to("algorithm.entropy_coef"),
-    f"{ACTOR}.loss_agg_mode": choice("algorithm.loss_mean", {"token-mean": "token", "seq-mean-token-mean": "sequence"}),
     f"{ACTOR}.use_kl_loss": rules.use_kl_loss,
     f"{ACTOR}.kl_loss_coef": only(to("kl.coef"), rules.kl_in_loss, _NO_KL_LOSS),
     f"{ACTOR}.kl_loss_type": only(choice("kl.estimator", rules.ESTIMATORS), rules.kl_in_loss, _NO_KL_LOSS),
@@ -102,11 +107,13 @@ TABLE: dict[str, Rule] = {
     ),
     "rollout.rollout_filter_ratio": to("filter.keep"),
     "rollout.rollout_filter_type": to("filter.by"),
+    f"{ROLLOUT}.rollout_filter_ratio": only(to("filter.keep"), lambda line: not line.grl, _GRL_FILTER),
+    f"{ROLLOUT}.rollout_filter_type": only(to("filter.by"), lambda line: not line.grl, _GRL_FILTER),
     # The critic
     "critic.model.path": only(rules.critic_path, rules.separate_critic, _NO_SEPARATE_CRITIC),
     "critic.optim.lr": only(to("critic.lr"), rules.separate_critic, _NO_SEPARATE_CRITIC),
-    "critic.cliprange_value": only(to("critic.clip"), rules.has_critic, _NO_CRITIC),
-    "trainer.critic_warmup": only(to("critic.warmup_steps"), rules.has_critic, _NO_CRITIC),
+    "critic.cliprange_value": only(to("critic.clip"), rules.has_critic, rules.NO_CRITIC),
+    "trainer.critic_warmup": only(to("critic.warmup_steps"), rules.has_critic, rules.NO_CRITIC),
     # The optimizer
     f"{ACTOR}.optim.lr": to("optim.lr"),
     f"{ACTOR}.optim.betas": to("optim.betas"),
@@ -121,7 +128,6 @@ TABLE: dict[str, Rule] = {
     # Hardware
     "trainer.n_gpus_per_node": rules.gpus_per_node,
     "trainer.nnodes": rules.nodes,
-    f"{ACTOR}.strategy": choice("learner.backend", {"fsdp": "fsdp", "fsdp2": "fsdp"}),
     f"{ACTOR}.fsdp_config.param_offload": to("learner.offload_parameters"),
     f"{ACTOR}.fsdp_config.optimizer_offload": to("learner.offload_optimizer"),
     f"{MODEL}.enable_gradient_checkpointing": to("learner.gradient_checkpointing"),
@@ -160,7 +166,7 @@ TABLE: dict[str, Rule] = {
     "trainer.experiment_name": rules.experiment,
     "trainer.logger": rules.loggers,
     "trainer.project_name": only(to("run.project"), rules.with_wandb, rules.NO_WANDB),
-    "trainer.log_val_generations": only(to("run.sample_episodes"), rules.with_wandb, rules.NO_WANDB),
+    "trainer.log_val_generations": only(rules.frequency("run.sample_episodes"), rules.with_wandb, rules.NO_WANDB),
     "trainer.val_generations_to_log_to_wandb": only(to("run.sample_episodes"), rules.with_wandb, rules.NO_WANDB),
 }
 
@@ -176,7 +182,10 @@ _LOG_PROB_SIZES = (
     "log_prob_max_token_len_per_gpu"
 )
 _MICRO_SIZES = "ppo_micro_batch_size ppo_micro_batch_size_per_gpu use_dynamic_bsz"
-_ENTROPY_KERNELS = "entropy_from_logits_with_chunking entropy_checkpointing"
+_PASS_KERNELS = "entropy_from_logits_with_chunking entropy_from_logits_chunk_size entropy_checkpointing pad_to_length"
+_MODEL_KERNELS = (
+    "use_remove_padding use_fused_kernels fused_kernel_options use_liger enable_activation_offload tiled_mlp use_shm"
+)
 
 _without_effect(
     "passes are cut by tokens (learner.token_budget), which leaves the gradient as it is",
@@ -195,124 +204,119 @@ _without_effect(
 _without_effect(
     "every episode is a chat between the model and its task, which sets the turns, images and tools",
     {
-        "data": "return_raw_chat return_multi_modal_inputs return_raw_input_ids return_full_prompt tool_config_path",
-        ROLLOUT: "multi_turn.enable multi_turn.max_assistant_turns multi_turn.max_user_turns multi_turn.format "
-        "multi_turn.tool_config_path multi_turn.interaction_config_path multi_turn.max_parallel_calls "
-        "multi_turn.max_tool_response_length multi_turn.tool_response_truncate_side multi_turn.num_repeat_rollouts "
-        "multi_turn.use_inference_chat_template multi_turn.tokenization_sanity_check_mode",
-        "trainer": "concat_multi_turn",
+        "data": "return_raw_chat return_multi_modal_inputs return_raw_input_ids return_full_prompt",
+        f"{ROLLOUT}.multi_turn": "enable format tool_response_truncate_side num_repeat_rollouts "
+        "use_inference_chat_template tokenization_sanity_check_mode",
     },
 )
+_without_effect("rollmesh's own loop plays the episodes", {ROLLOUT: "agent.num_workers agent.custom_async_server"})
 _without_effect(
-    "rollmesh's own loop plays the episodes",
-    {ROLLOUT: "agent.agent_loop_config_path agent.default_agent_loop agent.num_workers agent.custom_async_server"},
+    "it tunes verl's data loader; a task's environment reads its own data",
+    {"data": "image_patch_size validation_shuffle dataloader_num_workers use_shm filter_overlong_prompts_workers"},
 )
-_without_effect(
-    "a task's environment reads its own data, in an order that run.seed shuffles",
-    {
-        "data": "video_key image_patch_size shuffle validation_shuffle custom_cls "
-        "sampler datagen dataloader_num_workers train_max_samples use_shm"
-    },
-)
-_without_effect(
-    "a prompt has no limit of its own; model.max_context bounds an episode",
-    {
-        "data": "truncation filter_overlong_prompts filter_overlong_prompts_workers",
-        "rollout": "truncation",
-        ROLLOUT: "prompt_length",
-    },
-)
+_without_effect("a prompt has no limit of its own; model.max_context bounds an episode", {ROLLOUT: "prompt_length"})
 _without_effect(
     "evaluation plays the same held-out items each time, as many as eval.episodes",
     {"data": "val_batch_size", "rollout": "validation_seed", "trainer": "validation_steps"},
 )
 _without_effect(
-    "replies are sampled from the whole distribution until they stop, so that the learner's log-probs match",
-    {ROLLOUT: "top_p top_k do_sample ignore_eos val_kwargs.top_p val_kwargs.top_k over_sample_rate"},
+    "evaluation samples from the whole distribution, at eval.temperature; training is not affected",
+    {ROLLOUT: "val_kwargs.top_p val_kwargs.top_k"},
 )
 _without_effect(
-    "rewards come from the environment",
-    {"": "reward_model reward_manager"},
+    "it places or tunes verl's reward workers; here a task calls its own reward functions",
+    {
+        "reward": "num_workers reward_manager.module",
+        "reward_model": "num_workers launch_reward_fn_async use_reward_loop reward_loop_module_path "
+        "reward_loop_class_name",
+    },
+)
+_without_effect(
+    "reward_model.enable is off",
+    {
+        "reward_model": "model rollout strategy enable_resource_pool n_gpus_per_node nnodes micro_batch_size "
+        "micro_batch_size_per_gpu max_length use_dynamic_bsz forward_max_token_len_per_gpu profiler megatron "
+        "ulysses_sequence_parallel_size nccl_timeout load_weight"
+    },
 )
 _without_effect("PPO always credits a reward to its own turn", {"rollout": "use_turn_scores"})
+_without_effect("filter.enable is off", {"filter": "name filter_kwargs"})
+_without_effect("the KL coefficient is always fixed", {"algorithm.kl_ctrl": "horizon target_kl"})
 _without_effect(
-    "GRL reads this under the top-level rollout section", {ROLLOUT: "rollout_filter_ratio rollout_filter_type"}
-)
-_without_effect(
-    "VAGEN's filters do not exist here; filter.keep trains on the groups whose rewards vary most",
-    {"filter": "enable name filter_kwargs"},
-)
-_without_effect("the KL coefficient is always fixed", {"algorithm.kl_ctrl": "type horizon target_kl"})
-_without_effect(
-    "the loss is PPO's clipped one; algorithm.importance_cap bounds the weight of a stale token",
+    "it belongs to a loss, an estimator or a switch that is not in use",
     {
-        ACTOR: "policy_loss clip_ratio_c loss_scale_factor",
-        "algorithm": "rollout_correction use_pf_ppo pf_ppo",
+        ACTOR: "tau_pos tau_neg calculate_sum_pi_squared invalid_action_penalty_coef",
+        f"{ACTOR}.policy_loss": "clip_cov_ratio clip_cov_lb clip_cov_ub kl_cov_ratio ppo_kl_coef dro_beta tau_pos "
+        "tau_neg",
+        REF: "router_replay",
+        ROLLOUT: "enable_rollout_routing_replay quantization_config_file skip_dump_dir",
+        "algorithm": "pf_ppo gdpo_reward_keys gdpo_reward_weights gigpo.similarity_thresh",
+        "trainer": "resume_from_path",
     },
 )
 _without_effect(
     "the reference policy lives in the Learner, and only when kl.coef is above 0",
-    {ACTOR: "use_ref", REF: "fsdp_config strategy rollout_n"},
+    {REF: "fsdp_config strategy rollout_n"},
 )
-_without_effect("the algorithm decides whether there is a critic", {"critic": "enable"})
 _without_effect(
-    "the critic shares this setting with the policy",
+    "the critic is placed, sharded and saved as the policy is",
     {
-        "critic": "strategy ppo_mini_batch_size ppo_epochs shuffle data_loader_seed grad_clip loss_agg_mode rollout_n",
-        "critic.optim": "betas weight_decay clip_grad lr_warmup_steps lr_warmup_steps_ratio warmup_style min_lr_ratio "
-        "lr_scheduler_type",
-        "critic.model": "enable_gradient_checkpointing fsdp_config lora_rank lora_alpha target_modules",
+        "critic": "strategy shuffle data_loader_seed rollout_n fsdp",
+        "critic.model": "enable_gradient_checkpointing fsdp_config",
         "trainer": "max_critic_ckpt_to_keep",
     },
 )
 _without_effect(
-    "the optimizer is AdamW, and its schedule spans the run",
-    dict.fromkeys(
-        (f"{ACTOR}.optim", "critic.optim"),
-        "optimizer optimizer_impl override_optimizer_config num_cycles total_training_steps",
-    ),
+    "the optimizer is PyTorch's AdamW, and its schedule spans the run",
+    dict.fromkeys((f"{ACTOR}.optim", "critic.optim"), "optimizer_impl total_training_steps zero_indexed_step"),
 )
 _without_effect(
-    "the model, its tokenizer and its template are loaded from model.path as they are, without remote code",
-    {
-        "data": "tokenizer trust_remote_code",
-        MODEL: "tokenizer_path hf_config_path override_config external_lib trust_remote_code custom_chat_template "
-        "use_shm",
-        "critic.model": "tokenizer_path override_config external_lib trust_remote_code use_shm",
-    },
+    "a model is loaded without remote code, and one that needs it is refused",
+    dict.fromkeys(("data", MODEL, "critic.model"), "trust_remote_code"),
 )
 _without_effect(
-    "model.lora_targets chooses the layers, and run.init_from the weights to start from",
-    {MODEL: "exclude_modules lora_adapter_path"},
+    "master weights are always float32, and model.dtype sets the precision of a pass",
+    {f"{ACTOR}.fsdp_config": "dtype model_dtype mixed_precision"},
 )
 _without_effect(
     "it tunes verl's workers; the Learner packs, shuffles and shards in its own way",
     {
-        MODEL: "use_remove_padding use_fused_kernels fused_kernel_options use_liger enable_activation_offload",
-        ACTOR: f"ulysses_sequence_parallel_size use_torch_compile use_remove_padding use_fused_kernels shuffle "
-        f"data_loader_seed calculate_entropy rollout_n router_replay {_ENTROPY_KERNELS}",
-        f"{ACTOR}.fsdp_config": "wrap_policy fsdp_size grad_offload offload_policy reshard_after_forward seed dtype "
-        "forward_prefetch model_dtype use_orig_params full_determinism ulysses_sequence_parallel_size strategy "
-        f"use_torch_compile forward_only {_ENTROPY_KERNELS}",
-        REF: f"ulysses_sequence_parallel_size use_torch_compile router_replay {_ENTROPY_KERNELS}",
-        "critic": "ulysses_sequence_parallel_size model.use_remove_padding model.enable_activation_offload",
-        "trainer": "balance_batch use_legacy_worker_impl",
+        MODEL: _MODEL_KERNELS,
+        ACTOR: "ulysses_sequence_parallel_size use_torch_compile use_remove_padding use_fused_kernels shuffle "
+        f"data_loader_seed calculate_entropy rollout_n use_prefix_grouper {_PASS_KERNELS}",
+        f"{ACTOR}.fsdp_config": "wrap_policy fsdp_size grad_offload offload_policy reshard_after_forward seed "
+        "forward_prefetch use_orig_params full_determinism ulysses_sequence_parallel_size strategy turbo_config "
+        f"use_torch_compile forward_only pad_to_length_bucket {_PASS_KERNELS}",
+        REF: f"ulysses_sequence_parallel_size use_torch_compile {_PASS_KERNELS}",
+        "critic": "ulysses_sequence_parallel_size",
+        "critic.model": _MODEL_KERNELS,
+        "trainer": "balance_batch use_legacy_worker_impl use_v1",
+        "trainer.v1": "sync colocate_async separate_async sampler.max_off_policy_threshold sampler.sampler_kwargs "
+        "sampler.max_off_policy_strategy sampler.sync_refill_failed_groups",
+        "algorithm.filter_groups": "max_inflight_gen_batches",
     },
 )
 _without_effect(
     "it tunes verl's sampler; the Policy loads, sleeps and takes weights in its own way, and engine.vllm tunes it",
     {
         ROLLOUT: "free_cache_engine load_format layered_summon multi_stage_wake_up update_weights_bucket_megabytes "
-        "calculate_log_probs engine_kwargs.sglang cudagraph_capture_sizes skip_tokenizer_init skip_rollout "
-        "skip_dump_dir data_parallel_size expert_parallel_size pipeline_model_parallel_size quantization "
-        "quantization_config_file enable_rollout_routing_replay",
+        "calculate_log_probs engine_kwargs.sglang engine_kwargs.trtllm cudagraph_capture_sizes skip_tokenizer_init "
+        "data_parallel_size expert_parallel_size pipeline_model_parallel_size moe_tensor_parallel_size "
+        "checkpoint_engine disaggregation scheduling_policy logprobs_mode mtp moe_load_balance_metrics_interval "
+        "limit_images",
     },
+)
+_without_effect(
+    "run.seed seeds the sampler, and engine.deterministic makes a run repeat", {ROLLOUT: "seed full_determinism"}
 )
 _without_effect(
     "rollmesh plans its own Ray resources (docs/clusters.md)",
     {
         "": "ray_kwargs ray_init transfer_queue",
         "actor_rollout_ref": "hybrid_engine nccl_timeout",
+        ROLLOUT: "nnodes n_gpus_per_node",
+        "rollout": "nnodes n_gpus_per_node",
+        "env": "resources_per_worker",
         "trainer": "device taskrunner_num_cpus ray_wait_register_center_timeout",
     },
 )
@@ -329,10 +333,6 @@ _without_effect(
         ROLLOUT: "rollout_log_dir trace",
         "trainer": "rollout_data_dir validation_data_dir log_image skip_pad_tokens replace_image_tokens_for_logging",
     },
-)
-_without_effect(
-    "a run always resumes from its own folder; name a new run.dir to start again, and run.init_from for its weights",
-    {"trainer": "resume_mode resume_from_path"},
 )
 _without_effect(
     "whole checkpoints go to run.dir, which keeps the last run.keep",

@@ -129,6 +129,7 @@ def test_vagens_line(files):
         "engine.gpu_memory_utilization": 0.5,
         "engine.vllm.enforce_eager": True,
         "engine.vllm.enable_chunked_prefill": True,
+        "algorithm.dual_clip": 3.0,
         "algorithm.minibatch_episodes": 4,
         "optim.lr": 1e-6,
         "optim.weight_decay": 0.01,
@@ -156,7 +157,7 @@ def test_vagens_line(files):
         f"{ARR}.rollout.agent.agent_loop_config_path",
         f"{ARR}.ref.fsdp_config",
     ]
-    assert resolved.assumed == {"optim.weight_decay": 0.01, "model.max_context": 16384}
+    assert resolved.assumed == {"optim.weight_decay": 0.01, "model.max_context": 16384, "algorithm.dual_clip": 3.0}
 
 
 def test_agentgyms_line(here):
@@ -229,6 +230,7 @@ def test_grls_file(files, named, flags):
         "algorithm.gamma": 1.0,
         "algorithm.lam": 1.0,
         "algorithm.clip_high": 0.28,
+        "algorithm.dual_clip": 3.0,
         "algorithm.entropy_coef": 0.001,
         "algorithm.minibatch_episodes": 32,
         "reward.normalize": "identity",
@@ -303,7 +305,7 @@ def test_overrides_over_grls_file(files, overrides, expected):
         (
             "grl_ppo",
             ["--config-name=base", "tasks=agents.yaml"],
-            {"run.dir", "reward.normalize", "cluster.placement", "eval.episodes"},
+            {"run.dir", "reward.normalize", "cluster.placement", "eval.episodes", "algorithm.dual_clip"},
         ),
     ],
 )

@@ -53,9 +53,9 @@ GAE = "algorithm.adv_estimator=gae"
         (f"algorithm.kl_ctrl.kl_coef=0.1 {GYM}.task_name=a", {"kl.coef": 0.1, "kl.where": "reward"}, []),
         (
             f"{ACTOR}.kl_loss_coef=0.2 {ACTOR}.use_kl_loss=True {ACTOR}.kl_loss_type=k1 "
-            "algorithm.use_kl_in_reward=True",
+            "algorithm.use_kl_in_reward=True algorithm.kl_ctrl.kl_coef=0",
             {"kl.coef": 0.2, "kl.where": "loss", "kl.estimator": "kl"},
-            [3],
+            [3, 4],
         ),
         (f"kl.coef=0.3 {ACTOR}.use_kl_loss=False", {"kl.coef": 0}, []),
         (f"kl.coef=0.3 kl.where=reward {ACTOR}.use_kl_loss=False", {"kl.coef": 0.3}, [2]),
@@ -121,7 +121,7 @@ def test_what_keys_mean(line, expected, without_effect):
         ("trainer=3", "trainer: should be a mapping"),
         (f"{ROLLOUT}.n=many", f"{ROLLOUT}.n: should be a valid integer, not 'many'"),
         ("gpu_memory_utilization=2", "gpu_memory_utilization: should be less than or equal to 1"),
-        ("algorithm.adv_estimator=rloo", "algorithm.adv_estimator: should be 'grpo', 'gae',"),
+        ("algorithm.adv_estimator=remax", "algorithm.adv_estimator: the estimator remax is not built in"),
         (f"{ROLLOUT}.n=1", f"needs at least 2 (rollout.n is set by {ROLLOUT}.n)"),
         ("rollout.training=[mase]", "did you mean maze? (data.train is set by rollout.training)"),
         ("rollout.training=[maze] rollout.agent_group_num=[1,2]", "lists 1 task(s), and rollout.agent_group_num 2"),

@@ -47,6 +47,19 @@ def test_what_reaches_the_task(more, expected):
     assert resolved(f"{FILES} {REWARD} {more}").tasks["dataset"].config.items() >= expected.items()
 
 
+def test_the_default_image_column_need_not_exist():
+    assert "image_key" not in resolved(f"{FILES} data.image_key=images").tasks["dataset"].config
+
+
+@pytest.mark.parametrize(
+    ("limits", "turns"),
+    [(["assistant_turns=4"], 4), (["user_turns=4"], 5), (["assistant_turns=9", "user_turns=2"], 3)],
+)
+def test_the_limits_on_turns_bound_the_tool_loop(limits, turns):
+    keys = " ".join(f"actor_rollout_ref.rollout.multi_turn.max_{limit}" for limit in limits)
+    assert resolved(f"{FILES} {keys}").tasks["dataset"].max_turns == turns
+
+
 @pytest.mark.parametrize("line", ["{} " + FILES, FILES + " {}"])
 def test_a_limit_of_the_users_holds_wherever_it_stands(line):
     for limit in ("eval.episodes=7", "data.val_max_samples=7"):
@@ -75,6 +88,7 @@ def test_a_json_file_is_vagens_only_if_it_lists_environments(here):
         (REWARD, "custom_reward_function.path: a reward function needs a data set"),
         (f"data.train_files=envs.yaml reward.{REWARD}", "a reward function needs a data set"),
         (f"{FILES} custom_reward_function.name=exact", "needs custom_reward_function.path"),
+        ("tasks.a.env=dataset data.prompt_key=question", "A task of your own takes config.prompt_key"),
         ("data.val_files=test.parquet", "data.val_files: needs data.train_files"),
         ("data.train_files=envs.yaml data.val_files=test.parquet", "mixes data files with VAGEN's"),
     ],
