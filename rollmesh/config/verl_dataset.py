@@ -17,8 +17,6 @@ ALL_ROWS = 10**9
 _REWARD_SECTIONS = ("custom_reward_function", "reward.custom_reward_function")
 _DEFAULT_REWARD = "compute_score"
 _TURNS = f"{ROLLOUT}.multi_turn"
-_REPLY_TOKENS = 400
-_REPLY_KEYS = ("data.max_response_length", f"{ROLLOUT}.response_length", f"{ROLLOUT}.max_tokens")
 
 
 def is_vagen_file(name: str) -> bool:
@@ -70,15 +68,8 @@ def _one_or_all(files: list[str]) -> str | list[str]:
     return files[0] if len(files) == 1 else files
 
 
-def _task(files: list[str], line: Line) -> Settings:
-    settings: Settings = {"tasks": {TASK: {"env": "dataset", "config": {"path": _one_or_all(files)}}}}
-    if not (line.own("rollout.max_tokens") or any(key in line.values for key in _REPLY_KEYS)):
-        settings["rollout.max_tokens"] = _REPLY_TOKENS
-    return settings
-
-
 def training(files: list[str], line: Line) -> Settings:
-    return _task(files, line) | {"data.train": [TASK]}
+    return {"tasks": {TASK: {"env": "dataset", "config": {"path": _one_or_all(files)}}}, "data.train": [TASK]}
 
 
 def validation(files: list[str], line: Line) -> Settings:
