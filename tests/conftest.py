@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import tempfile
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from tests.support.models import make_model
 from tests.support.vision import KINDS, make_vision_model
 
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+_ARROW_FILES = tempfile.TemporaryDirectory(prefix="datasets-")
+os.environ["HF_DATASETS_CACHE"] = _ARROW_FILES.name  # read on import
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # tiny models gain nothing from threads
@@ -47,8 +50,9 @@ def untraced(monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_host(tmp_path_factory):
-    """Tests join no cluster that runs on this host, and take none of its machine locks."""
+    """Tests join no cluster that runs on this host, take none of its machine locks and fill none of its caches."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("RAY_ADDRESS", "local")
         patch.setenv("ROLLMESH_LOCK_DIR", str(tmp_path_factory.mktemp("locks")))
+        patch.setenv("ROLLMESH_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
