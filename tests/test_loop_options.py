@@ -3,14 +3,17 @@
 import asyncio
 import json
 import statistics
+import zlib
 
 import pytest
 
+from rollmesh import Outcome
 from rollmesh.config import load_config
 from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import Disagreement, EnvFault, InputError, Interrupted
 from tests.support.learning import distance, tensors
 from tests.support.local import LocalMesh, LocalSessions, tiny_run
+from tests.support.plugins import ByItem
 
 LETTERS = "tasks.parity={env: 'tests.support.plugins:Letters', max_tokens: 1}"
 
@@ -97,6 +100,78 @@ async def test_a_filter_that_rejects_everything_does_not_block_the_run(mesh_of):
     mesh = mesh_of("filter.drop_equal=true", "tasks.parity={env: maze, reply_prefix: 'east or west '}")
     assert [row["rollout/filtered"] for row in await mesh.train()] == [8] * 4
     assert not mesh.learner.batches
+
+
+class HalfSolved(ByItem):
+    """Every reply earns something else, but only on odd items does its component `right` vary too."""
+
+    async def step(self, reply):
+        checksum = zlib.crc32(reply.encode())
+        right = checksum % 97 * (self.item % 2)
+        return Outcome(await self.reset(self.item), checksum / 2**32, done=True, components={"right": right})
+
+
+HALF_SOLVED = "tasks.parity.env=tests.test_loop_options:HalfSolved", "filter={drop_equal: true, metric: right}"
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+async def test_refilling_plays_until_the_batch_is_full_and_keeps_every_episode(mesh_of, staleness):
+    mesh = mesh_of(*HALF_SOLVED, "filter.refill=9", f"rollout={{groups: 3, max_staleness: {staleness}}}")
+    rows = await mesh.train()
+    for row, batch in zip(rows, mesh.learner.batches, strict=True):
+        stored = episodes(mesh, row["step"])
+        odd = sorted({one["group"] for one in stored if one["item"] % 2})
+        assert sorted({one.group for one in batch if not one.probe}) == odd[:3]
+        assert sorted({one["group"] for one in stored if one["calls"][0]["advantage"] is not None}) == odd[:3]
+        assert row["rollout/refills"] == odd[2] // 3
+        assert len(stored) == row["rollout/episodes"] == 12 * (1 + row["rollout/refills"])
+        assert row["rollout/filtered"] == len(stored) - 12
+    assert any(row["rollout/refills"] for row in rows) and "filter.refill" not in mesh.output.getvalue()
+
+
+async def test_a_resumed_run_refills_with_the_same_items(mesh_of, tmp_path):
+    settings = *HALF_SOLVED, "filter.refill=9"
+    await (unbroken := mesh_of(*settings, f"run.dir={tmp_path}/unbroken")).train()
+    await mesh_of(*settings, "run.steps=2").train()
+    rows = await (resumed := mesh_of(*settings)).train()
+    expected, found = ([one["item"] for step in (3, 4) for one in episodes(mesh, step)] for mesh in (unbroken, resumed))
+    assert found == expected and rows[2]["rollout/refills"] + rows[3]["rollout/refills"]
+
+
+async def test_refilling_plays_only_the_task_that_is_short_and_ends_with_a_warning(mesh_of):
+    alike = "tasks.alike.env=tests.support.plugins:ByItem"
+    mesh = mesh_of(alike, "filter={drop_equal: true, refill: 2}", "run.steps=1")
+    await mesh.train()
+    assert [one["task"] for one in episodes(mesh, 1)] == ["parity"] * 8 + ["alike"] * 24
+    assert "step 1 trains on 2 of 4 groups: after 2 further batch(es)" in mesh.output.getvalue()
+
+
+async def test_a_filter_on_a_component_that_nothing_reports_is_refused(mesh_of):
+    with pytest.raises(InputError, match="has a component 'rihgt'; it may be reward, success, right"):
+        await mesh_of(*HALF_SOLVED, "filter.metric=rihgt").train()
+
+
+async def test_the_length_penalty_is_stored_and_reported_in_training_alone(mesh_of):
+    settings = "tasks.parity.env=tests.support.plugins:ByItem", "reward={overlong_buffer: 4, overlong_factor: 2}"
+    mesh = mesh_of(*settings, "run.steps=1", "eval={every: 1, at_start: false}")
+    (row,) = await mesh.train()
+    penalties = [-len(one["calls"][0]["sampled"]) / 2 for one in episodes(mesh, 1)]
+    assert [one["reward"] - 1 - one["item"] for one in episodes(mesh, 1)] == penalties
+    assert row["train/parity/reward/overlong_penalty"] == statistics.fmean(penalties) < 0
+    assert {one["reward"] - 1 - one["item"] for one in episodes(mesh, 1, "eval")} == {0}
+
+
+def by_place(groups):
+    return [range(len(group.episodes)) for group in groups]
+
+
+async def test_a_users_advantages_and_loss_train_with_a_reference_that_no_kl_asks_for(mesh_of):
+    own = "algorithm={name: 'tests.test_loop_options:by_place', loss: 'tests.support.objective:entangled'}"
+    mesh = mesh_of(own, "run.steps=2")
+    rows = await mesh.train()
+    assert [one["calls"][0]["advantage"] for one in episodes(mesh, 1)] == [0, 1, 2, 3] * 2
+    assert all(one.reading.reference for one in mesh.learner.batches[0])
+    assert rows[0]["train/kl"] < 1e-9 < rows[1]["train/kl"]
 
 
 async def test_the_turn_limit_grows_with_the_step_also_after_a_resume_on_its_boundary(mesh_of):

@@ -126,7 +126,9 @@ def token_gradients(
     """Call the loss once on a whole mini-batch. Given one `seed`, a loss that draws random numbers repeats them."""
     leaves = logprobs.detach().requires_grad_(), entropy.detach().requires_grad_()
     with torch.enable_grad(), torch.random.fork_rng([logprobs.device] if logprobs.is_cuda else []):
-        torch.manual_seed(seed)
+        torch.default_generator.manual_seed(seed)
+        if logprobs.is_cuda:
+            torch.cuda.manual_seed(seed)
         losses, clipped = policy_loss(leaves[0], anchors, leaves[1], terms, config.algorithm, config.kl, function)
         try:
             # The entropy bonus is in the graph even where its weight is 0, so a constant loss has a gradient too.

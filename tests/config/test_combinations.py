@@ -25,6 +25,24 @@ from tests.support.models import make_model
         ("algorithm.name=ppo critic.lr=1e-5", "critic.lr needs critic.kind=separate"),
         ("algorithm.name=ppo critic.path=other", "critic.path needs critic.kind=separate"),
         ("algorithm.minibatches=2 algorithm.minibatch_episodes=4", "give one"),
+        ("algorithm.name=rlo", "algorithm.name: should be 'grpo', 'gigpo', 'ppo', 'rloo',"),
+        ("algorithm.loss=sapo", "algorithm.loss: should be 'clip', 'gspo', 'cispo' or module:function, not 'sapo'"),
+        ("algorithm.dual_clip=1", "algorithm.dual_clip: should be greater than 1"),
+        ("algorithm.loss=cispo algorithm.dual_clip=3", "algorithm.dual_clip is for the losses clip and gspo"),
+        ("algorithm.loss_scale=100", "needs algorithm.loss_mean=constant"),
+        ("algorithm.name=rloo rollout.n=1", "rloo compares the episodes of a group"),
+        ("algorithm.name=reinforce_pp_baseline rollout.n=1", "reinforce_pp_baseline compares the episodes"),
+        ("algorithm.name=rloo reward.normalize=mean_std", "rloo has a baseline of its own"),
+        ("algorithm.name=reinforce_pp reward.grouping=task", "reinforce_pp has a baseline of its own"),
+        ("algorithm.name=rloo algorithm.gamma=0.5", "rloo discounts by reward.turn_discount"),
+        ("algorithm.name=reinforce_pp reward.turn_discount=0.5", "reinforce_pp discounts by algorithm.gamma"),
+        ("filter.refill=2", "filter.refill needs filter.drop_equal=true"),
+        ("filter.refill=2 filter.drop_equal=true filter.keep=0.5", "filter.keep trains on a part of it"),
+        ("filter.metric=success", "filter.metric needs filter.drop_equal=true"),
+        ("reward.overlong_limit=100", "reward.overlong_limit needs reward.overlong_buffer"),
+        ("reward.overlong_factor=2", "reward.overlong_factor needs reward.overlong_buffer"),
+        ("reward.overlong_buffer=2", "more than the longest reply of task maze"),
+        ("reward.overlong_buffer=9 reward.overlong_limit=8", "more than reward.overlong_limit, 8"),
         ("run.steps=null", "needs run.epochs"),
         ("engine.url=http://127.0.0.1:1/v1", "engine.url is for evaluation"),
         ("engine.url=http://127.0.0.1:1/v1 engine.attach=a", "each name the sampler"),
@@ -41,7 +59,16 @@ def test_what_cannot_work_is_refused_when_the_config_is_read(arguments, message)
     assert message in str(caught.value)
 
 
-@pytest.mark.parametrize("setting", ["algorithm.name=ppo", "reward.grouping=batch", "reward.normalize=identity"])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "algorithm.name=ppo",
+        "reward.grouping=batch",
+        "reward.normalize=identity",
+        "algorithm.name=reinforce_pp",
+        "algorithm.name=mine:advantages",
+    ],
+)
 def test_groups_of_one_where_nothing_compares_within_a_group(setting):
     assert load_config([], ["rollout.n=1", setting]).rollout.n == 1
 
@@ -58,6 +85,9 @@ def test_epochs_replace_the_default_steps_alone(arguments, steps):
         ("learner.zero_stage=3 critic.clip=1 algorithm.gamma=1 algorithm.name=ppo learner.backend=deepspeed", ""),
         ("algorithm.name=ppo reward.grouping=batch", "reward.grouping"),
         ("algorithm.scale_by_std=false reward.normalize=mean_std", "algorithm.scale_by_std"),
+        ("algorithm.name=rloo algorithm.whiten=false algorithm.gamma=1", "algorithm.whiten algorithm.gamma"),
+        ("algorithm.name=reinforce_pp algorithm.whiten=false algorithm.gamma=1 critic.clip=1", "critic.clip"),
+        ("algorithm.name=reinforce_pp_baseline algorithm.scale_by_std=false", "algorithm.scale_by_std"),
         ("engine.replies=[a] engine.name=transformers engine.vllm.seed=1", "engine.replies engine.vllm"),
     ],
 )

@@ -17,8 +17,16 @@ from tests.support.learning import (
     reference_gradient,
     tensors,
 )
-from tests.support.models import load_model, make_model
-from tests.support.objective import EVERYTHING, Plain, flat, read_and_differentiate
+from tests.support.models import load_model, make_model, reference_logprobs
+from tests.support.objective import (
+    EVERYTHING,
+    LOSSES,
+    Plain,
+    flat,
+    moves_in_float64,
+    moves_of_worker,
+    read_and_differentiate,
+)
 from tests.support.remote import Child, join_group
 
 pytestmark = pytest.mark.slow
@@ -115,6 +123,30 @@ def test_every_loss_on_uneven_batches_matches_float64(on_both, tiny, backend, ex
     for readings, found in on_both(read_and_differentiate, tiny, plain.settings, plain.chunks(), batch):
         assert flat(readings) == pytest.approx(flat(one.reading for one in batch), abs=1e-4)
         assert distance(found, plain.gradient(batch)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("loss", "backend"), [*((loss, FSDP) for loss in LOSSES), ("gspo", ZERO2), ("a user's", ZERO2), ("a user's", ZERO3)]
+)
+def test_each_loss_matches_float64_where_an_episode_lies_on_both_workers(on_both, tiny, loss, backend):
+    batch, (setting, objective) = make_batch(load_model(tiny), still=[1]), LOSSES[loss]
+    batch = [replace(one, context=(2 + number, *one.context)) for number, one in enumerate(batch)]  # no shared prefix
+    model = load_model(tiny).requires_grad_(False)
+    batch = [
+        replace(one, logprobs=tuple(reference_logprobs(model, one.context, one.sampled, one.temperature).tolist()))
+        for one in batch
+    ]
+    expected, mean_loss = moves_in_float64(tiny, batch, objective)
+    for moves, metrics in on_both(moves_of_worker, tiny, batch, [setting, backend, "learner.token_budget=1"]):
+        assert distance(moves, expected) < 1e-4
+        assert metrics["train/loss"] == pytest.approx(mean_loss, abs=1e-4)
+
+
+def test_a_loss_that_draws_random_numbers_gets_the_same_ones_on_any_number_of_workers(on_both, tiny):
+    batch = make_batch(load_model(tiny), (5,), members=1, turns=1)  # which leaves one worker nothing
+    settings = ["algorithm.loss=tests.support.objective:noisy"]
+    for found in on_both(gradient, tiny, batch, settings):
+        assert distance(found, gradient(tiny, batch, settings)) < 1e-5
 
 
 @on_each_backend

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from rollmesh.learner.passes import split_minibatches
 from rollmesh.types import Reading
 from tests.support.learning import make_batch, make_worker, tensors
-from tests.support.models import load_model
+from tests.support.models import load_model, reference_logits
 
 EVERYTHING = [
     "algorithm={name: ppo, entropy_coef: 0.05, loss_mean: sequence, importance_cap: 2}",
@@ -105,3 +106,87 @@ def read_and_differentiate(folder, settings, chunks, samples):
 
 def flat(readings):
     return [value for one in readings for value in (*one.values, *one.reference)]
+
+
+def entangled(logprobs, old_logprobs, ref_logprobs, advantages, entropy, episode):
+    """A user's loss in which each token depends on its episode and on the whole mini-batch, whatever its advantage."""
+    advantages -= advantages.mean()
+    same = (episode[:, None] == episode).to(logprobs.dtype)
+    ratio = (same @ (logprobs - old_logprobs) / same.sum(1)).exp()
+    spread = (logprobs - logprobs.mean()).square()
+    return -ratio * advantages / (advantages.std() + 1) + spread / 10 - entropy / 3 + (logprobs - ref_logprobs) ** 2
+
+
+def constant(logprobs):
+    return torch.ones(len(logprobs))
+
+
+def noisy(logprobs, advantages):
+    return -logprobs * advantages * torch.rand_like(logprobs)
+
+
+def _surrogate(ratio, advantage):
+    plain = torch.maximum(-advantage * ratio, -advantage * ratio.clamp(0.98, 1.03))
+    return torch.where(advantage < 0, torch.minimum(plain, -1.05 * advantage), plain)
+
+
+def _clip(episodes):
+    return sum(_surrogate((new - old).exp(), advantage).sum() for new, old, advantage, _ in episodes) / len(episodes)
+
+
+def _gspo(episodes):
+    """As in the paper: one ratio and one term for each episode."""
+    terms = [_surrogate((new - old).mean().exp(), advantage[0]) for new, old, advantage, _ in episodes]
+    return sum(terms) / len(episodes)
+
+
+def _cispo(episodes):
+    terms = [-(new - old).exp().clamp(max=1.03).detach() * advantage * new for new, old, advantage, _ in episodes]
+    return torch.cat(terms).sum() / (len(episodes) * 7)
+
+
+def _entangled(episodes):
+    new, old, advantage, entropy = map(torch.cat, zip(*episodes, strict=True))
+    owner = torch.cat([torch.full((len(columns[0]),), number) for number, columns in enumerate(episodes)])
+    return entangled(new, old, old, advantage, entropy, owner).mean()
+
+
+CLIPS = "clip_low: 0.02, clip_high: 0.03, dual_clip: 1.05"
+LOSSES = {
+    "clip": (f"algorithm={{{CLIPS}, loss_mean: sequence_sum}}", _clip),
+    "gspo": (f"algorithm={{loss: gspo, {CLIPS}, loss_mean: sequence}}", _gspo),
+    "cispo": ("algorithm={loss: cispo, clip_low: 10, clip_high: 0.03, loss_mean: constant, loss_scale: 7}", _cispo),
+    "a user's": ("algorithm.loss=tests.support.objective:entangled", _entangled),
+}
+"""Each loss's setting, and the same loss written out over a mini-batch's episodes."""
+
+
+def moves_of_worker(folder, batch, settings):
+    """How four optimizer steps on the batch move each weight, and their metrics."""
+    steps = "algorithm={epochs: 2, minibatches: 2}", "optim={grad_clip: 0, eps: 1e-2}"
+    worker = make_worker(folder, *steps, *settings)
+    start = tensors(worker.state("model"))
+    batch = [replace(one, reading=reading) for one, reading in zip(batch, worker.read(batch), strict=True)]
+    metrics = worker.update(batch, lr=3e-3, seed=7)
+    return {name: value - start[name] for name, value in tensors(worker.state("model")).items()}, metrics
+
+
+def moves_in_float64(folder, batch, objective):
+    """The same steps on a stock model with one call in each forward pass, and their mean loss."""
+    model = load_model(folder).double()
+    start = {name: value.detach().clone() for name, value in model.named_parameters()}
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=3e-3, eps=1e-2, weight_decay=0), []
+    for minibatch in split_minibatches(batch, 2, seed=7) * 2:
+        calls = {}
+        for one in minibatch:
+            logits = reference_logits(model, one.context, one.sampled) / one.temperature
+            policy = torch.distributions.Categorical(logits=logits)
+            new, old = policy.log_prob(torch.tensor(one.sampled)), torch.tensor(one.logprobs).double()
+            columns = new, old, torch.full_like(old, one.advantage), policy.entropy()
+            calls.setdefault((one.group, one.episode), []).append(columns)
+        loss = objective([tuple(map(torch.cat, zip(*own, strict=True))) for own in calls.values()])
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return {name: value.detach() - start[name] for name, value in model.named_parameters()}, sum(losses) / 4
