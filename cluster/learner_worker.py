@@ -59,6 +59,8 @@ class _Commands:
         try:
             return getattr(self, name)(*args)
         except (InputError, RunError) as error:
+            if error.__cause__:  # such as an exception in a user's loss; only the message reaches the driver
+                log.exception("%s failed", name)
             return error
         except torch.OutOfMemoryError:
             log.exception("out of memory")
