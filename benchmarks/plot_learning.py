@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator, PercentFormatter
 
 from rollmesh.store.files import read_lines
+from rollmesh.store.metric_keys import by_task
 
 
 def main(out: str, *runs: str) -> None:
@@ -19,8 +20,7 @@ def main(out: str, *runs: str) -> None:
         points = [
             (row["step"], value)
             for row in read_lines(Path(folder) / "metrics.jsonl")
-            for key, value in row.items()
-            if key.startswith("eval/") and key.endswith("/success_rate")
+            for value in by_task(row, "eval", "success_rate").values()
         ]
         axes.plot(*zip(*points, strict=True), marker=marker, fillstyle="none", label=label)
     axes.set(xlabel="step", ylabel="held-out success")

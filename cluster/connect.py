@@ -112,6 +112,9 @@ def connected(address: str | None, name: str | None = None, dashboard: bool = Fa
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # Ray's switch for staying on loopback, on Linux too
     import ray
 
+    if ray.is_initialized():  # by the script that called, which goes on using it
+        yield Cluster(False, ray._private.worker._global_node.get_session_dir_path())
+        return
     if address is None:
         context = _init(
             "local", name, include_dashboard=dashboard, dashboard_host="127.0.0.1", _node_ip_address="127.0.0.1"

@@ -1,5 +1,6 @@
 """Runs a config from start to end: checks, run folder, cluster, loop and teardown."""
 
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -171,7 +172,10 @@ def _local(run: Run, found: Findings) -> Iterator[MakeMesh]:
 def _on_ray(run: Run, found: Findings, address: str | None) -> Iterator[MakeMesh]:
     collect_rarely()
     config = run.config
-    run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        run.console.say("using the Ray cluster that this process is connected to")
+    else:
+        run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     title = f"{'train' if run.training else 'eval'} {run_name(config.run.name, run.folder.path)}"
     with connected(address, title, config.cluster.dashboard) as cluster:
         if config.cluster.dashboard:

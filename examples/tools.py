@@ -21,17 +21,19 @@ def found(completion: str, thing: str) -> float:
     return float([one for one in THINGS if one in completion] == [thing])
 
 
-WORKED_EXAMPLE = [
-    {"role": "user", "content": "What is in box 7?"},
-    {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"box": 7}}]},
-    {"role": "tool", "content": "hat"},
-    {"role": "assistant", "content": "hat"},
-]
-rows = [
-    {"prompt": [*WORKED_EXAMPLE, {"role": "user", "content": f"What is in box {box}?"}], "thing": look(box)}
-    for box in range(100, 420)
-]
+def question(box: int) -> dict:
+    return {"role": "user", "content": f"What is in box {box}?"}
+
+
+def worked(box: int, thing: str) -> list[dict]:
+    call = {"role": "assistant", "tool_calls": [{"name": "look", "arguments": {"box": box}}]}
+    return [question(box), call, {"role": "tool", "content": thing}, {"role": "assistant", "content": thing}]
+
+
+# A model this small never writes a call by chance. After two worked examples it does now and then, which is enough.
+shown = [*worked(7, "hat"), *worked(52, "cup")]
+rows = [{"prompt": [*shown, question(box)], "thing": look(box)} for box in range(100, 740)]
 
 if __name__ == "__main__":
-    settings = {"rollout": {"max_tokens": 40}, "tasks": {"dataset": {"max_turns": 2}}, "run": {"steps": 6}}
+    settings = {"rollout": {"max_tokens": 40}, "tasks": {"dataset": {"max_turns": 2}}, "run": {"steps": 4}}
     rollmesh.train([settings, *sys.argv[1:]], dataset=rows, rewards=[found], tools=[look])

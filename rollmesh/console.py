@@ -60,7 +60,8 @@ class Console:
     @contextmanager
     def progress(self, done: int, steps: int) -> Iterator[None]:
         columns = progress.BarColumn(), progress.MofNCompleteColumn(), progress.TimeRemainingColumn()
-        hidden = not (self._figures and self._out.is_terminal)
+        in_notebook = type(self._out.file).__module__.startswith("ipykernel")  # it takes colours, and has no cursor
+        hidden = in_notebook or not (self._figures and self._out.is_terminal)
         bar = progress.Progress(
             *columns, console=self._out, transient=True, redirect_stdout=False, redirect_stderr=False, disable=hidden
         )

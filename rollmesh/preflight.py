@@ -8,6 +8,7 @@ from rollmesh.config import Config, load_config
 from rollmesh.config.schema import Machine
 from rollmesh.console import Console
 from rollmesh.driver.callbacks import Callbacks
+from rollmesh.driver.prompt_lengths import limit_prompts
 from rollmesh.engines import vllm_build
 from rollmesh.envs.registry import find_env, machines_of, size_of, with_turn_limit
 from rollmesh.envs.text.agent import Agent
@@ -55,6 +56,8 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
         if unseen and config.rollout.max_tokens == load_config().rollout.max_tokens:
             console.warn(f"task {name} asks for thoughts and an answer, which its max_tokens may cut off; raise that")
     if config.engine.url:
+        for name in (name for name, task in tasks.items() if task.max_prompt_tokens):
+            console.warn(f"a server's tokens cannot be counted here, so task {name} also plays its long prompts")
         server = _meet_server(config, config.engine.url, console)
         return Findings(replace(stand_in_model(config.model), name=server.model), schedule, machines, server)
     if not config.engine.attach:
@@ -74,6 +77,11 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
                 f"the prompt of task {name} takes {length} tokens before any observation, and the context holds "
                 f"{model.context}; shorten it or raise model.max_context"
             )
+        if task.max_prompt_tokens and machines[name]:
+            raise InputError(f"tasks.{name}.max_prompt_tokens would reset a machine for every row; leave it out")
+        if task.max_prompt_tokens and not config.dry_run:  # whose tokens are bytes
+            limit_prompts(name, task, schedule, renderer, console.say)
+            schedule.check(training)
     return Findings(model, schedule, machines)
 
 

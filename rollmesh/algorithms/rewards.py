@@ -5,6 +5,7 @@ import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
+from rollmesh.algorithms import overlong
 from rollmesh.config import Config
 from rollmesh.config.schema import FilterConfig
 from rollmesh.errors import InputError
@@ -87,7 +88,7 @@ def up_to(wanted: Counter[str], groups: Sequence[Group], kept: Sequence[bool]) -
 
 def check_metric(groups: Sequence[Group], config: FilterConfig) -> None:
     """Refuse a component that a task does not report, since all of its groups would look alike."""
-    if config.metric in ("reward", "success"):
+    if config.metric in ("reward", "success", "acc"):
         return
     reported: dict[str, set[str]] = defaultdict(set)
     for group in groups:
@@ -104,4 +105,6 @@ def check_metric(groups: Sequence[Group], config: FilterConfig) -> None:
 def _measure(episode: Episode, metric: str) -> float:
     if metric == "reward":
         return episode.reward
+    if metric == "acc" and metric not in episode.components:  # as in verl, where a reward is a plain number
+        return episode.reward - episode.components.get(overlong.COMPONENT, 0.0)
     return float(episode.success) if metric == "success" else episode.components.get(metric, 0.0)

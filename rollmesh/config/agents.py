@@ -39,7 +39,10 @@ def agent_config(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> Agen
 def with_room_to_think(config: Config) -> Config:
     """The usual default of `rollout.max_tokens` would cut every reply off before its answer."""
     played = {entry.task for entry in (*config.data.train, *config.data.eval) if not entry.max_tokens}
-    if not any(name in played and (task.has_agent or task.env == "dataset") and not task.max_tokens for name, task in config.tasks.items()):
+    if not any(
+        name in played and (task.has_agent or task.env == "dataset") and not task.max_tokens
+        for name, task in config.tasks.items()
+    ):
         return config
     return config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_tokens": _REPLY_TOKENS})})
 

@@ -1,5 +1,6 @@
 """Settings that are each valid, and together cannot work or have no effect."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -87,6 +88,9 @@ def _data(config: Config) -> Iterator[str]:
                 yield f"data.{side}: no task is named {name!r}{nearest(name, config.tasks)}"
             if names.count(name) > 1:
                 yield f"data.{side}: lists {name!r} twice"
+    for name, longer in itertools.permutations(config.tasks, 2):
+        if f"{longer}/".startswith(f"{name}/reward/"):
+            yield f"tasks: the metrics of {longer!r} would look like components of {name!r}; rename one"
     for other in config.data.eval:
         temperature = config.eval.temperature if other.temperature is None else other.temperature
         if (other.n or config.eval.n) > 1 and not temperature and not config.dry_run:

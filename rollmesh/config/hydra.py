@@ -50,6 +50,8 @@ def primary_file(overrides: Sequence[str], without_effect: dict[str, str]) -> tu
     if found and name != "ppo_trainer":
         return [str(found)], rest
     missing = f"there is no {' or '.join(map(str, paths))}"
+    if "megatron" in name:
+        raise InputError(f"--config-name {name}: there is no Megatron engine. Start from an FSDP launch line")
     if name not in _STOCK:
         raise InputError(f"--config-name {name}: {missing}")
     without_effect |= dict.fromkeys(flags, _VERL_DEFAULTS if name == "ppo_trainer" else missing)

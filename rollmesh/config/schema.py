@@ -103,6 +103,8 @@ class Task(Section):
     config: dict[Any, Any] = {}
     max_turns: Count = 10
     max_tokens: Count | None = None
+    max_prompt_tokens: Count | None = None
+    long_prompts: Literal["error", "skip"] = "error"
     system_prompt: str | None = None
     reply_prefix: str = ""
     reply_suffix: str = ""

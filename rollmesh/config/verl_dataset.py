@@ -3,7 +3,7 @@
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from rollmesh.config.schema import Integer, Name, Task, Whole
 from rollmesh.config.sources import read_mapping
@@ -16,6 +16,7 @@ ALL_ROWS = 10**9
 
 _REWARD_SECTIONS = ("custom_reward_function", "reward.custom_reward_function")
 _DEFAULT_REWARD = "compute_score"
+_DEFAULT_PROMPT_LENGTH = 512
 _TURNS = f"{ROLLOUT}.multi_turn"
 
 
@@ -60,8 +61,12 @@ def has_tools(line: Line) -> bool:
     return any(task.config.get("tools") or task.config.get("mcp") for task in _data_sets(line))
 
 
+def in_task(**settings: Any) -> Settings:
+    return {"tasks": {TASK: settings}}
+
+
 def in_config(**settings: Any) -> Settings:
-    return {"tasks": {TASK: {"config": settings}}}
+    return in_task(config=settings)
 
 
 def _one_or_all(files: list[str]) -> str | list[str]:
@@ -117,7 +122,24 @@ def turns(count: int, line: Line) -> Effect:
         return _needs_files(line, "max_turns") if played(line) else "a task's max_turns limits its episodes"
     replies = line.get(f"{_TURNS}.max_assistant_turns") or math.inf
     results = line.get(f"{_TURNS}.max_user_turns") or math.inf
-    return {"tasks": {TASK: {"max_turns": min(replies, results + 1)}}}
+    return in_task(max_turns=min(replies, results + 1))
+
+
+def _limited_prompts(line: Line, **settings: Any) -> Effect:
+    if not present(line):
+        return _needs_files(line, "max_prompt_tokens and long_prompts")
+    return in_task(max_prompt_tokens=line.config.tasks[TASK].max_prompt_tokens or _DEFAULT_PROMPT_LENGTH, **settings)
+
+
+@rule(bool, late=True)
+def filter_prompts(on: bool, line: Line) -> Effect:
+    return _limited_prompts(line, long_prompts="skip") if on else "no row is left out unless long_prompts is skip"
+
+
+@rule(Literal["error", "left", "right", "middle"], late=True)
+def truncation(_: str, line: Line) -> Effect:
+    """The run does as verl would for as long as no prompt needs cutting, and else it is refused at its start."""
+    return _limited_prompts(line)
 
 
 def _of_reward(line: Line, part: str) -> Any:

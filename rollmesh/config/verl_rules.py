@@ -3,6 +3,7 @@
 import math
 from typing import Any, Literal, get_args
 
+from rollmesh.config import verl_dataset as dataset
 from rollmesh.config.schema import Count, Integer, Logger, Name, NonNegative, Share, Temperature, Whole
 from rollmesh.config.verl_line import ACTOR, GYM, MODEL, ROLLOUT, Effect, Line, Rule, Settings, rule
 from rollmesh.config.verl_tasks import ROUNDS, Names
@@ -158,7 +159,9 @@ def _context(line: Line, tokens: int) -> Effect:
 
 
 @rule(Count)
-def prompt_length(_: int, line: Line) -> Effect:
+def prompt_length(tokens: int, line: Line) -> Effect:
+    if dataset.present(line):
+        return dataset.in_task(max_prompt_tokens=tokens)
     whole = _interaction(line)
     return _context(line, whole) if whole else "a prompt has no limit of its own; model.max_context bounds an episode"
 

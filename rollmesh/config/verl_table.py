@@ -68,6 +68,8 @@ TABLE: dict[str, Rule] = {
     f"{ACTOR}.ppo_mini_batch_size": rules.mini_batch_size,
     f"{ACTOR}.ppo_epochs": to("algorithm.epochs"),
     "data.max_prompt_length": rules.prompt_length,
+    "data.filter_overlong_prompts": dataset.filter_prompts,
+    "data.truncation": dataset.truncation,
     "data.max_response_length": rules.response_length,
     f"{ROLLOUT}.response_length": rules.sampler_response_length,
     f"{ROLLOUT}.max_tokens": to("rollout.max_tokens"),

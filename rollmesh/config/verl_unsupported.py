@@ -257,7 +257,6 @@ def _agent_environment(name: str, line: Line) -> Effect:
 
 
 _ENGINES = " ".join(f"{part}.{name}" for part in (ACTOR, REF, "critic") for name in ("megatron", "veomni", "engine"))
-_OWN_PROMPTS = "Take any that exceed data.max_prompt_length out of the files, and leave this key out"
 
 _OF_TRAINING: dict[str, Rule] = {
     # Engines and trainers
@@ -343,8 +342,6 @@ _OF_TRAINING: dict[str, Rule] = {
 RULES: dict[str, Rule] = {
     **in_training(_OF_TRAINING),
     # Data
-    "data.filter_overlong_prompts": _on_rows(_off(f"prompts are not filtered by their length. {_OWN_PROMPTS}")),
-    "data.truncation": _on_rows(_among(("error",), f"prompts are never cut short. {_OWN_PROMPTS}")),
     "data.custom_cls": _on_rows(
         _without("path", "data set classes are not loaded. Write the rows that it would give to a file")
     ),

@@ -31,6 +31,7 @@ _LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple)
 Names = Annotated[list[Name], _LISTED]
 
 _EVALUATION_SPLITS = "test", "validation", "train"
+_OTHER_MEDIA = "videos", "audios"
 _MCP_START_SECONDS = 120
 
 
@@ -86,13 +87,15 @@ class _Loaded:
     def opening(self, index: int) -> Observation:
         row, (path, number) = self.rows[index], self.rows.place(index)
         keys = [self.settings.image_key] if self.settings.image_key else ["images", "image"]
-        images = next((row[key] for key in keys if row.get(key) not in (None, "", [])), [])
+        images: Any = next((row[key] for key in keys if row.get(key) not in (None, "", [])), [])
 
         def locate(name: str) -> Path:
             beside = path.parent / os.path.expanduser(name)
             return beside if beside.exists() else Path(name)
 
         try:
+            if unread := [key for key in _OTHER_MEDIA if row.get(key)]:
+                raise EnvFault(f"a prompt may hold text and images, and this one has {unread[0]}")
             return from_messages(self._asked(row), images if isinstance(images, list) else [images], locate)
         except EnvFault as fault:
             raise EnvFault(f"{path}: row {number}: {fault}") from None

@@ -203,7 +203,8 @@ class OwnAgent(Env):
         if self._unserved:
             raise EnvFault(f"the agent returned after {self._unserved}")
         match self._agent.result:
-            case {"score": reward, **others}:
+            case {"score": reward}:
+                others = {key: value for key, value in self._agent.result.items() if key != "score"}
                 success = others.pop("success", (finite_number(reward) or 0) >= 1)
                 numbers = {key: value for key, value in others.items() if finite_number(value) is not None}
                 info = {key: value for key, value in others.items() if key not in numbers}

@@ -60,10 +60,10 @@ def _message(message: Any) -> Observation:
 
 
 def _spelled(call: Any) -> str:
-    match call:
-        case {"function": {"name": str(name)} as function} | ({"name": str(name)} as function):
-            return ToolCall.of(name, function.get("arguments") or {}).spelled()
-    raise EnvFault(f"a tool call should have a name and arguments, not {call!r:.80}")
+    function = call.get("function") or call if isinstance(call, Mapping) else None
+    if not (isinstance(function, Mapping) and isinstance(function.get("name"), str)):
+        raise EnvFault(f"a tool call should have a name and arguments, not {call!r:.80}")
+    return ToolCall.of(function["name"], function.get("arguments") or {}).spelled()
 
 
 def _with_places(messages: Sequence[Observation], count: int) -> list[Observation]:

@@ -52,7 +52,7 @@ class FunctionTool:
     def __init__(self, name: str) -> None:
         function = self._function = Function(name, "tool")
         self.name = function.label
-        inner = getattr(function.target, "func", function.target)
+        inner: Any = getattr(function.target, "func", function.target)
         self.description = inspect.getdoc(inner) or ""
         try:
             hints = typing.get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)

@@ -19,17 +19,13 @@ class History:
 
     def __init__(self, task: Task, chat: Chat, opening: Opening) -> None:
         self._task, self._chat, self._opening = task, chat, opening
-        self._messages = [Message("system", opening.system_prompt)] if opening.system_prompt else []
+        self._messages: list[Message] = []
         self._kept = 0  # the messages of the opening, once that is shown
-        self._plain = bool(opening.introduces_tools and not chat.takes_tools)
 
     async def reply(self, observation: Observation) -> str:
         task, opening = self._task, self._opening
-        messages, tools = [*self._messages, *map(_shown, observation.messages)], opening.tools
-        if self._plain:
-            messages, tools = in_plain_text(messages, None if self._kept else tools), None
-        messages = with_recent_images(messages, task.images.keep)
-        prefix = ("" if self._kept else opening.prefill) or task.reply_prefix or opening.reply_prefix
+        messages, tools = next_messages(task, opening, self._messages, observation, self._chat.takes_tools)
+        prefix = (task.reply_prefix or opening.reply_prefix) if self._messages else opening_prefix(task, opening)
         self._kept = self._kept or len(messages)
         if opening.truncates if task.truncation is None else task.truncation == "left":
             message = await complete_truncating(self._chat, messages, self._kept, prefix, tools)
@@ -40,6 +36,21 @@ class History:
 
     def settle(self, outcome: Outcome) -> bool:
         return True
+
+
+def next_messages(
+    task: Task, opening: Opening, history: Sequence[Message], observation: Observation, takes_tools: bool
+) -> tuple[list[Message], Sequence[Mapping[str, Any]] | None]:
+    """The history with an observation added, and the tools to give the chat template."""
+    messages = [*history, *map(_shown, observation.messages)] if history else opening_messages(opening)
+    tools = opening.tools
+    if opening.introduces_tools and not takes_tools:
+        messages, tools = in_plain_text(messages, None if history else tools), None
+    return with_recent_images(messages, task.images.keep), tools
+
+
+def opening_prefix(task: Task, opening: Opening) -> str:
+    return opening.prefill or task.reply_prefix or opening.reply_prefix
 
 
 async def complete_truncating(

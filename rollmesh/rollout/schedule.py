@@ -28,6 +28,7 @@ def _shuffled(size: int, seed: int) -> np.ndarray:
 class Schedule:
     def __init__(self, config: Config, sizes: Mapping[str, int | None]) -> None:
         self._config, self.sizes = config, sizes
+        self._left_out: dict[str, list[int]] = {}
         self._rows = {name: self._split(name, size) for name, size in sizes.items() if size is not None}
 
     def check(self, training: bool) -> None:
@@ -57,12 +58,19 @@ class Schedule:
             return None
         trained, held_out = self._rows[task]
         everything = _shuffled(self.sizes[task], 0)
+        everything = everything[~np.isin(everything, self._left_out.get(task, []))]
         return {"held_out": held_out, "train": trained, "all": everything}[self._config.eval.rows].tolist()
 
     def select(self, task: str, rows: Collection[int]) -> None:
         """Train on these alone. No held-out row is among them, whatever they say."""
         trained, held_out = self._rows[task]
         self._rows[task] = trained[np.isin(trained, list(rows))], held_out
+
+    def leave_out(self, task: str, rows: Collection[int]) -> None:
+        """Neither train nor evaluate on these. The others stay on their side of the split."""
+        trained, held_out = (side[~np.isin(side, list(rows))] for side in self._rows[task])
+        self._left_out[task] = list(rows)
+        self._rows[task] = trained, held_out
 
     @property
     def steps(self) -> int:

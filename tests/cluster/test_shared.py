@@ -7,8 +7,11 @@ import signal
 from pathlib import Path
 
 import httpx
+import pyarrow
+import pyarrow.parquet
 import pytest
 
+from rollmesh.envs.datasets import SAMPLES
 from rollmesh.store.files import read_lines
 from tests.support import dashboard, plugins, wandb
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
@@ -35,6 +38,39 @@ def cluster(started):
 
 def task(name, env, **settings):
     return f"tasks.{name}={json.dumps({'env': f'tests.support.plugins:{env}', **settings})}"
+
+
+@needs_vllm
+def test_a_job_trains_on_verls_files_with_a_reward_whose_modules_bear_our_scripts_names(cluster, tiny, tmp_path):
+    work = tmp_path / "work"
+    shutil.copytree(ROOT / "jobs", work / "jobs")
+    sample = [
+        {
+            "data_source": "sample",
+            "prompt": [{"role": "user", "content": row["question"][:100]}],
+            "reward_model": {"ground_truth": row["answer"].split()[-1]},
+        }
+        for row in read_lines(SAMPLES / "gsm8k.jsonl")
+    ]
+    for name, rows in {"train": sample[:20], "test": sample[20:25]}.items():
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), work / f"{name}.parquet")
+    (work / "common.py").write_text("import zlib\ndef form(text): return zlib.crc32(text.encode()) % 8 / 8")
+    (work / "evaluate.py").write_text("def right(text, truth): return truth in text")
+    (work / "reward.py").write_text(
+        "import common, evaluate\n"
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    right, form = evaluate.right(solution_str, ground_truth), common.form(solution_str)\n"
+        "    return {'score': right + form, 'acc': right, 'form': form}\n"
+    )
+    line = ["data.train_files=train.parquet", "data.val_files=test.parquet", "custom_reward_function.path=reward.py"]
+    small = [f"model.path={tiny}", f"run.dir={tmp_path}/run", "run.steps=2", "rollout={n: 4, groups: 2, max_tokens: 4}"]
+    with cluster.job("submit", "--working-dir=.", "--", "python", "jobs/grpo.py", *line, *small, cwd=work) as job:
+        assert job.status() == 0
+        assert "Policy ready: vLLM" in job.output and "form 0." in job.output
+    *_, last = rows_of(tmp_path / "run")
+    assert (last["step"], last["eval/dataset/episodes"], last["rollout/faults"]) == (2, 5, 0)
+    parts = last["train/dataset/reward/acc"] + last["train/dataset/reward/form"]
+    assert last["train/reward_mean"] == pytest.approx(parts) and last["train/grad_norm"] > 0
 
 
 @needs_vllm

@@ -23,8 +23,6 @@ TURNS = f"{ROLLOUT}.multi_turn"
         (GRPO, "trainer.resume_mode", "auto", "resume_path", "run.init_from"),
         (GRPO, "distillation.enabled", "False", "True", "no distillation"),
         (GRPO, "data.shuffle", "True", "False", "always shuffled"),
-        (GRPO, "data.filter_overlong_prompts", "False", "True", "out of the files"),
-        (GRPO, "data.truncation", "error", "left", "out of the files"),
         (GRPO, "data.train_max_samples", "-1", "100", "a smaller file"),
         (GRPO, "data.custom_cls.path", "null", "mine.py", "to a file"),
         (GRPO, f"{TURNS}.tool_config_path", "null", "tools.yaml", "tasks.dataset.config.tools"),

@@ -174,6 +174,7 @@ def test_an_edited_file_is_read_by_the_next_run_and_not_by_this_one(tmp_path):
         (lambda folder: [{"prompt": "<image><image>", "images": ["a.png"]}], "places for 2 image.*there are 1"),
         (lambda folder: [{"prompt": "a", "answer": {1}}], r"dataset\[0\]: .* no set"),
         (lambda folder: [ROWS[0], "b"], r"dataset\[1\] should be a mapping"),
+        (lambda folder: [{"prompt": "<video>", "videos": ["a.mp4"]}], "this one has videos"),
         (lambda folder: [], "dataset has no rows"),
         (lambda folder: datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "one of its splits: train"),
     ],
