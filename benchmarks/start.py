@@ -1,6 +1,7 @@
 """Seconds from the default `rollmesh train` to each line that it prints, up to its first step; and of `--help`.
 
 Run it from the checkout's root, as `python -m benchmarks.start [ENGINE ...]`, with the model already downloaded.
+The engine `local` stands for `cluster.local=true`.
 """
 
 import statistics
@@ -21,7 +22,8 @@ def help_seconds() -> float:
 def first_step(engine: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         started = time.monotonic()
-        command = [ROLLMESH, "train", f"engine.name={engine}", f"run.dir={folder}"]
+        setting = "cluster.local=true" if engine == "local" else f"engine.name={engine}"
+        command = [ROLLMESH, "train", setting, f"run.dir={folder}"]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             for line in process.stdout:
                 print(f"{engine} {time.monotonic() - started:5.1f} s  {line.rstrip():.80}", flush=True)
@@ -33,5 +35,5 @@ def first_step(engine: str) -> None:
 
 if __name__ == "__main__":
     print(f"--help: median {statistics.median(help_seconds() for _ in range(5)):.2f} s of 5", flush=True)
-    for name in sys.argv[1:] or ["transformers", "vllm"]:
+    for name in sys.argv[1:] or ["local", "transformers", "vllm"]:
         first_step(name)

@@ -10,6 +10,7 @@ from tests.support.models import make_model
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
+        ("tasks.a.env=maze tasks.a/reward.env=maze", "would look like components of 'a'"),
         ("model.quantization=nf4", "needs model.lora_rank above 0"),
         ("model.lora_alpha=8", "model.lora_alpha needs model.lora_rank"),
         ("model.lora_targets=[q_proj]", "model.lora_targets needs model.lora_rank"),

@@ -376,3 +376,17 @@ def test_agentgyms_line_trains_a_tiny_model_on_a_stand_in_server(here, tmp_path)
 def test_an_integer_that_no_float_can_hold_is_refused(key):
     with pytest.raises(InputError, match=f"{key}: should be less than"):
         load_config(overrides=[f"{key}={10**400}"])
+
+
+@pytest.mark.parametrize(
+    ("keys", "limit", "long_prompts"),
+    [
+        ("", None, "error"),
+        ("data.max_prompt_length=900", 900, "error"),
+        ("data.truncation=left", 512, "error"),
+        ("data.filter_overlong_prompts=True data.truncation=error data.max_prompt_length=900", 900, "skip"),
+    ],
+)
+def test_a_limit_on_prompts_becomes_the_tasks(keys, limit, long_prompts):
+    task = load_config(overrides=["data.train_files=train.parquet", *keys.split()]).tasks["dataset"]
+    assert (task.max_prompt_tokens, task.long_prompts) == (limit, long_prompts)
