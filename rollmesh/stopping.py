@@ -1,6 +1,7 @@
 """Stopping on request, between the things that must not be cut short."""
 
 import asyncio
+import atexit
 import contextvars
 import os
 import signal
@@ -14,6 +15,7 @@ from rollmesh.errors import Interrupted
 
 T = TypeVar("T")
 _CALLS: WeakSet[Future[Any]] = WeakSet()
+_idle_loops: list[asyncio.AbstractEventLoop] = []
 
 
 class Stopper:
@@ -66,7 +68,23 @@ def in_thread(blocking: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.wrap_future(future)
 
 
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
+def on_lasting_loop(work: Coroutine[Any, Any, T]) -> T:
+    """Like `asyncio.run`, but the next call gets the same loop, to which a user's semaphore or client is bound."""
+    if _idle_loops:
+        loop = _idle_loops.pop()
+    else:
+        atexit.register((loop := asyncio.new_event_loop()).close)
+    try:
+        return loop.run_until_complete(work)
+    finally:
+        if left := asyncio.all_tasks(loop):
+            for task in left:
+                task.cancel()
+            loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+        _idle_loops.append(loop)
+
+
+def run_to_end(work: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, T]], T] = asyncio.run) -> T:
     """`asyncio.run`; on another thread where this one already runs a loop, as a notebook's does."""
     try:
         asyncio.get_running_loop()
@@ -74,8 +92,8 @@ def run_to_end(work: Coroutine[Any, Any, T]) -> T:
         pass
     else:
         with ThreadPoolExecutor(1) as other:
-            return other.submit(contextvars.copy_context().run, asyncio.run, work).result()
-    return asyncio.run(work)
+            return other.submit(contextvars.copy_context().run, run, work).result()
+    return run(work)
 
 
 def threads_at_work() -> bool:

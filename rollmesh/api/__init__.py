@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.api.arguments import Arguments, Source
+from rollmesh.api.identity import check_trained
 from rollmesh.api.process import borrowed
 from rollmesh.cluster import launch
 from rollmesh.config import Config
@@ -71,7 +72,7 @@ def train(
         resolved = given.for_training()
         with borrowed() as on_logs:
             folder = launch.train(resolved, _console(resolved), on_logs, may_exit=False)
-        given.check_trained(folder)
+        check_trained(resolved, folder)
         return _result(folder, resolved)
 
 

@@ -1,29 +1,27 @@
 """Turns the arguments of `train` and `evaluate` into a config, in which each object stands under a name."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Self
 
 import yaml
 
+from rollmesh.api.identity import with_digests, with_folder
 from rollmesh.config import Config, dump_config, load_config, resolve_config
 from rollmesh.config.load import check_secrets
 from rollmesh.config.sources import nested, parse_override
 from rollmesh.console import Console
 from rollmesh.data.given import as_path
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import cache_dir, shown
-from rollmesh.store.paths import run_dir, stored_config
+from rollmesh.store.bucket import cache_dir
+from rollmesh.store.paths import stored_config
 from rollmesh.utils import functions
-from rollmesh.utils.fingerprint import fingerprint
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 _DATASET = "dataset"
 _DATA_KEYS = "path", "eval_path"
-_WHAT_IS_LEARNED = "model", "tasks", "data", "rollout", "algorithm", "reward", "filter", "kl", "critic", "optim"
 
 
 class Arguments:
@@ -61,28 +59,28 @@ class Arguments:
         functions.forget(self._names)
 
     def for_training(self) -> Config:
-        return _with_folder(self._resolve(self._layers(), training=True))
+        return with_folder(with_digests(self._resolve(self._layers(), training=True)))
 
     def for_evaluation(self) -> Config:
         layers = self._layers()
         named = [folder for layer in layers if isinstance(layer, dict) and (folder := layer.get("run", {}).get("dir"))]
         if named and (stored := stored_config([], [f"run.dir={named[-1]}"])):
+            self._new_rows_are_for_evaluation(load_config([str(stored)], training=False))
             return self._resolve([str(stored), {"engine": {"attach": None}}, *layers], training=False)
         # No run has trained on these rows, so all are evaluated.
         if "eval_path" in self._data:
             self._data.setdefault("path", self._data["eval_path"])
         config = self._resolve(layers, training=False, holdout=1 if "path" in self._data else None)
-        return _with_folder(config, "-eval")
+        return with_folder(with_digests(config), "-eval")
 
-    def check_trained(self, folder: Path) -> None:
-        """A run that had already finished took no step, and so was not trained with a function that has changed."""
-        stored = (folder / "config.yaml").read_text(encoding="utf-8")
-        for name, key in self._names.items():
-            if key[0] != "run" and name not in stored:
-                raise InputError(
-                    f"run.dir: {shown(folder)} holds a finished run, which had another {functions.short_name(name)}. "
-                    "Choose another run.dir, or raise run.steps to go on from its weights"
-                )
+    def _new_rows_are_for_evaluation(self, trained: Config) -> None:
+        """`dataset` may be the run's own, since one set of arguments serves `train` and `evaluate`."""
+        if "path" not in self._data or "eval_path" in self._data:
+            return
+        given = self._data["path"] = as_path(self._data["path"], "dataset", cache_dir() / "data")
+        own = [_places(task.config.get("path")) for task in trained.tasks.values() if task.env == _DATASET]
+        if own and _places(given) not in own:
+            self._data["eval_path"] = self._data.pop("path")
 
     def _layers(self) -> list[Any]:
         layers: list[Any] = []
@@ -164,33 +162,9 @@ def _listed(value: Any) -> list[Any] | None:
     return None if value is None else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def _places(paths: Any) -> set[str]:
+    return {os.path.abspath(os.path.expanduser(path)) for path in _listed(paths) or ()}
+
+
 def _holds_rows(value: Any) -> bool:
     return not isinstance(value, str | int | None)
-
-
-def _with_folder(config: Config, suffix: str = "") -> Config:
-    """Without `run.dir`, calling again with another reward means a new run, and with the same one the same run."""
-    if config.run.dir:
-        return config
-    folder = f"{run_dir(config)}-{_digest(config)}{suffix}"
-    return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
-
-
-def _digest(config: Config) -> str:
-    """Of all that decides what is learned, with the code of functions and the size of files that it only names."""
-    written = yaml.safe_load(dump_config(config))
-    sections = [written[name] for name in _WHAT_IS_LEARNED]
-    return fingerprint([sections, config.run.init_from, *_behind_names(config)])
-
-
-def _behind_names(config: Config) -> Iterator[Any]:
-    names = [config.algorithm.name, config.algorithm.loss]
-    for task in config.tasks.values():
-        names.append(task.env)
-        if task.env == _DATASET:
-            names += [name for key in ("rewards", "tools") for name in _listed(task.config.get(key)) or ()]
-            paths = [path for key in _DATA_KEYS for path in _listed(task.config.get(key)) or ()]
-            yield [os.path.getsize(path) for path in map(str, paths) if os.path.isfile(path)]
-    for name in map(str, names):
-        with suppress(InputError):  # a built-in name; or one that the run's own checks will refuse
-            yield fingerprint(functions.load(name, "function"))

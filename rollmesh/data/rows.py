@@ -46,6 +46,10 @@ class Rows:
         part, number = self._find(index)
         return part.path, number + 1
 
+    def columns_at(self, index: int) -> Sequence[str]:
+        """Those that the row's own file has."""
+        return self._find(index)[0].columns
+
     def _find(self, index: int) -> tuple[_Part, int]:
         at = bisect.bisect_right(self.starts, index) - 1
         return self._parts[at], index - self.starts[at]

@@ -18,6 +18,7 @@ from typing import Any
 
 import numpy as np
 
+from rollmesh import types
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.doctor.child import Parent, Stage
@@ -132,6 +133,10 @@ class Bench:
                 if played.steps[-1].done:
                     break
             played.final = await env.finish()
+        if played.opening.scores_groups:  # for its faults alone: the scores compare episodes, and say nothing of one
+            episode = types.Transcript(tuple(map(types.Turn, replies, played.steps)), played.final)
+            async with self.environment() as env:
+                await env.score_group(seed, [episode, episode])
         return played
 
     @asynccontextmanager

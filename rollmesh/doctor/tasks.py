@@ -11,7 +11,7 @@ from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
 from rollmesh.envs.guard import GuardedEnv, time_limit
 from rollmesh.envs.hostlock import HostLock, HostView, MachineBusy
 from rollmesh.envs.registry import find_env
-from rollmesh.types import Outcome
+from rollmesh.types import Outcome, Transcript, Turn
 
 IDLE_REMEDY = (
     "The scoring pays for doing nothing, or for what an earlier episode left: fix it, or give the machine a `restore` "
@@ -106,11 +106,15 @@ async def _play(parent: Parent, trial: Trial, what: str, replies: list[str]) -> 
 
     try:
         begin(time_limit(trial.task, trial.machine, "reset"))
-        await env.reset(0)
+        opening = await env.reset(0)
         begin(limits.step)
         outcomes = [await env.step(reply) for reply in replies]
         begin(limits.finish)
         final = await env.finish()
+        if opening.scores_groups:  # for its faults alone: the scores compare episodes, and say nothing of one
+            begin(limits.close + limits.finish)
+            await env.close()
+            await env.score_group(0, [Transcript(tuple(map(Turn, replies, outcomes)), final)] * 2)
     except BaseException:
         begin(limits.close)
         await asyncio.gather(env.close(), return_exceptions=True)  # the first fault is the one to report

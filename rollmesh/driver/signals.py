@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from rollmesh.errors import Interrupted
 from rollmesh.run import Run
-from rollmesh.stopping import run_to_end
+from rollmesh.stopping import on_lasting_loop, run_to_end
 
 
 def run_until_stopped(run: Run, main: Callable[[], Awaitable[None]], may_exit: bool) -> None:
@@ -41,7 +41,7 @@ def run_until_stopped(run: Run, main: Callable[[], Awaitable[None]], may_exit: b
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     earlier = {number: signal.signal(number, on_signal) for number in numbers}
     try:
-        run_to_end(noted())
+        run_to_end(noted(), on_lasting_loop if run.config.cluster.local else asyncio.run)
     except asyncio.CancelledError:
         raise Interrupted("stopped on request") from None
     finally:

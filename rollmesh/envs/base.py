@@ -1,6 +1,7 @@
 """The interface of an environment."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 from rollmesh.types import Observation, Outcome, Progress, Transcript
@@ -80,6 +81,11 @@ class Env:
     def evaluation_size(cls, config: Mapping[str, Any]) -> int | None:
         """How many of the last rows are the held-out ones, where the data comes split. It replaces `holdout`."""
         return None
+
+    @classmethod
+    def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:
+        """The files that its rows come from. After an edit of one, `rollmesh.train` starts a new run."""
+        return ()
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:

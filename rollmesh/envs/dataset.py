@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
@@ -12,10 +13,11 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from rollmesh.config.explain import validated
-from rollmesh.config.schema import Name, Number
+from rollmesh.config.schema import Images, Name, Number
 from rollmesh.data.rows import SAVED_MARKER, Rows
 from rollmesh.envs.base import Env
 from rollmesh.envs.datasets import Source
+from rollmesh.envs.images import with_images_prepared
 from rollmesh.envs.settings import EnvSettings
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.judge import GroupJudge, GroupJudgeSettings
@@ -33,6 +35,7 @@ Names = Annotated[list[Name], _LISTED]
 _EVALUATION_SPLITS = "test", "validation", "train"
 _OTHER_MEDIA = "videos", "audios"
 _MCP_START_SECONDS = 120
+_SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 class Settings(EnvSettings):
@@ -64,6 +67,31 @@ class Settings(EnvSettings):
             raise ValueError(f"weights has {len(self.weights)} number(s), and rewards {len(self.rewards)} function(s)")
         return self
 
+    def training_files(self) -> list[Path]:
+        return [file for name in self.path for file in self._files("path", name, [self.split])]
+
+    def evaluation_files(self) -> list[Path]:
+        """Without those that are trained on. With none left, `holdout` splits the rows."""
+        names = self.eval_path or (self.path if self.eval_split else [])
+        splits = [self.eval_split] if self.eval_split else _EVALUATION_SPLITS
+        trained = {file.resolve() for file in self.training_files()} if names else set()
+        files = [file for name in names for file in self._files("eval_path", name, splits)]
+        return [file for file in files if file.resolve() not in trained]
+
+    def _files(self, key: str, name: str, splits: Sequence[str]) -> list[Path]:
+        """Of the first of these splits that the data set has."""
+        for folder in (Path(os.path.expanduser(name), split) for split in ("", *splits)):
+            if (folder / SAVED_MARKER).exists():
+                return [folder]
+        where = {"dataset_path": name, **self.model_dump(include={"subset", "revision", "encoding"})}
+        for split in splits[:-1]:
+            with suppress(InputError):
+                return validated(Source, where | {"split": split}).files()
+        try:
+            return validated(Source, where | {"split": splits[-1]}).files()
+        except InputError as error:
+            raise InputError(f"{key}: {str(error).removeprefix('dataset_path: ')}") from None
+
 
 class _Loaded:
     """What all the episodes of a task share. Its last `held_out` rows are those of `eval_path`."""
@@ -78,11 +106,24 @@ class _Loaded:
         self.rewards = Rewards(functions, weights, settings.reward_kwargs)
         self.tools: list[Tool] = [FunctionTool(name) for name in settings.tools]
 
-        trained, evaluated = self._training_files(), self._evaluation_files()
+        trained, evaluated = settings.training_files(), settings.evaluation_files()
         self.rows = Rows([*trained, *evaluated], settings.prompt_key, settings.encoding)
         self.held_out = len(self.rows) - self.rows.starts[len(trained)]
         if settings.image_key and settings.image_key not in self.rows.columns:
             raise InputError(f"image_key: there is no column {settings.image_key!r}")
+
+    def check_file(self, start: int) -> None:
+        """By its own columns, and its first row."""
+        opening, (path, _) = self.opening(start), self.rows.place(start)
+        try:
+            with_images_prepared(opening, Images())
+        except EnvFault as fault:
+            raise InputError(f"{path}: row 1: {fault}") from None
+        row = self.rows[start]
+        try:
+            self.rewards.check(self.columns({name: row[name] for name in self.rows.columns_at(start)}))
+        except InputError as error:
+            raise InputError(f"{error} (in {path})") from None
 
     def opening(self, index: int) -> Observation:
         row, (path, number) = self.rows[index], self.rows.place(index)
@@ -119,42 +160,21 @@ class _Loaded:
         columns = {name: value for name, value in row.items() if name != self.settings.prompt_key}
         if self.settings.data_source_key in row:
             columns["data_source"] = row[self.settings.data_source_key]
-        if "reward_model" in row and "ground_truth" not in row:
-            model = row["reward_model"]
-            columns["ground_truth"] = model.get("ground_truth") if isinstance(model, Mapping) else None
+        model = row.get("reward_model")
+        if row.get("ground_truth") is None and isinstance(model, Mapping) and "ground_truth" in model:
+            columns["ground_truth"] = model["ground_truth"]
         return columns | {"extra_info": row.get("extra_info") or {}}
 
     def _asked(self, row: Mapping[str, Any]) -> list[Any]:
         prompt = row[self.settings.prompt_key]
         if isinstance(prompt, Mapping):
             raise EnvFault(f"{self.settings.prompt_key!r} should be text or a list of messages, not {prompt!r:.60}")
+        if isinstance(prompt, str) and _SPELLED_MESSAGES.fullmatch(prompt):
+            raise EnvFault(
+                f"{self.settings.prompt_key!r} is text that spells a list of messages. Store the list itself, in JSON "
+                "Lines or Parquet"
+            )
         return prompt if isinstance(prompt, list) else [{"role": "user", "content": str(prompt)}]
-
-    def _training_files(self) -> list[Path]:
-        return [file for name in self.settings.path for file in self._files("path", name, [self.settings.split])]
-
-    def _evaluation_files(self) -> list[Path]:
-        """Without those that are trained on. With none left, `holdout` splits the rows."""
-        settings = self.settings
-        names = settings.eval_path or (settings.path if settings.eval_split else [])
-        splits = [settings.eval_split] if settings.eval_split else _EVALUATION_SPLITS
-        trained = {file.resolve() for file in self._training_files()} if names else set()
-        files = [file for name in names for file in self._files("eval_path", name, splits)]
-        return [file for file in files if file.resolve() not in trained]
-
-    def _files(self, key: str, name: str, splits: Sequence[str]) -> list[Path]:
-        """Of the first of these splits that the data set has."""
-        for folder in (Path(os.path.expanduser(name), split) for split in ("", *splits)):
-            if (folder / SAVED_MARKER).exists():
-                return [folder]
-        where = {"dataset_path": name, **self.settings.model_dump(include={"subset", "revision", "encoding"})}
-        for split in splits[:-1]:
-            with suppress(InputError):
-                return validated(Source, where | {"split": split}).files()
-        try:
-            return validated(Source, where | {"split": splits[-1]}).files()
-        except InputError as error:
-            raise InputError(f"{key}: {str(error).removeprefix('dataset_path: ')}") from None
 
 
 _loaded: dict[str, _Loaded] = {}
@@ -215,14 +235,18 @@ class Dataset(Env):
         # Every run asks this first, so what cannot work is refused before anything heavy starts.
         task = _load(config, anew=True)
         for start in task.rows.starts[:-1]:
-            task.opening(start)
-        task.rewards.check(task.columns(task.rows[0]))
+            task.check_file(start)
         run_to_end(_try_tools(task))
         return len(task.rows)
 
     @classmethod
     def evaluation_size(cls, config: Mapping[str, Any]) -> int:
         return _load(config).held_out
+
+    @classmethod
+    def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:
+        settings = Settings.of(config)
+        return [*settings.training_files(), *settings.evaluation_files()]
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:

@@ -4,6 +4,7 @@ import operator
 from collections.abc import Callable
 from functools import cache
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -97,6 +98,10 @@ def size_of(name: str, task: Task) -> int | None:
 def evaluation_size(task: Task) -> int:
     """How many of the task's last rows are for evaluation alone; 0 leaves the split to `holdout`."""
     return int(find_env(task.env).evaluation_size(own_config(task.config)) or 0)
+
+
+def data_files(name: str, task: Task) -> list[Path]:
+    return _asking(name, lambda: list(find_env(task.env).data_files(own_config(task.config))))
 
 
 def same_rows(task: Task, size: int, trained: Task) -> bool:

@@ -52,7 +52,7 @@ def _message(message: Any) -> Observation:
                 text += words
             case {"type": "image" | "image_url"}:
                 text += IMAGE_PLACE
-                named = (part.get(key) for key in ("image", "image_url", "url", "path"))
+                named = [part.get(key) for key in ("image", "image_url", "url", "path")]
                 images.append(next((one for one in named if one is not None), None))
             case _:
                 raise EnvFault(f"a message's content should be text, or parts of text and images, not {part!r:.80}")

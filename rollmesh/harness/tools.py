@@ -7,10 +7,11 @@ import re
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import Annotated, Any, Protocol
 
 import PIL.Image
 from pydantic import ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollmesh.config.explain import nearest
@@ -56,15 +57,11 @@ class FunctionTool:
         self.description = inspect.getdoc(inner) or ""
         try:
             hints = typing.get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)
-            # Under aliases, since a parameter may bear the name of one of a model's own attributes.
             fields: dict[str, Any] = {
-                f"field_{at}": (
-                    hints.get(key, Any),
-                    Field(alias=key) if one.default is one.empty else Field(one.default, alias=key),
-                )
+                f"field_{at}": _field(one, hints.get(key, Any))
                 for at, (key, one) in enumerate(function.parameters.items())
             }
-            rules = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+            rules = ConfigDict(extra="allow" if function.takes_any else "forbid", coerce_numbers_to_str=True)
             self._arguments = create_model(self.name, __config__=rules, **fields)
             schema = self._arguments.model_json_schema(schema_generator=_Untitled)
         except Exception as error:
@@ -80,7 +77,8 @@ class FunctionTool:
         except ValidationError as error:
             problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
             raise BadCall("; ".join(problems)) from None
-        values = {key: value for key, (_, value) in zip(self._function.parameters, checked, strict=True)}
+        named = {key: vars(checked)[f"field_{at}"] for at, key in enumerate(self._function.parameters)}
+        values = (checked.model_extra or {}) | named
         try:
             result = await call(self._function, values)
         except Exception as error:
@@ -89,6 +87,15 @@ class FunctionTool:
             log.info("%s raised", self._function.title, exc_info=True)
             raise BadCall(describe(error)) from None
         return Observation("", (result,)) if isinstance(result, PIL.Image.Image) else Observation(str(result))
+
+
+def _field(parameter: inspect.Parameter, hint: Any) -> tuple[Any, Any]:
+    """Under an alias, since a parameter may bear the name of one of a model's own attributes."""
+    if isinstance(parameter.default, FieldInfo):
+        return Annotated[hint, parameter.default], Field(alias=parameter.name)
+    if parameter.default is parameter.empty:
+        return hint, Field(alias=parameter.name)
+    return hint, Field(parameter.default, alias=parameter.name)
 
 
 class Toolbox:

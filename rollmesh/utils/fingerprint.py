@@ -9,7 +9,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
 from re import Pattern
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -64,9 +64,22 @@ def _function(function: Any, seen: set[int]) -> Any:
             referred[name] = cell.cell_contents
     if _in_library(function):
         return function.__qualname__, _constants(referred, seen)
-    referred |= {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    names = _names(function.__code__)
+    referred |= {name: function.__globals__[name] for name in names if name in function.__globals__}
+    for name, value in list(referred.items()):
+        referred |= _attributes(name, value, names, set())
     own = function.__code__, function.__defaults__, function.__kwdefaults__
     return _outline(own, seen), _constants(referred, seen)
+
+
+def _attributes(prefix: str, module: Any, names: list[str], passed: set[int]) -> dict[str, Any]:
+    """What a function with these names may take from a module of the user's, as in `helpers.grade(text)`."""
+    if not isinstance(module, ModuleType) or id(module) in passed or _is_library(module.__name__):
+        return {}
+    found = {f"{prefix}.{name}": vars(module)[name] for name in names if name in vars(module)}
+    for name, value in list(found.items()):
+        found |= _attributes(name, value, names, passed | {id(module)})
+    return found
 
 
 def _constants(values: Mapping[str, Any], seen: set[int]) -> Any:
@@ -79,7 +92,10 @@ def _names(code: CodeType) -> list[str]:
 
 
 def _in_library(value: Any) -> bool:
-    module = value.__module__ or ""
+    return _is_library(value.__module__ or "")
+
+
+def _is_library(module: str) -> bool:
     if module.partition(".")[0] in (*sys.stdlib_module_names, "rollmesh") and module != "__main__":
         return True
     return module != "__main__" and (getattr(sys.modules.get(module), "__file__", None) or "").startswith(_LIBRARIES)

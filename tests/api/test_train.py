@@ -1,5 +1,6 @@
 """`rollmesh.train` and `rollmesh.evaluate` in local mode. tests/cluster/test_notebook.py has them on Ray."""
 
+import asyncio
 import gc
 import os
 import signal
@@ -86,6 +87,52 @@ def test_the_same_call_resumes_and_another_reward_is_another_run(small, capsys):
     assert second.folder != first.folder and second.summary["reward_mean"] == 2
     with pytest.raises(InputError, match="holds a finished run, which had another lambda"):
         rollmesh.train([*small, f"run.dir={second.folder}"], dataset=SUMS, rewards=lambda completion: 3)
+
+
+@pytest.fixture
+def dry(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    return [*DRY, "run.steps=1", "rollout={n: 3, groups: 1}"]
+
+
+def test_an_edit_of_a_named_reward_or_of_a_file_in_a_folder_is_another_run(dry, tmp_path):
+    def train(answer, score, *settings):
+        (tmp_path / "rows/train.csv").write_text(f"prompt,answer\na,{answer}\nb,{answer}")
+        (tmp_path / "reward.py").write_text(f"def score(answer): return int(answer) * {score}")
+        return rollmesh.train([*dry, *settings], dataset="rows", rewards="reward.py:score")
+
+    (tmp_path / "rows").mkdir()
+    runs = [train(1, 1), train(2, 1), train(2, 3), train(1, 1)]
+    assert [run.summary["reward_mean"] for run in runs] == [1, 2, 6, 1] and runs[0].folder == runs[3].folder
+    with pytest.raises(InputError, match="holds a finished run, which had another score"):
+        train(1, 5, f"run.dir={runs[0].folder}")
+
+
+def test_a_run_is_evaluated_on_new_rows_if_it_is_given_any(dry):
+    def rows(*answers):
+        return [{"prompt": "?", "answer": answer} for answer in answers]
+
+    def given(answer):
+        return answer
+
+    def evaluated(**data):
+        result = rollmesh.evaluate({"run.dir": run.folder}, rewards=given, **data)
+        return result.metrics[0]["eval/dataset/reward_mean"]
+
+    run = rollmesh.train(dry, dataset=rows(1, 1), eval_dataset=rows(2), rewards=given)
+    assert [evaluated(), evaluated(dataset=rows(1, 1)), evaluated(dataset=rows(3, 5))] == [2, 2, 4]
+
+
+def test_a_rewards_semaphore_serves_one_run_after_another(dry):
+    one_at_a_time = asyncio.Semaphore(1)
+
+    async def patient(completion):
+        async with one_at_a_time:
+            return await asyncio.sleep(0.02, 1)
+
+    runs = [rollmesh.train([*dry, f"run.seed={seed}"], dataset=SUMS, rewards=patient) for seed in range(2)]
+    assert [run.summary["faults"] for run in runs] == [0, 0]
 
 
 def test_a_callback_sees_each_step_and_may_end_the_run(small):

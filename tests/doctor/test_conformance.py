@@ -73,6 +73,7 @@ async def test_a_sound_environment_passes_every_check():
         ),
         ("Rows", {}, "size", "there is no size.., .* on seed 1073741823", "say how many"),
         ("Unscorable", {}, "rewards", "on seed 3, step gave the reward nan", "finite"),
+        ("Unranked", {}, "rewards", "score_group: ZeroDivisionError", "drop these episodes"),
         ("Forgetful", {}, "same seed", "seed 5, played again: `text` of reset went from 'Room", "random.Random(seed)"),
         ("Monotone", {}, "different seeds", "the same episode", "by the seed"),
         ("Trusting", {}, "odd replies", "given a digit that .*ValueError.*also given a number of 5,000", "valid=False"),

@@ -149,9 +149,9 @@ def test_a_hub_name_gives_its_splits(tmp_path):
 
 def test_an_edited_file_is_read_by_the_next_run_and_not_by_this_one(tmp_path):
     file = written(tmp_path / "a.csv", "prompt,answer\na,1\nb,2")
-    config = {"path": str(file), "eval_path": str(written(tmp_path / "b.csv", "prompt\nc")), "rewards": EXACT}
+    config = {"path": str(file), "eval_path": str(written(tmp_path / "b.csv", "prompt,answer\nc,3")), "rewards": EXACT}
     assert Dataset.size(config) == 3
-    written(tmp_path / "b.csv", "prompt\nc\nd")
+    written(tmp_path / "b.csv", "prompt,answer\nc,3\nd,4")
     os.utime(tmp_path / "b.csv", (0, 0))
     assert Dataset.evaluation_size(config) == 1
     assert (Dataset.size(config), Dataset.evaluation_size(config)) == (4, 2)
@@ -175,6 +175,12 @@ def test_an_edited_file_is_read_by_the_next_run_and_not_by_this_one(tmp_path):
         (lambda folder: [{"prompt": "a", "answer": {1}}], r"dataset\[0\]: .* no set"),
         (lambda folder: [ROWS[0], "b"], r"dataset\[1\] should be a mapping"),
         (lambda folder: [{"prompt": "<video>", "videos": ["a.mp4"]}], "this one has videos"),
+        (lambda folder: written(folder / "a.csv", f'prompt\n"{CHAT}"'), "row 1: 'prompt' is text that spells a list"),
+        (lambda folder: [ROWS[0] | {"image": b"no picture"}], "row 1: .*image .* cannot be read"),
+        (
+            lambda folder: [parquet(folder / "a.parquet", ROWS), written(folder / "b.csv", "prompt,solution\na,1")],
+            r"nothing fills its parameter 'answer'.*b\.csv",
+        ),
         (lambda folder: [], "dataset has no rows"),
         (lambda folder: datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)), "one of its splits: train"),
     ],
@@ -182,3 +188,9 @@ def test_an_edited_file_is_read_by_the_next_run_and_not_by_this_one(tmp_path):
 def test_bad_data_is_refused_before_anything_starts(data, message, tmp_path):
     with pytest.raises(InputError, match=message):
         Played(["x"], dataset=data(tmp_path), rewards=exact)
+
+
+@pytest.mark.parametrize("reward_model", ['{"ground_truth": "5"}', {"style": "rule"}])
+def test_a_ground_truth_that_is_not_there_is_refused_and_not_given_as_none(reward_model):
+    with pytest.raises(InputError, match="nothing fills its parameter 'ground_truth'"):
+        Played(["x"], dataset=[{"prompt": "a", "reward_model": reward_model}], rewards=lambda ground_truth: 0)

@@ -111,7 +111,7 @@ def test_a_reward_that_fails_is_a_fault_and_no_score(reward, message):
     before = set(threading.enumerate())
     played = Played(["a", "b"], f"tasks.dataset.timeouts.finish={limit}", "faults.retries=0", rewards=reward)
     assert not played.episodes and all(message in fault for fault in played.faults) and played.faults
-    for thread in set(threading.enumerate()) - before:
+    for thread in (one for one in set(threading.enumerate()) - before if one.name != "tqdm_monitor"):
         thread.join(10)
         assert not thread.is_alive()
 

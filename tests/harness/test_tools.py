@@ -167,3 +167,15 @@ def test_an_mcp_server_that_dies_is_a_fault_on_either_transport():
             assert all(f"the MCP server http://127.0.0.1:{port}/mcp failed" in fault for fault in played.faults)
         finally:
             server.kill()
+
+
+def test_a_default_may_be_a_pydantic_field_and_further_arguments_reach_a_tool_that_takes_them():
+    def find(word: str = Field(description="Any word."), most: int = Field(3, le=5), **options):
+        return [word, most, options]
+
+    replies = [call("find", '{"word": "a", "fuzzy": true}') + call("find", '{"most": 9}'), "5"]
+    (episode,) = Played([replies], tools=find, rewards=exact).episodes
+    found, refused = results(episode)
+    assert found == "['a', 3, {'fuzzy': True}]" and "word: Field required; most: " in refused
+    schema = episode.opening.tools[0]["function"]["parameters"]
+    assert (schema["required"], schema["properties"]["word"]["description"]) == (["word"], "Any word.")

@@ -114,3 +114,9 @@ def test_the_practice_desktop_passes(doctor):
 @pytest.mark.parametrize("argument", ["--wait=-1", "--wait=nan", "rolout.n=2"])
 def test_bad_input_exits_2(doctor, argument):
     assert doctor(argument)[:2] == (2, "")
+
+
+@pytest.mark.slow
+def test_a_groups_scoring_is_tried_too(doctor):
+    status, out, _ = doctor(*DRY, "tasks.ranked.env=tests.support.flawed:Unranked")
+    assert status == 1 and "score_group: ZeroDivisionError" in out

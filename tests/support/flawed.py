@@ -137,3 +137,8 @@ class Desk(Driven):
         outcome = await super().step(reply)
         assert self.told == "ok"
         return outcome
+
+
+class Unranked(Sound):
+    async def score_group(self, seed, episodes):
+        return 1 / 0

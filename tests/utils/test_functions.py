@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from functools import partial
+from types import ModuleType
 
 import pytest
 
@@ -70,3 +71,14 @@ def test_a_file_finds_its_neighbours_shadows_no_module_and_is_read_again_after_a
         (tmp_path / "json.py").write_text(f"from neighbour_of_json import BASE\ndef f(): return BASE + {value}")
         assert functions.load(f"{tmp_path}/json.py:f", "reward")() == 10 + value
     assert hasattr(sys.modules["json"], "dumps")
+
+
+def test_the_digest_follows_what_a_function_takes_from_a_module_of_the_users():
+    def digest(limit, unused):
+        package, inner = ModuleType("mine"), ModuleType("mine.inner")
+        package.inner, inner.mine = inner, package
+        exec(f"def grade(text): return len(text) < {limit}\nother = {unused}", vars(inner))
+        exec("def reward(text): return mine.inner.grade(text)", space := {"__name__": "__main__", "mine": package})
+        return fingerprint(space["reward"])
+
+    assert digest(5, 0) == digest(5, 1) != digest(6, 0)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from rollmesh.config.agents import AgentConfig, agent_config, env_config
@@ -139,6 +140,10 @@ class Agent(Env):
     @classmethod
     def evaluation_size(cls, config: Mapping[str, Any]) -> int | None:
         return cls.inner.evaluation_size(env_config(config))
+
+    @classmethod
+    def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:
+        return cls.inner.data_files(env_config(config))
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
