@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 
 import ray
 
-from rollmesh import tracing
 from rollmesh.actors.common import log_to
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.config import Task
-from rollmesh.models import ModelInfo
+from rollmesh.models.info import ModelInfo
 from rollmesh.rollout.chat import Sampler
-from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.collect import Collection, Sessions
+from rollmesh.rollout.openai_client import ChatServer
 from rollmesh.rollout.render import Renderer
-from rollmesh.startup import collect_rarely
 from rollmesh.types import Completion, Group, GroupSpec, Request
+from rollmesh.utils import tracing
+from rollmesh.utils.process_tuning import collect_rarely
 
 
 class _Counting:

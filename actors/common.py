@@ -10,10 +10,11 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from rollmesh import tracing
-from rollmesh.console import divert_output, guard_output
-from rollmesh.envs.process import LocalProcess
-from rollmesh.errors import InputError, RunError, describe
+from rollmesh.errors import InputError, RunError
+from rollmesh.utils import tracing
+from rollmesh.utils.console import divert_output, guard_output
+from rollmesh.utils.process import LocalProcess
+from rollmesh.utils.redaction import describe
 
 
 def on_node(node_id: str) -> dict[str, Any]:

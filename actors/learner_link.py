@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from rollmesh import tracing
+from rollmesh.utils import tracing
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from functools import partial
 from rollmesh.actors.common import Process
 from rollmesh.actors.machine_lock import Holder, LockClient, Party, State
 from rollmesh.config.schema import Machine
-from rollmesh.envs.hostlock import HostLock, MachineBusy
-from rollmesh.stopping import in_thread
+from rollmesh.harness.host_lock import HostLock, MachineBusy
+from rollmesh.utils.shutdown import in_thread
 
 
 class Lease:

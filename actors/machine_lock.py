@@ -21,7 +21,7 @@ from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollmesh.actors.common import Process, on_node, this_node
-from rollmesh.envs.hostlock import BEATS, QUEUE_BEATS
+from rollmesh.harness.host_lock import BEATS, QUEUE_BEATS
 
 NAMESPACE = "rollmesh"
 IDLE_SECONDS = 30

@@ -9,16 +9,16 @@ from typing import Any
 
 import ray
 
-from rollmesh import redaction, tracing
 from rollmesh.actors.common import Process, log_to
 from rollmesh.actors.lease import Lease
 from rollmesh.actors.machine_lock import lock_client
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.registry import find_env
 from rollmesh.errors import EnvFault, SessionLost
-from rollmesh.relay import Answers, answer
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import find_env
+from rollmesh.utils import redaction, tracing
+from rollmesh.utils.batched_rpc import Answers, answer
 from rollmesh.utils.functions import Shipment
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ray.util import metrics
 
-from rollmesh.redaction import redact
-from rollmesh.store.metric_keys import by_task
+from rollmesh.utils.metric_keys import by_task
+from rollmesh.utils.redaction import redact
 
 REPORT_SECONDS = 2
 """Ray forgets a gauge that is not set again within two of its export periods."""

@@ -9,9 +9,9 @@ from ray.exceptions import RayError
 
 from rollmesh.actors.common import brief
 from rollmesh.errors import RunError
+from rollmesh.models.weights import Chunk
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import BASE_VERSION
-from rollmesh.weights import Chunk
 
 _CHUNK_SECONDS = 600
 

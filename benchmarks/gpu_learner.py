@@ -21,12 +21,12 @@ import torch.distributed as dist
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.shapes import group
-from rollmesh.hardware import dtype_name, pick_device, pick_dtype
 from rollmesh.learner.backend import recompute_blocks
 from rollmesh.learner.fsdp import Fsdp
+from rollmesh.learner.microbatches import DEFAULT_BUDGET, plan_passes
 from rollmesh.learner.network import Network
-from rollmesh.learner.passes import DEFAULT_BUDGET, plan_passes
-from rollmesh.learner.sparse import flex_error
+from rollmesh.models.device import dtype_name, pick_device, pick_dtype
+from rollmesh.models.sparse_attention import flex_error
 from rollmesh.types import Sample
 
 _KEYS = "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator, PercentFormatter
 
 from rollmesh.store.files import read_lines
-from rollmesh.store.metric_keys import by_task
+from rollmesh.utils.metric_keys import by_task
 
 
 def main(out: str, *runs: str) -> None:

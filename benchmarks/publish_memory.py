@@ -18,7 +18,7 @@ from ray._private.internal_api import get_memory_info_reply, get_state_from_addr
 
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.connect import connected
-from rollmesh.weights import CHUNK_BYTES, from_chunk, to_chunks
+from rollmesh.models.weights import CHUNK_BYTES, from_chunk, to_chunks
 
 TENSOR_BYTES = CHUNK_BYTES // 8
 

@@ -12,8 +12,8 @@ import argparse
 import numpy as np
 
 from rollmesh.config import load_config
-from rollmesh.envs.registry import find_env
 from rollmesh.envs.text.sokoban_rooms import DIRECTIONS, Room
+from rollmesh.harness.registry import find_env
 from rollmesh.rollout.schedule import Schedule
 
 SOLVED = 0  # the number of the one position that stands for every solved room

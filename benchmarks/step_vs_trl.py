@@ -12,7 +12,7 @@ from pathlib import Path
 from benchmarks.steps import Rows, describe, median, run, run_rollmesh
 from benchmarks.workload import NEW_TOKENS, PROMPTS, SAMPLES
 from rollmesh.engines import vllm_build
-from rollmesh.kernels import prefers_onednn
+from rollmesh.models.cpu_kernels import prefers_onednn
 
 SIDES = {
     "trl": "TRL, Transformers",

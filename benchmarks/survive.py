@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.harms import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
+from benchmarks.fault_injectors import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
 from benchmarks.report import add_time_limit, enclose, reported, say
 from benchmarks.testbed import Testbed
 from rollmesh.config import load_config

@@ -12,8 +12,8 @@ from unittest import mock
 
 from benchmarks.shapes import group
 from benchmarks.workload import MODEL
-from rollmesh import kernels
 from rollmesh.learner.worker import LearnerWorker
+from rollmesh.models import cpu_kernels
 from rollmesh.types import Sample
 from tests.support.learning import distance, make_worker, tensors
 from tests.support.vision import picture
@@ -70,8 +70,8 @@ def compare(name: str, worker: LearnerWorker, samples: Sequence[Sample]) -> bool
         f"gradients differ by {error:.0e}",
         flush=True,
     )
-    if error >= LIMIT and kernels.prefers_onednn():  # it rounds more coarsely, which is no fault of the tree's
-        with mock.patch.object(kernels, "prefers_onednn", lambda: False):
+    if error >= LIMIT and cpu_kernels.prefers_onednn():  # it rounds more coarsely, which is no fault of the tree's
+        with mock.patch.object(cpu_kernels, "prefers_onednn", lambda: False):
             *_, error = pair(worker, samples)
         print(f"{'':20} without oneDNN, by {error:.0e}", flush=True)
     return error < LIMIT

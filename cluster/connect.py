@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from rollmesh.cluster.reaper import start_reaper
+from rollmesh.cluster.watchdog import start_reaper
 from rollmesh.errors import InputError
-from rollmesh.redaction import redact
-from rollmesh.stopping import threads_at_work
+from rollmesh.utils.redaction import redact
+from rollmesh.utils.shutdown import threads_at_work
 
 ADDRESS = "address"
 _QUIET = {

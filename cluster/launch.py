@@ -6,23 +6,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rollmesh.cluster.choice import BASE, as_path, choose_checkpoint
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
-from rollmesh.console import Console
+from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint
+from rollmesh.driver.preflight import Findings, preflight
+from rollmesh.driver.run import Run
 from rollmesh.driver.signals import run_until_stopped
 from rollmesh.errors import InputError, Interrupted
 from rollmesh.loggers.driver import logged
 from rollmesh.loop import Training
-from rollmesh.preflight import Findings, preflight
 from rollmesh.rollout import pass_rates
-from rollmesh.run import Run
-from rollmesh.startup import collect_rarely, importing
-from rollmesh.store.bucket import shown
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import run_name
 from rollmesh.store.paths import run_dir, unused, with_absolute_paths
+from rollmesh.store.s3.client import shown
 from rollmesh.types import BASE_VERSION
+from rollmesh.utils.console import Console
+from rollmesh.utils.process_tuning import collect_rarely, importing
 
 if TYPE_CHECKING:
     from rollmesh.cluster.local import LocalMesh
@@ -180,9 +180,9 @@ def _on_ray(run: Run, found: Findings, address: str | None) -> Iterator[MakeMesh
     with connected(address, title, config.cluster.dashboard) as cluster:
         if config.cluster.dashboard:
             run.console.say(cluster.describe_dashboard())
-        from rollmesh.cluster.attach import Attachment
         from rollmesh.cluster.mesh import Mesh
         from rollmesh.cluster.plan import cluster_nodes, make_plan
+        from rollmesh.cluster.policy_server.client import Attachment
 
         async def make() -> "AnyMesh":
             served = None

@@ -16,16 +16,17 @@ from ray.exceptions import RayActorError
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
-from rollmesh import tracing
 from rollmesh.actors.common import log_to, this_node
 from rollmesh.actors.learner_link import Started
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.config import Config
-from rollmesh.errors import InputError, RunError, describe
-from rollmesh.hardware import pick_device
+from rollmesh.errors import InputError, RunError
 from rollmesh.learner.worker import LearnerWorker
-from rollmesh.models import ModelInfo
-from rollmesh.weights import Chunk
+from rollmesh.models.device import pick_device
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.weights import Chunk
+from rollmesh.utils import tracing
+from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
 

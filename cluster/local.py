@@ -6,21 +6,21 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import TYPE_CHECKING
 
+from rollmesh.driver.preflight import Findings
+from rollmesh.driver.run import Run
 from rollmesh.engines import create_engine
 from rollmesh.engines.runner import EngineRunner
 from rollmesh.errors import InputError
 from rollmesh.harness.debugging import one_breakpoint_at_a_time
 from rollmesh.harness.local_sessions import LocalSessions
 from rollmesh.loop import Learner
-from rollmesh.preflight import Findings
+from rollmesh.models.weights import Chunk
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
-from rollmesh.run import Run
 from rollmesh.serve import viewer
-from rollmesh.stopping import in_thread
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
-from rollmesh.weights import Chunk
+from rollmesh.utils.shutdown import in_thread
 
 if TYPE_CHECKING:
     from rollmesh.cluster.local_learner import LocalLearner
@@ -116,7 +116,7 @@ class LocalMesh:
             yield chunk
 
     def _find_gpu(self) -> None:
-        from rollmesh.hardware import pick_device
+        from rollmesh.models.device import pick_device
 
         self._gpu = pick_device(0).type == "cuda"
         if self._gpu and self._trains and self._config.rollout.max_staleness:

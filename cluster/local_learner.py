@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from rollmesh.config import Config
 from rollmesh.errors import InputError
-from rollmesh.hardware import pick_device, pick_dtype
 from rollmesh.learner.worker import LearnerWorker
-from rollmesh.models import ModelInfo
+from rollmesh.models.device import pick_device, pick_dtype
+from rollmesh.models.info import ModelInfo
 
 T = TypeVar("T")
 

@@ -10,31 +10,31 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
-from rollmesh import tracing
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.policy_lock import BASE_KEY, Claim
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
-from rollmesh.cluster.app import App, close_environments, remove_app, start_janitor
-from rollmesh.cluster.attach import Attachment
 from rollmesh.cluster.connect import Cluster
 from rollmesh.cluster.plan import Plan, too_slow
+from rollmesh.cluster.policy_server.client import Attachment
+from rollmesh.cluster.serve_app import App, close_environments, remove_app, start_janitor
+from rollmesh.driver.preflight import Findings
+from rollmesh.driver.run import Run
 from rollmesh.loop import Learner
-from rollmesh.preflight import Findings
-from rollmesh.run import Run
+from rollmesh.models.weights import Chunk
 from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, Site
-from rollmesh.stopping import in_thread
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
 from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
-from rollmesh.weights import Chunk
+from rollmesh.utils import tracing
+from rollmesh.utils.shutdown import in_thread
 
 if TYPE_CHECKING:
-    from rollmesh.cluster.learner import TrainLearner
+    from rollmesh.cluster.learner_client import TrainLearner
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -202,7 +202,7 @@ class Mesh:
         """The node and GPU of each worker."""
         if not self._plan.workers:
             return []
-        from rollmesh.cluster.learner import TrainLearner  # imports Ray Train, which a dry run does without
+        from rollmesh.cluster.learner_client import TrainLearner  # imports Ray Train, which a dry run does without
 
         self._waiting_for.add("Learner")
         self._trainer = TrainLearner(

@@ -3,9 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rollmesh.envs.base import Env
-from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import EnvFault, InputError, RunError
+from rollmesh.harness.env import Env
+from rollmesh.harness.rules import Rules
 from rollmesh.types import Observation, Outcome
 
 if TYPE_CHECKING:

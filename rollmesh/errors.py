@@ -3,8 +3,6 @@
 import errno
 import socket
 
-from rollmesh.redaction import redact
-
 _HOST_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 
 
@@ -50,14 +48,6 @@ class EnvTimeout(Fault):
 
 class SessionLost(Fault):
     """The process that held an environment has died."""
-
-
-def describe(error: BaseException) -> str:
-    """An exception as one short phrase, without secrets."""
-    text = redact(str(error).strip())
-    if text and isinstance(error, InputError | RunError | Fault):
-        return text
-    return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def is_infrastructure(error: BaseException | None, depth: int = 10) -> bool:

@@ -16,19 +16,19 @@ from dataclasses import replace
 from typing import Protocol
 
 from rollmesh import algorithms
+from rollmesh.algorithms.lr_schedule import learning_rate
 from rollmesh.algorithms.overlong import with_length_penalty
 from rollmesh.algorithms.registry import find_estimator, needs_reference
 from rollmesh.algorithms.rewards import check_metric, chosen, up_to
 from rollmesh.driver.callbacks import Callbacks
+from rollmesh.driver.metrics import batch_metrics
+from rollmesh.driver.run import Batches, Run, Started
 from rollmesh.errors import Disagreement, RunError
-from rollmesh.learner.optim import learning_rate
-from rollmesh.metrics import batch_metrics
+from rollmesh.models.weights import Chunk
 from rollmesh.rollout.schedule import derive_seed
-from rollmesh.run import Batches, Run, Started
-from rollmesh.store.bucket import shown
 from rollmesh.store.checkpoints import PARTS, Checkpoint
+from rollmesh.store.s3.client import shown
 from rollmesh.types import BASE_VERSION, Group, Metrics, Reading, Request, Sample
-from rollmesh.weights import Chunk
 
 MAX_STEPS_WITHOUT_GRADIENT = 3
 PROBE_TOKENS = 16

@@ -6,7 +6,7 @@ from typing import Any
 import ray
 from ray.serve._private import replica
 
-from rollmesh.relay import Answers
+from rollmesh.utils.batched_rpc import Answers
 
 DEPLOYMENT_OPTIONS: dict[str, Any] = {
     "max_ongoing_requests": 100_000,  # Serve's default of 5 would throttle the engine

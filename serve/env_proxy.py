@@ -20,17 +20,17 @@ from rollmesh.actors.session import Home, Session
 from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.envs.guard import time_limit
-from rollmesh.envs.hostlock import BEATS
 from rollmesh.errors import EnvFault, Fault, SessionLost
-from rollmesh.redaction import redact
-from rollmesh.relay import Answers, Relay, answer
+from rollmesh.harness.guard import time_limit
+from rollmesh.harness.host_lock import BEATS
 from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
-from rollmesh.serve.hosts import Host, Hosts, Place
-from rollmesh.serve.machines import Machines
-from rollmesh.startup import collect_rarely
+from rollmesh.serve.machine_scheduler import Machines
+from rollmesh.serve.session_pool import Host, Hosts, Place
 from rollmesh.types import Opening, Outcome, Progress, Transcript
+from rollmesh.utils.batched_rpc import Answers, Relay, answer
+from rollmesh.utils.process_tuning import collect_rarely
+from rollmesh.utils.redaction import redact
 
 log = logging.getLogger(__name__)
 

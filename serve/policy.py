@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from rollmesh import tracing
 from rollmesh.actors.common import brief, log_to
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines import create_engine
 from rollmesh.engines.runner import EngineRunner, WeightSource
 from rollmesh.errors import Fault
-from rollmesh.models import ModelInfo
-from rollmesh.relay import Answers, Relay, answer
+from rollmesh.models.info import ModelInfo
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
-from rollmesh.startup import use_cores
 from rollmesh.types import Completion, Request
+from rollmesh.utils import tracing
+from rollmesh.utils.batched_rpc import Answers, Relay, answer
+from rollmesh.utils.process_tuning import use_cores
 
 
 @dataclass(frozen=True)

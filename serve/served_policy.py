@@ -9,12 +9,12 @@ import ray
 
 from rollmesh.actors.policy_lock import BASE_KEY
 from rollmesh.config import Config
-from rollmesh.engines.lending import BaseWeights
+from rollmesh.engines.sharing import BaseWeights
 from rollmesh.errors import Fault
-from rollmesh.models import ModelInfo
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.weights import Chunk
 from rollmesh.serve.policy import Policy, Site
 from rollmesh.types import BASE_VERSION, Completion, Request
-from rollmesh.weights import Chunk
 
 _LOCK_SECONDS = 60
 

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from rollmesh.errors import InputError
-from rollmesh.web import Access, serving, url_of
+from rollmesh.web.server import Access, serving, url_of
 
 log = logging.getLogger(__name__)
 _NOTE = "viewer.url"
@@ -55,7 +55,7 @@ def _serve(folder: Path, listener: socket.socket, _held: socket.socket, ending: 
     async def main() -> None:
         from rollmesh.viewer.app import make_app
         from rollmesh.viewer.files import Folder
-        from rollmesh.viewer.shelf import Shelf
+        from rollmesh.viewer.run_index import Shelf
 
         async with serving(make_app(Shelf([Folder(folder)]), Access()), listener):
             ending.setblocking(False)

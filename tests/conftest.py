@@ -7,8 +7,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from rollmesh import tracing
-from rollmesh.startup import use_cores
+from rollmesh.utils import tracing
+from rollmesh.utils.process_tuning import use_cores
 from tests.support.models import make_model
 from tests.support.vision import KINDS, make_vision_model
 

@@ -7,13 +7,13 @@ from unittest.mock import Mock, call
 import pytest
 
 from rollmesh.actors.telemetry import Meter
-from rollmesh.cluster.sweep_results import Objective, Standing, Trial
+from rollmesh.cluster.sweep.results import Objective, Standing, Trial
 from rollmesh.config import load_config
-from rollmesh.console import Console
+from rollmesh.driver.metrics import batch_metrics, eval_metrics, totals
 from rollmesh.errors import InputError
-from rollmesh.metrics import batch_metrics, eval_metrics, totals
 from rollmesh.store.folder import RunFolder
 from rollmesh.types import Observation, Outcome
+from rollmesh.utils.console import Console
 from tests.support import scored
 
 AWKWARD = [

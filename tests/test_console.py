@@ -6,7 +6,7 @@ import unicodedata
 
 import pytest
 
-from rollmesh.console import Console, printable
+from rollmesh.utils.console import Console, printable
 
 METRICS = {"train/reward_mean": 0.5, "train/success_rate": 0.25, "rollout/faults": 2, "rollout/dropped": 0}
 

@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 import torch
 
-from rollmesh import Observation, Outcome, diagnoses
+from rollmesh import Observation, Outcome
 from rollmesh.config import load_config
+from rollmesh.driver import diagnoses
 from rollmesh.errors import Fault
 from tests.support.local import LocalMesh, tiny_run
 from tests.support.rig import Counter, Rig, configure, first

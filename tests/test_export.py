@@ -3,10 +3,10 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from rollmesh.adapters import load_base
 from rollmesh.config import load_config
 from rollmesh.errors import InputError
-from rollmesh.export import export_model
+from rollmesh.models.lora import load_base
+from rollmesh.store.export import export_model
 from rollmesh.store.folder import find_checkpoint
 from tests.support.learning import distance, tensors
 from tests.support.local import LocalMesh, tiny_run

@@ -167,7 +167,9 @@ async def test_the_best_checkpoint_outlives_the_recent_ones(mesh_of, monkeypatch
         "eval/parity/faults": 0,
         "eval/parity/dropped": 0,
     }
-    monkeypatch.setattr("rollmesh.run.eval_metrics", lambda _: {**figures, "eval/parity/success_rate": next(scores)})
+    monkeypatch.setattr(
+        "rollmesh.driver.run.eval_metrics", lambda _: {**figures, "eval/parity/success_rate": next(scores)}
+    )
     await (mesh := mesh_of("run.steps=5", "eval.every=1", "run.save_every=1")).train()
     assert mesh.run.folder.checkpoints.steps() == [2, 4, 5]
     assert find_checkpoint(mesh.run.folder.path, print, "best").step == 2

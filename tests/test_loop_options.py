@@ -9,8 +9,8 @@ import pytest
 
 from rollmesh import Outcome
 from rollmesh.config import load_config
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import Disagreement, EnvFault, InputError, Interrupted
+from rollmesh.harness.guard import GuardedEnv
 from tests.support.learning import distance, tensors
 from tests.support.local import LocalMesh, LocalSessions, tiny_run
 from tests.support.plugins import ByItem

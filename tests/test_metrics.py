@@ -6,7 +6,7 @@ from statistics import fmean
 
 import pytest
 
-from rollmesh.metrics import batch_metrics, eval_metrics, totals
+from rollmesh.driver.metrics import batch_metrics, eval_metrics, totals
 from rollmesh.types import Call, Episode, Group, GroupSpec, Mishap, Observation, Opening, Outcome, Span, Stop, Turn
 
 

@@ -15,8 +15,8 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.errors import InputError
-from rollmesh.models import inspect_model, locate_model
-from rollmesh.startup import without_torch
+from rollmesh.models.info import inspect_model, locate_model
+from rollmesh.utils.process_tuning import without_torch
 from tests.support.models import CHATML
 
 
@@ -42,7 +42,7 @@ def test_a_model_states_its_template_stop_tokens_and_context(copy):
 @pytest.mark.slow
 def test_a_command_reads_the_same_model_without_importing_torch(tiny):
     code = (
-        "import pickle, sys; from rollmesh.config import load_config; from rollmesh.models import inspect_model;"
+        "import pickle, sys; from rollmesh.config import load_config; from rollmesh.models.info import inspect_model;"
         "model = inspect_model(load_config(overrides=sys.argv[1:]).model);"
         "sys.stdout.buffer.write(pickle.dumps((model, 'torch' in sys.modules)))"
     )
@@ -91,7 +91,7 @@ def test_only_a_model_that_is_cached_whole_spares_the_download(tiny, tmp_path, m
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(revision)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("rollmesh.models._download", lambda name: tiny)
+    monkeypatch.setattr("rollmesh.models.info._download", lambda name: tiny)
     assert locate_model("someone/tiny") == str(snapshot)
     (snapshot / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"w": "two.safetensors"}}))
     assert locate_model("someone/tiny") == tiny

@@ -8,8 +8,8 @@ from rollmesh.store.checkpoints import PARTS, Checkpoint
 from rollmesh.store.files import FORMAT, read_lines
 from rollmesh.viewer import pages
 from rollmesh.viewer.app import make_app
-from rollmesh.viewer.shelf import Shelf
-from rollmesh.web import Access
+from rollmesh.viewer.run_index import Shelf
+from rollmesh.web.server import Access
 from tests.support.learning import tensors
 from tests.support.local import LocalMesh
 from tests.support.old_runs import KEPT, unpacked

@@ -4,8 +4,9 @@ import asyncio
 
 import pytest
 
-from rollmesh.errors import EnvFault, InputError, SessionLost, describe
-from rollmesh.relay import MOST_CALLS, Relay, answer
+from rollmesh.errors import EnvFault, InputError, SessionLost
+from rollmesh.utils.batched_rpc import MOST_CALLS, Relay, answer
+from rollmesh.utils.redaction import describe
 
 
 def lost(error):
@@ -41,7 +42,7 @@ async def test_calls_that_are_ready_together_travel_as_one():
 
 
 async def test_only_a_call_that_is_not_alone_waits_for_company(monkeypatch):
-    monkeypatch.setattr("rollmesh.relay.GATHER_SECONDS", 3600)
+    monkeypatch.setattr("rollmesh.utils.batched_rpc.GATHER_SECONDS", 3600)
     line, gate = Line(), asyncio.Event()
     calls = []
     for call in (gate, 1, 2):

@@ -15,8 +15,8 @@ from ray.exceptions import RayActorError
 from rollmesh import Env, Observation
 from rollmesh.cluster.mesh import Mesh
 from rollmesh.config import Task, load_config
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import EnvCrash, EnvFault, RunError
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.store.files import read_lines, to_lines, write_atomically
 from tests.support.audit import TURNS, Audit
 from tests.support.commands import DRY

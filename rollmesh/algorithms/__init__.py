@@ -7,14 +7,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rollmesh.algorithms import shapes
-from rollmesh.algorithms.credit import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.advantage import Credit, Credits, Scored, by_turn
 from rollmesh.algorithms.registry import ESTIMATORS as ESTIMATORS
 from rollmesh.algorithms.registry import find_estimator
 from rollmesh.config import Config
 from rollmesh.config.schema import KlConfig
-from rollmesh.errors import RunError, describe
+from rollmesh.errors import RunError
 from rollmesh.types import Call, Episode, Group, Reading, Sample
 from rollmesh.utils.functions import Function
+from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from rollmesh.algorithms import grpo
-from rollmesh.algorithms.credit import Credit, Credits, Scored
+from rollmesh.algorithms.advantage import Credit, Credits, Scored
 from rollmesh.algorithms.rewards import normalise, turn_rewards
 from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig

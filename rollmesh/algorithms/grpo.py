@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollmesh.algorithms.credit import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.advantage import Credit, Credits, Scored, by_turn
 from rollmesh.algorithms.rewards import scores
 from rollmesh.config import Config
 from rollmesh.types import Group

@@ -13,9 +13,10 @@ from rollmesh.algorithms.policy_losses import clipped_tokens
 from rollmesh.algorithms.registry import find_loss
 from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig, KlConfig, is_users
-from rollmesh.errors import InputError, RunError, describe
+from rollmesh.errors import InputError, RunError
 from rollmesh.types import Reading, Sample
 from rollmesh.utils.functions import Function
+from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
 

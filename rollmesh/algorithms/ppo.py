@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmesh.algorithms.credit import Credit, Credits, Scored
+from rollmesh.algorithms.advantage import Credit, Credits, Scored
 from rollmesh.algorithms.rewards import scores, turn_rewards
 from rollmesh.algorithms.whitening import whitened
 from rollmesh.config import Config

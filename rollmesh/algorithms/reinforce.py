@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rollmesh.algorithms.credit import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.advantage import Credit, Credits, Scored, by_turn
 from rollmesh.algorithms.rewards import normalise, turn_rewards
 from rollmesh.algorithms.whitening import whitened
 from rollmesh.config import Config

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from rollmesh.algorithms.credit import Scored
+from rollmesh.algorithms.advantage import Scored
 from rollmesh.algorithms.rewards import normalise
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any
 
-from rollmesh.algorithms.credit import Credit
+from rollmesh.algorithms.advantage import Credit
 from rollmesh.errors import InputError
 from rollmesh.types import Group
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from rollmesh.algorithms.credit import Credit, Credits
+from rollmesh.algorithms.advantage import Credit, Credits
 from rollmesh.algorithms.rewards import EPSILON, all_equal
 
 

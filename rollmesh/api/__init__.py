@@ -11,13 +11,13 @@ from rollmesh.api.identity import check_trained
 from rollmesh.api.process import borrowed
 from rollmesh.cluster import launch
 from rollmesh.config import Config
-from rollmesh.console import Console
 from rollmesh.errors import InputError
-from rollmesh.export import export_model
+from rollmesh.store.export import export_model
 from rollmesh.store.files import read_lines, read_versioned
 from rollmesh.store.folder import find_checkpoint
 from rollmesh.store.outputs import check_new, deliver, scratch
 from rollmesh.store.paths import durable
+from rollmesh.utils.console import Console
 
 Function = str | Callable[..., Any]
 """The function itself, or `module:function`."""

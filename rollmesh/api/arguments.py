@@ -11,12 +11,12 @@ from rollmesh.api.identity import with_digests, with_folder
 from rollmesh.config import Config, dump_config, load_config, resolve_config
 from rollmesh.config.load import check_secrets
 from rollmesh.config.sources import nested, parse_override
-from rollmesh.console import Console
 from rollmesh.data.given import as_path
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import cache_dir
 from rollmesh.store.paths import stored_config
+from rollmesh.store.s3.client import cache_dir
 from rollmesh.utils import functions
+from rollmesh.utils.console import Console
 
 Source = str | os.PathLike[str] | Mapping[str, Any] | Config
 

@@ -9,10 +9,10 @@ from typing import Any
 import yaml
 
 from rollmesh.config import Config, Task, dump_config
-from rollmesh.envs.registry import data_files
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import shown
+from rollmesh.harness.registry import data_files
 from rollmesh.store.paths import run_dir
+from rollmesh.store.s3.client import shown
 from rollmesh.utils import functions
 from rollmesh.utils.fingerprint import fingerprint
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from rollmesh.config.schema import Config
 from rollmesh.errors import InputError
-from rollmesh.redaction import redact
+from rollmesh.utils.redaction import redact
 
 _UNMATCHED = {"top_p", "top_k", "min_p", "repetition_penalty"}
 

@@ -11,13 +11,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rollmesh import configs
-from rollmesh.config import hydra, secrets, verl
-from rollmesh.config.agents import with_room_to_think
+from rollmesh.config import secrets
 from rollmesh.config.combinations import check_combinations, idle_keys
+from rollmesh.config.compat import hydra
+from rollmesh.config.compat.grl import with_room_to_think
+from rollmesh.config.compat.translate import own_part, translate
+from rollmesh.config.compat.vagen import tasks_from
 from rollmesh.config.explain import nearest, validated
 from rollmesh.config.schema import AGENT_KEY, Config
 from rollmesh.config.sources import parse_override, read_mapping
-from rollmesh.config.vagen import tasks_from
 from rollmesh.errors import InputError
 
 RECIPES = Path(configs.__file__).parent
@@ -69,11 +71,9 @@ def resolve_config(files: Sources = (), overrides: Sequence[str] = (), *, traini
         return _merge([defaults, *layers])
 
     def build(layers: list[dict[str, Any]]) -> Config:
-        return _validate(
-            secrets.filled(verl.own_part(merge(layers), given)), layers, own_tasks or list(defaults["tasks"])
-        )
+        return _validate(secrets.filled(own_part(merge(layers), given)), layers, own_tasks or list(defaults["tasks"]))
 
-    translation = verl.translate(given, merge, build, training)
+    translation = translate(given, merge, build, training)
     try:
         config = build(translation.layers)
         check_combinations(config, training)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from rollmesh import redaction
+from rollmesh.utils import redaction
 
 Path = tuple[Any, ...]
 

@@ -11,8 +11,8 @@ import yaml
 # also parse every `${` in a prompt, so the loader is used by itself.
 from omegaconf._yaml import get_yaml_loader
 
-from rollmesh.documents import as_yaml_errors
 from rollmesh.errors import InputError
+from rollmesh.utils.parsing import as_yaml_errors
 
 # On the command line these take their value as typed: a prompt often holds ": " or " #", which YAML would act on.
 _PROMPT_KEYS = {"system_prompt", "reply_prefix", "reply_suffix"}

@@ -12,7 +12,8 @@ from typing import Any
 
 import PIL.Image
 
-from rollmesh.errors import InputError, describe
+from rollmesh.errors import InputError
+from rollmesh.utils.redaction import describe
 
 
 def as_path(data: Any, key: str, cache: Path) -> str | list[str]:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.config.explain import nearest
-from rollmesh.envs.tables import Columns, read_rows
-from rollmesh.errors import InputError, describe
+from rollmesh.data.tables import Columns, read_rows
+from rollmesh.errors import InputError
+from rollmesh.utils.redaction import describe
 
 SAVED_MARKER = "state.json"
 """In a folder that `Dataset.save_to_disk` wrote."""

@@ -16,8 +16,8 @@ from typing import Any, BinaryIO, NamedTuple
 import psutil
 
 from rollmesh.doctor.findings import Finding, Verdict
-from rollmesh.envs.process import LocalProcess
-from rollmesh.errors import describe
+from rollmesh.utils.process import LocalProcess
+from rollmesh.utils.redaction import describe
 
 _START_SECONDS = 300
 _GRACE_SECONDS = 2

@@ -13,13 +13,13 @@ from typing import Any
 
 from rollmesh.config import Task
 from rollmesh.config.explain import validated
-from rollmesh.doctor.bench import HANG_REMEDY, Subject
 from rollmesh.doctor.child import in_child
 from rollmesh.doctor.contract import CHECKS, OTHER_PROCESS, Check, Reference, Result, other_process, run_checks
 from rollmesh.doctor.findings import Finding, Verdict
-from rollmesh.envs.hostlock import HostLock
-from rollmesh.envs.registry import find_env, machines_of
+from rollmesh.doctor.player import HANG_REMEDY, Subject
 from rollmesh.errors import InputError
+from rollmesh.harness.host_lock import HostLock
+from rollmesh.harness.registry import find_env, machines_of
 
 
 def check_env(

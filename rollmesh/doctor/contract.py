@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeVar
 
 import psutil
 
-from rollmesh.doctor.bench import Bench, Defect, NoMachine, Subject, Transcript
 from rollmesh.doctor.child import Parent
 from rollmesh.doctor.findings import Finding, Verdict
+from rollmesh.doctor.player import Bench, Defect, NoMachine, Subject, Transcript
 from rollmesh.doctor.tasks import IDLE_REMEDY
 from rollmesh.errors import InputError
 from rollmesh.types import FIRST_EVAL_SEED

@@ -11,13 +11,14 @@ from rollmesh.doctor import host
 from rollmesh.doctor.child import in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
 from rollmesh.doctor.tasks import Trial, check_endpoints, check_episodes, describe_machine
-from rollmesh.envs.hostlock import HostLock
-from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
-from rollmesh.errors import InputError, describe
-from rollmesh.models import inspect_model
-from rollmesh.preflight import preflight
-from rollmesh.stopping import in_thread
+from rollmesh.driver.preflight import preflight
+from rollmesh.errors import InputError
+from rollmesh.harness.host_lock import HostLock
+from rollmesh.harness.registry import machines_of, size_of, with_turn_limit
+from rollmesh.models.info import inspect_model
 from rollmesh.store.paths import run_dir, with_absolute_paths
+from rollmesh.utils.redaction import describe
+from rollmesh.utils.shutdown import in_thread
 
 Survey = Callable[[Config, int, Sequence[str]], Awaitable[Sequence[Finding | ClusterLock]]]
 """Given a config, this host's GPU count and some machines: whether the plan fits, and the cluster's locks."""

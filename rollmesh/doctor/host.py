@@ -17,10 +17,11 @@ from safetensors import safe_open
 from rollmesh.config import Config
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.engines import vllm_build
-from rollmesh.errors import InputError, RunError, describe
-from rollmesh.models import ModelInfo, empty_model, lora_targets
+from rollmesh.errors import InputError, RunError
+from rollmesh.models.info import ModelInfo, empty_model, lora_targets
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
+from rollmesh.utils.redaction import describe
 
 _GIB = 2**30
 _SPARE_BYTES = _GIB  # for episodes, images and logs

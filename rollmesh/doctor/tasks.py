@@ -8,9 +8,9 @@ from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.doctor.child import Parent, Stage
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
-from rollmesh.envs.guard import GuardedEnv, time_limit
-from rollmesh.envs.hostlock import HostLock, HostView, MachineBusy
-from rollmesh.envs.registry import find_env
+from rollmesh.harness.guard import GuardedEnv, time_limit
+from rollmesh.harness.host_lock import HostLock, HostView, MachineBusy
+from rollmesh.harness.registry import find_env
 from rollmesh.types import Outcome, Transcript, Turn
 
 IDLE_REMEDY = (

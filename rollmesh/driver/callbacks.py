@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from rollmesh.errors import RunError, describe
+from rollmesh.errors import RunError
 from rollmesh.types import Group
 from rollmesh.utils.functions import Function
+from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import Fault, InputError
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.rollout.history import next_messages, opening_prefix
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
-from rollmesh.stopping import run_to_end
+from rollmesh.utils.shutdown import run_to_end
 
 
 def limit_prompts(name: str, task: Task, schedule: Schedule, renderer: Renderer, say: Callable[[str], None]) -> None:

@@ -6,9 +6,9 @@ import signal
 import threading
 from collections.abc import Awaitable, Callable
 
+from rollmesh.driver.run import Run
 from rollmesh.errors import Interrupted
-from rollmesh.run import Run
-from rollmesh.stopping import on_lasting_loop, run_to_end
+from rollmesh.utils.shutdown import on_lasting_loop, run_to_end
 
 
 def run_until_stopped(run: Run, main: Callable[[], Awaitable[None]], may_exit: bool) -> None:

@@ -6,9 +6,9 @@ from typing import Protocol
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.errors import InputError
-from rollmesh.models import ModelInfo
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
-from rollmesh.weights import Chunk
 
 
 class Engine(Protocol):
@@ -54,7 +54,7 @@ def create_engine(config: EngineConfig, model: ModelInfo, gpu: bool, shared_gpu:
         return ScriptedEngine(config.replies, model)
 
     from rollmesh.engines.deterministic import Forgetful, OneAtATime
-    from rollmesh.hardware import dtype_name, pick_device, pick_dtype
+    from rollmesh.models.device import dtype_name, pick_device, pick_dtype
 
     device = pick_device(0 if gpu else None)
     has_vllm = vllm_build() == device.type

@@ -9,8 +9,8 @@ from collections.abc import Iterable
 from typing import Protocol
 
 from rollmesh.engines import Engine, close_engine
+from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
-from rollmesh.weights import Chunk
 
 
 class Forgetful(Engine, Protocol):

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from transformers import DynamicCache
 
-from rollmesh.learner.attention import tree_masks
-from rollmesh.learner.vision import Vision
+from rollmesh.models.tree_attention import tree_masks
+from rollmesh.models.vision import Vision
 
 _PREFILL = 2048  # a longer prompt goes in parts, since a pass has a mask of its new tokens by all tokens
 

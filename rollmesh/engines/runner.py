@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from rollmesh import tracing
 from rollmesh.engines import Engine, close_engine
-from rollmesh.errors import Disagreement, Fault, InputError, RunError, describe
-from rollmesh.startup import importing
-from rollmesh.stopping import in_thread
+from rollmesh.errors import Disagreement, Fault, InputError, RunError
+from rollmesh.models.weights import Chunk
 from rollmesh.types import BASE_VERSION, Completion, Request
-from rollmesh.weights import Chunk
+from rollmesh.utils import tracing
+from rollmesh.utils.process_tuning import importing
+from rollmesh.utils.redaction import describe
+from rollmesh.utils.shutdown import in_thread
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from rollmesh.models import ModelInfo
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.weights import Chunk
 from rollmesh.rollout.render import Renderer
 from rollmesh.types import Completion, Request
-from rollmesh.weights import Chunk
 
 
 class ScriptedEngine:

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from rollmesh.adapters import load_policy
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.prefix_cache import PrefixCache
-from rollmesh.hardware import dtype_name, pick_dtype
-from rollmesh.kernels import speed_up_linears
-from rollmesh.learner.attention import takes_trees
-from rollmesh.learner.vision import Vision
-from rollmesh.models import ModelInfo
+from rollmesh.models.cpu_kernels import speed_up_linears
+from rollmesh.models.device import dtype_name, pick_dtype
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.lora import load_policy
+from rollmesh.models.tree_attention import takes_trees
+from rollmesh.models.vision import Vision
+from rollmesh.models.weights import Chunk, from_chunk
 from rollmesh.types import Completion, Request
-from rollmesh.weights import Chunk, from_chunk
 
 # Every query of a pass meets every key, masked or not, so sequences share a pass only up to this many keys.
 _KEYS_PER_PASS = {"cpu": 2048, "cuda": 16384}

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 
-from rollmesh.adapters import load_base, plain_weights, save_adapter
 from rollmesh.config.schema import EngineConfig
 from rollmesh.errors import InputError
-from rollmesh.hardware import dtype_name, pick_dtype
-from rollmesh.models import ModelInfo
-from rollmesh.processor import decoded
+from rollmesh.models.device import dtype_name, pick_dtype
+from rollmesh.models.image_processor import decoded
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.lora import load_base, plain_weights, save_adapter
+from rollmesh.models.weights import Chunk, to_chunks
 from rollmesh.types import Completion, Request
-from rollmesh.weights import Chunk, to_chunks
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM makes room for
 

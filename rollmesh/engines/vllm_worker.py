@@ -6,8 +6,8 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.layers import utils as layer_utils
 from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, initialize_layerwise_reload
 
-from rollmesh.kernels import linear
-from rollmesh.weights import Chunk, from_chunk
+from rollmesh.models.cpu_kernels import linear
+from rollmesh.models.weights import Chunk, from_chunk
 
 stock_cpu_dispatch = layer_utils.dispatch_cpu_unquantized_gemm
 

@@ -1,1 +1,1 @@
-"""Environments, and the guards that every environment runs behind."""
+"""The built-in environments. The registry finds each by its name, and none imports another."""

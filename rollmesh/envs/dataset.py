@@ -10,27 +10,24 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from rollmesh.config.explain import validated
 from rollmesh.config.schema import Images, Name, Number
 from rollmesh.data.rows import SAVED_MARKER, Rows
-from rollmesh.envs.base import Env
-from rollmesh.envs.datasets import Source
-from rollmesh.envs.images import with_images_prepared
-from rollmesh.envs.settings import EnvSettings
+from rollmesh.data.sources import Source
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.env import Env
+from rollmesh.harness.images import with_images_prepared
 from rollmesh.harness.judge import GroupJudge, GroupJudgeSettings
 from rollmesh.harness.mcp_tools import Connection, McpServer
 from rollmesh.harness.messages import from_messages
 from rollmesh.harness.rewards import Case, Rewards
+from rollmesh.harness.settings import LISTED, EnvSettings, Names
 from rollmesh.harness.tools import FunctionTool, Tool, Toolbox, read_reply
-from rollmesh.stopping import run_to_end
 from rollmesh.types import Observation, Outcome, Transcript, Turn
 from rollmesh.utils.functions import Function
-
-_LISTED = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-Names = Annotated[list[Name], _LISTED]
+from rollmesh.utils.shutdown import run_to_end
 
 _EVALUATION_SPLITS = "test", "validation", "train"
 _OTHER_MEDIA = "videos", "audios"
@@ -40,7 +37,7 @@ _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s
 
 class Settings(EnvSettings):
     path: Annotated[Names, Field(min_length=1)]
-    eval_path: Names | None = None
+    eval_path: Names = Field(default=[])
     split: Name = "train"
     eval_split: Name | None = None
     subset: Name | None = None
@@ -50,11 +47,11 @@ class Settings(EnvSettings):
     image_key: Name | None = None
     data_source_key: Name = "data_source"
     rewards: Names = Field(default=[])
-    weights: Annotated[list[Number], _LISTED] | None = None
+    weights: Annotated[list[Number], LISTED] | None = None
     reward_kwargs: dict[str, Any] = Field(default={})
     judge: GroupJudgeSettings | None = None
     tools: Names = Field(default=[])
-    mcp: Annotated[list[McpServer], _LISTED] = Field(default=[])
+    mcp: Annotated[list[McpServer], LISTED] = Field(default=[])
 
     @model_validator(mode="after")
     def _has_rewards(self) -> Self:

@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic import Field
 
-from rollmesh.envs.base import Env
-from rollmesh.envs.settings import EnvSettings
+from rollmesh.harness.env import Env
+from rollmesh.harness.settings import EnvSettings
 from rollmesh.types import Observation, Outcome
 
 COMPASS = ("north", "east", "south", "west")

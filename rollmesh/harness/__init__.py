@@ -1,1 +1,1 @@
-"""What environments are built from."""
+"""What every environment runs behind, and what environments are built from."""

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Mapping
 from typing import Any
 
-from rollmesh.envs.agent_thread import AgentThread
+from rollmesh.harness.agent_thread import AgentThread
 from rollmesh.utils.functions import Function
 
 

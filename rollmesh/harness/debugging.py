@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from rollmesh.envs.agent_thread import THREAD_NAME
+from rollmesh.harness.agent_thread import THREAD_NAME
 
 
 @contextmanager

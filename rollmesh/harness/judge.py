@@ -10,10 +10,10 @@ from typing import Annotated, Any
 from pydantic import AfterValidator
 
 from rollmesh.config.schema import Count, Name, Number, Positive
-from rollmesh.envs.remote import JsonServer
-from rollmesh.envs.settings import EnvSettings
-from rollmesh.envs.waa.addresses import parse_url
 from rollmesh.errors import EnvFault
+from rollmesh.harness.http_client import JsonServer
+from rollmesh.harness.settings import EnvSettings
+from rollmesh.web.addresses import parse_url
 
 _RANKING = (
     "You compare several attempts at one task. You get a JSON object with the task's messages, and a list with the "

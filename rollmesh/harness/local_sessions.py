@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.hostlock import HostLock
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.host_lock import HostLock
 
 
 class LocalSessions:

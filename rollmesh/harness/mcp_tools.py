@@ -14,11 +14,11 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from rollmesh.config.schema import Name
-from rollmesh.envs.settings import EnvSettings
-from rollmesh.errors import EnvFault, InputError, describe
+from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.settings import EnvSettings
 from rollmesh.harness.tools import BadCall
-from rollmesh.redaction import redact
 from rollmesh.types import Observation
+from rollmesh.utils.redaction import describe, redact
 
 _INVALID_PARAMS = -32602  # JSON-RPC's code, with which a server may refuse a tool's name or its arguments
 

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from rollmesh.endpoint.tools import ToolCall
 from rollmesh.errors import EnvFault
 from rollmesh.types import IMAGE_PLACE, Observation
+from rollmesh.web.openai.tools import ToolCall
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from rollmesh.envs.values import finite_number, plain
-from rollmesh.errors import EnvFault, InputError, describe
+from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.calling import call
+from rollmesh.harness.validate import finite_number, plain
 from rollmesh.types import Observation, Outcome, Progress
 from rollmesh.utils.functions import Function
+from rollmesh.utils.redaction import describe
 
 _OF_AN_EPISODE = "completion", "prompt", "messages", "row", "solution_str"
 _OF_A_GROUP = "completions", "prompts", "completion_ids", "rows", "solution_strs"

@@ -15,11 +15,12 @@ from pydantic.fields import FieldInfo
 from pydantic.json_schema import GenerateJsonSchema
 
 from rollmesh.config.explain import nearest
-from rollmesh.endpoint.tools import ToolCall, find_calls
-from rollmesh.errors import InputError, describe, is_infrastructure
+from rollmesh.errors import InputError, is_infrastructure
 from rollmesh.harness.calling import call
 from rollmesh.types import Observation, Outcome
 from rollmesh.utils.functions import Function
+from rollmesh.utils.redaction import describe
+from rollmesh.web.openai.tools import ToolCall, find_calls
 
 log = logging.getLogger(__name__)
 

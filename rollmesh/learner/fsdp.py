@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rollmesh.learner.backend import Backend, blocks, rank_and_size, summed
 from rollmesh.learner.network import Network
-from rollmesh.weights import is_quantized
+from rollmesh.models.weights import is_quantized
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
     from rollmesh.config.schema import LearnerConfig, OptimConfig

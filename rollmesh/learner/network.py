@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from rollmesh.kernels import speed_up_linears
-from rollmesh.learner.attention import choose_masking, tree_inputs
-from rollmesh.learner.head import Scorer, slice_head
-from rollmesh.learner.tree import Tree
+from rollmesh.learner.chunked_logits import Scorer, slice_head
+from rollmesh.models.cpu_kernels import speed_up_linears
+from rollmesh.models.prefix_tree import Tree
+from rollmesh.models.tree_attention import choose_masking, tree_inputs
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
-    from rollmesh.learner.vision import Vision
+    from rollmesh.models.vision import Vision
 
 
 class Network(nn.Module):

@@ -13,13 +13,13 @@ from rollmesh.algorithms.registry import find_loss
 from rollmesh.config import Config
 from rollmesh.config.schema import is_users
 from rollmesh.errors import Disagreement
-from rollmesh.hardware import dtype_name
 from rollmesh.learner.backend import rank_and_size, summed
-from rollmesh.learner.passes import DEFAULT_BUDGET, Pass, plan_passes, split_minibatches
-from rollmesh.learner.team import Team
-from rollmesh.models import ModelInfo
+from rollmesh.learner.microbatches import DEFAULT_BUDGET, Pass, plan_passes, split_minibatches
+from rollmesh.learner.model_set import Team
+from rollmesh.models.device import dtype_name
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.weights import Chunk
 from rollmesh.types import Metrics, Reading, Sample
-from rollmesh.weights import Chunk
 
 
 @dataclass(frozen=True)

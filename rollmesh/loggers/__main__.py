@@ -13,10 +13,11 @@ from typing import NoReturn
 
 import psutil
 
-from rollmesh import redaction
-from rollmesh.errors import RunError, describe
+from rollmesh.errors import RunError
 from rollmesh.loggers.follow import Follower
 from rollmesh.loggers.job import Job, Sink, Unreachable
+from rollmesh.utils import redaction
+from rollmesh.utils.redaction import describe
 
 POLL_SECONDS = 1
 ORPHAN_SECONDS = 5

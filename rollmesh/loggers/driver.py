@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from rollmesh import redaction
 from rollmesh.config import Config
-from rollmesh.console import Console
+from rollmesh.loggers.cursor import STARTS, Ledger
 from rollmesh.loggers.job import Job
-from rollmesh.loggers.ledger import STARTS, Ledger
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import group_name, run_name
+from rollmesh.utils import redaction
+from rollmesh.utils.console import Console
 
 CLOSE_SECONDS = 30.0
 _TITLES = {"wandb": "W&B", "tensorboard": "TensorBoard"}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rollmesh.loggers.ledger import Mark
+from rollmesh.loggers.cursor import Mark
 
 SAMPLE_EVERY = 10
 _MAX_CHARACTERS = 20_000

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+from rollmesh.loggers.cursor import Mark
 from rollmesh.loggers.follow import Entry
-from rollmesh.loggers.ledger import Mark
 
 
 @dataclass(frozen=True)

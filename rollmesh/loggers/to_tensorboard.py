@@ -10,9 +10,9 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tensorboardX.summary import text
 
+from rollmesh.loggers.cursor import Mark
 from rollmesh.loggers.follow import Entry
 from rollmesh.loggers.job import Job
-from rollmesh.loggers.ledger import Mark
 
 
 class TensorBoard:

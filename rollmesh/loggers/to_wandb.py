@@ -12,9 +12,9 @@ from typing import Any
 import yaml
 
 from rollmesh.errors import RunError
+from rollmesh.loggers.cursor import Ledger, Mark
 from rollmesh.loggers.follow import Entry
 from rollmesh.loggers.job import Job, Unreachable
-from rollmesh.loggers.ledger import Ledger, Mark
 from rollmesh.store.files import read_versioned
 
 # Beside the figures, W&B would send crash reports, the command line, the console, git's state and facts about the

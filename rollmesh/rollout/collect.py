@@ -11,10 +11,10 @@ from typing import Any, Literal, Protocol, TypeVar
 from rollmesh.config import Task
 from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
 from rollmesh.rollout.chat import Chat, Sampler
-from rollmesh.rollout.chat_server import ChatServer
 from rollmesh.rollout.episode import Attempt, Session
+from rollmesh.rollout.openai_chat import ServerChat
+from rollmesh.rollout.openai_client import ChatServer
 from rollmesh.rollout.render import Renderer
-from rollmesh.rollout.server_chat import ServerChat
 from rollmesh.types import Completion, Episode, Group, GroupSpec, Mishap, Request, Transcript
 
 log = logging.getLogger(__name__)

@@ -6,16 +6,16 @@ from collections import defaultdict
 from dataclasses import replace
 
 from rollmesh.config import Task
-from rollmesh.endpoint.request import ChatRequest, Said
-from rollmesh.endpoint.response import Answer, as_message, completed, refused, too_long
-from rollmesh.endpoint.tools import ToolCall
-from rollmesh.envs.images import count_pixels, prepare_image
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.images import count_pixels, prepare_image
 from rollmesh.rollout.chat import Chat, ContextFull, Options
 from rollmesh.rollout.history import in_plain_text, with_recent_images
 from rollmesh.rollout.render import Message
 from rollmesh.types import Asked, Image, Observation, Outcome
-from rollmesh.web import Refusal
+from rollmesh.web.openai.request import ChatRequest, Said
+from rollmesh.web.openai.response import Answer, as_message, completed, refused, too_long
+from rollmesh.web.openai.tools import ToolCall
+from rollmesh.web.server import Refusal
 
 _Form = tuple[str, tuple[ToolCall, ...]]
 """A reply as a client has it: its content and its tool calls."""

@@ -6,12 +6,12 @@ from dataclasses import replace
 from typing import Protocol
 
 from rollmesh.config import Task
-from rollmesh.endpoint.response import overflowed
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.conversation import Conversation
 from rollmesh.rollout.history import History
 from rollmesh.rollout.timeline import Timeline
 from rollmesh.types import Asked, Episode, Observation, Opening, Outcome, Progress, Stop, Transcript, Turn
+from rollmesh.web.openai.response import overflowed
 
 _NO_OUTCOME = Outcome(Observation(""))
 

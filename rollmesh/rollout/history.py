@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 from rollmesh.config import Task
-from rollmesh.endpoint.tools import introduce
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.render import Message
 from rollmesh.types import Asked, Observation, Opening, Outcome
+from rollmesh.web.openai.tools import introduce
 
 
 class History:

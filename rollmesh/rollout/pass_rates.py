@@ -12,10 +12,10 @@ from pydantic import BaseModel
 from rollmesh.config import Task
 from rollmesh.config.schema import Share
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import is_url, shown
-from rollmesh.store.copies import fetch_file, refresh
 from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
 from rollmesh.store.paths import durable
+from rollmesh.store.s3.client import is_url, shown
+from rollmesh.store.s3.download import fetch_file, refresh
 from rollmesh.types import Group
 
 FILE = "pass_rates.json"

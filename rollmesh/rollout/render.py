@@ -11,11 +11,11 @@ from typing import Any
 from jinja2 import Template, TemplateError
 from tokenizers import Tokenizer
 
-from rollmesh.endpoint.tools import ToolCall
 from rollmesh.errors import InputError
-from rollmesh.models import ModelInfo
-from rollmesh.processor import Processor
+from rollmesh.models.image_processor import Processor
+from rollmesh.models.info import ModelInfo
 from rollmesh.types import IMAGE_GONE, IMAGE_PLACE, Image
+from rollmesh.web.openai.tools import ToolCall
 
 # Unicode noncharacters, which are set aside for a program's own use. They are removed from all input.
 _BREAK, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"

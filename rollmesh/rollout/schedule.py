@@ -10,8 +10,8 @@ import numpy as np
 
 from rollmesh.config import Config
 from rollmesh.config.schema import TrainEntry
-from rollmesh.envs.registry import evaluation_size, same_rows
 from rollmesh.errors import InputError
+from rollmesh.harness.registry import evaluation_size, same_rows
 from rollmesh.types import FIRST_EVAL_SEED, GroupSpec, Progress
 
 

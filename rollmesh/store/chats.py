@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import shown
-from rollmesh.store.copies import fetch, fetch_file
 from rollmesh.store.files import FORMAT, read_lines
+from rollmesh.store.s3.client import shown
+from rollmesh.store.s3.download import fetch, fetch_file
 from rollmesh.types import IMAGE_PLACE
 
 Record = dict[str, Any]

@@ -12,13 +12,13 @@ from safetensors.numpy import load_file, save_file
 
 from rollmesh.config.schema import Adapter
 from rollmesh.errors import InputError, RunError
-from rollmesh.stopping import in_thread
-from rollmesh.store.bucket import Bucket, shown
-from rollmesh.store.copies import fetch
+from rollmesh.models.weights import Chunk
 from rollmesh.store.files import FORMAT, MANIFEST, read_versioned, sync, to_json, write_atomically
-from rollmesh.store.mirror import Mirror
 from rollmesh.store.paths import unused
-from rollmesh.weights import Chunk
+from rollmesh.store.s3.client import Bucket, shown
+from rollmesh.store.s3.download import fetch
+from rollmesh.store.s3.upload import Mirror
+from rollmesh.utils.shutdown import in_thread
 
 PARTS = ("model", "optimizer", "critic")
 

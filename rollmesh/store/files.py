@@ -9,8 +9,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from rollmesh.documents import parse_json
 from rollmesh.errors import InputError
+from rollmesh.utils.parsing import parse_json
 
 FORMAT = 1
 """The version of the run folder, its episodes and its checkpoints."""

@@ -11,12 +11,9 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from rollmesh import redaction, tracing
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
 from rollmesh.store.checkpoints import Checkpoint, Checkpoints
-from rollmesh.store.copies import WorkingCopy, fetch, refresh
 from rollmesh.store.episodes import GroupAdvantages, episode_records, fault_records, images_in
 from rollmesh.store.files import (
     FORMAT,
@@ -31,11 +28,14 @@ from rollmesh.store.files import (
     to_lines,
     write_atomically,
 )
-from rollmesh.store.metric_keys import by_task
-from rollmesh.store.mirror import Mirror
 from rollmesh.store.paths import unused
+from rollmesh.store.s3.client import Bucket, is_url, shown, working_copy
+from rollmesh.store.s3.download import WorkingCopy, fetch, refresh
+from rollmesh.store.s3.upload import Mirror
 from rollmesh.types import Group, Metrics
+from rollmesh.utils import redaction, tracing
 from rollmesh.utils.functions import without_digest
+from rollmesh.utils.metric_keys import by_task
 
 log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from rollmesh.errors import InputError
-from rollmesh.store.bucket import Bucket, cache_dir, shown
+from rollmesh.store.s3.client import Bucket, cache_dir, shown
 
 
 def check_new(path: Path, option: str, folder: bool) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from rollmesh.config import Config, load_config
-from rollmesh.store.bucket import Bucket, is_url, shown, working_copy
-from rollmesh.store.copies import refresh
 from rollmesh.store.files import MARKER, read_versioned
+from rollmesh.store.s3.client import Bucket, is_url, shown, working_copy
+from rollmesh.store.s3.download import refresh
 
 
 def durable(path: str) -> Path:

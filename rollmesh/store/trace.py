@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from rollmesh.errors import InputError
-from rollmesh.store.copies import fetch
 from rollmesh.store.files import read_lines
+from rollmesh.store.s3.download import fetch
 
 
 @dataclass

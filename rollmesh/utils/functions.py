@@ -20,8 +20,9 @@ from typing import Any
 
 import cloudpickle
 
-from rollmesh.errors import InputError, describe
+from rollmesh.errors import InputError
 from rollmesh.utils.fingerprint import fingerprint
+from rollmesh.utils.redaction import describe
 
 _NO_MODULE = "<python>"
 _DIGEST = re.compile(r"@[0-9a-f]{8}$")

@@ -19,13 +19,14 @@ from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, R
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rollmesh.errors import InputError, RunError, describe
+from rollmesh.errors import InputError, RunError
 from rollmesh.store.files import FORMAT
+from rollmesh.utils.redaction import describe
 from rollmesh.viewer import pages
 from rollmesh.viewer.markup import link, render
 from rollmesh.viewer.run import Run
-from rollmesh.viewer.shelf import Shelf
-from rollmesh.web import Access, Refusal, bearer_token
+from rollmesh.viewer.run_index import Shelf
+from rollmesh.web.server import Access, Refusal, bearer_token
 
 TOKEN_VARIABLE = "ROLLMESH_VIEW_TOKEN"
 

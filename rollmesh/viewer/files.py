@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, TypeVar
 
-from rollmesh.store.copies import fetch_file
+from rollmesh.store.s3.download import fetch_file
 
 T = TypeVar("T")
 

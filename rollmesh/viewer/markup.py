@@ -9,8 +9,8 @@ from urllib.parse import urlencode
 import jinja2
 
 from rollmesh.viewer.run import Batch, Curve, Run
-from rollmesh.viewer.story import scenes_of
 from rollmesh.viewer.timing import PHASES, Axis, phase_totals
+from rollmesh.viewer.transcript import scenes_of
 
 _NONE = "\N{EN DASH}"
 

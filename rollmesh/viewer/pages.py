@@ -11,7 +11,7 @@ from rollmesh.viewer.run import Batch, Run
 from rollmesh.viewer.search import Query, search
 from rollmesh.viewer.timing import Axis, Fleet
 from rollmesh.viewer.tokens import decode_calls, tokenizer_of
-from rollmesh.web import Refusal
+from rollmesh.web.server import Refusal
 
 Params = Mapping[str, str]
 Page = dict[str, Any]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from rollmesh.documents import parse_yaml
-from rollmesh.store.metric_keys import split_component
+from rollmesh.utils.metric_keys import split_component
+from rollmesh.utils.parsing import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Episode, Fault, Head, Marker, Summary, Trial, parse, parse_head
 

@@ -75,7 +75,7 @@ def _stand_in() -> Any:
     from tokenizers import Tokenizer
 
     from rollmesh.config.schema import ModelConfig
-    from rollmesh.models import stand_in_model
+    from rollmesh.models.info import stand_in_model
 
     return Tokenizer.from_str(stand_in_model(ModelConfig.model_construct(max_context=None)).tokenizer)
 

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.play import Player, play
+from rollmesh.rollout.play import Player, play
 from tests.support.chaos import Chaos
 from tests.support.machine import FakeMachine, Work, interleavings
 

@@ -55,10 +55,10 @@ def place(address, overrides):
     from ray import serve
 
     from rollmesh.actors.common import this_node
-    from rollmesh.cluster.app import App
     from rollmesh.cluster.plan import CPU_RESERVATION, cluster_nodes, make_plan
+    from rollmesh.cluster.serve_app import App
     from rollmesh.config import load_config
-    from rollmesh.models import stand_in_model
+    from rollmesh.models.info import stand_in_model
     from rollmesh.serve.env_proxy import share_home
 
     @ray.remote(num_gpus=1, num_cpus=CPU_RESERVATION)

@@ -10,8 +10,8 @@ import httpx
 import pytest
 
 from rollmesh.config.schema import Machine
-from rollmesh.envs.hostlock import HostLock
-from rollmesh.serve.gate import TOKEN_VARIABLE
+from rollmesh.harness.host_lock import HostLock
+from rollmesh.serve.api.auth import TOKEN_VARIABLE
 from tests.support.commands import DRY, Cluster, Command, ray_scratch
 from tests.support.machine import FakeMachine, interleavings, visits
 from tests.support.processes import listening, running, wait_for

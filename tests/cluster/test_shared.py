@@ -11,7 +11,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rollmesh.envs.datasets import SAMPLES
+from rollmesh.data.sources import SAMPLES
 from rollmesh.store.files import read_lines
 from tests.support import dashboard, plugins, wandb
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of

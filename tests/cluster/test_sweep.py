@@ -11,7 +11,7 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.store.folder import RunFolder
-from tests.support import wages
+from tests.support import fixed_rewards
 from tests.support.commands import DRY, LOOPBACK, ROOT, Cluster, Command, rows_of, run, summary_of
 from tests.support.processes import listening, running, titled, wait_for
 
@@ -73,7 +73,7 @@ def table_of(folder, *columns):
 def test_three_trials_with_room_for_one_and_one_stopped_early_give_everything_back(cluster, tmp_path):
     work, folder = tmp_path / "work", tmp_path / "sweep"
     shutil.copytree(ROOT / "jobs", work / "jobs")
-    shutil.copy(wages.__file__, work / "my_envs.py")
+    shutil.copy(fixed_rewards.__file__, work / "my_envs.py")
     arguments = [*wage("my_envs", tmp_path / "gate", "0.5,0.1,0.9", 0.1, 2), f"run.dir={folder}"]
     script = ["python", "jobs/sweep.py", *arguments, "--asha", "--grace=2", "--concurrency=3"]
     with room_for_one(cluster), cluster.job("submit", "--working-dir=.", "--", *script, cwd=work) as job:
@@ -97,7 +97,7 @@ def test_a_killed_sweep_resumes_past_a_failed_trial_and_saves_on_ctrl_c(cluster,
     reached = gate.with_suffix(".reached")
 
     def sweep(pays, held, *options, **variables):
-        arguments = wage("tests.support.wages", gate, pays, held, 1, machines=[{"name": "vm", "settle": 0}])
+        arguments = wage("tests.support.fixed_rewards", gate, pays, held, 1, machines=[{"name": "vm", "settle": 0}])
         arguments += [f"run.dir={folder}", "run.save_every=1", *options]
         return Command("rollmesh", "sweep", *arguments, **variables)
 

@@ -7,11 +7,11 @@ import statistics
 import pytest
 
 from rollmesh.cluster.plan import Node, Plan
-from rollmesh.cluster.sweep_folder import SweepFolder
-from rollmesh.cluster.sweep_results import Objective, Standing, Status, as_csv, rank
-from rollmesh.cluster.sweep_room import fits
-from rollmesh.cluster.sweep_space import make_points, resolve_points
-from rollmesh.cluster.sweep_tune import Halving, Judge
+from rollmesh.cluster.sweep.capacity import fits
+from rollmesh.cluster.sweep.folder import SweepFolder
+from rollmesh.cluster.sweep.results import Objective, Standing, Status, as_csv, rank
+from rollmesh.cluster.sweep.space import make_points, resolve_points
+from rollmesh.cluster.sweep.tune import Halving, Judge
 from rollmesh.config import load_config
 from rollmesh.errors import InputError
 from rollmesh.store.files import to_lines

@@ -3,7 +3,7 @@ import pytest
 from rollmesh.config import load_config
 from rollmesh.config.load import resolve_config
 from rollmesh.errors import InputError
-from rollmesh.models import check_models, inspect_model
+from rollmesh.models.info import check_models, inspect_model
 from tests.support.models import make_model
 
 

@@ -7,13 +7,14 @@ import sys
 
 import pytest
 
-from rollmesh import redaction
-from rollmesh.cluster.sweep_folder import SweepFolder
-from rollmesh.cluster.sweep_space import resolve_points
+from rollmesh.cluster.sweep.folder import SweepFolder
+from rollmesh.cluster.sweep.space import resolve_points
 from rollmesh.config import dump_config, load_config, secrets
 from rollmesh.config.load import check_secrets, secret_variables
-from rollmesh.errors import InputError, describe
+from rollmesh.errors import InputError
 from rollmesh.store.folder import _without_secrets
+from rollmesh.utils import redaction
+from rollmesh.utils.redaction import describe
 from tests.support.secrets import CONFIG, PLANTED, leaks
 
 TASK = "tasks.a.env=maze"

@@ -4,12 +4,12 @@ import pytest
 import yaml
 
 from rollmesh.config import Config, load_config, resolve_config
-from rollmesh.config.hydra import flags_as_arguments
-from rollmesh.config.verl_line import ACTOR, GYM, MODEL, ROLLOUT
-from rollmesh.config.verl_table import SHORT_NAMES, TABLE
-from rollmesh.config.verl_tasks import ROUNDS
+from rollmesh.config.compat.hydra import flags_as_arguments
+from rollmesh.config.compat.rule import ACTOR, GYM, MODEL, ROLLOUT
+from rollmesh.config.compat.table import SHORT_NAMES, TABLE
+from rollmesh.config.compat.tasks import ROUNDS
+from rollmesh.driver.preflight import preflight
 from rollmesh.errors import InputError
-from rollmesh.preflight import preflight
 from tests.support.settings import settings
 
 GAE = "algorithm.adv_estimator=gae"

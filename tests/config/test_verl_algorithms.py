@@ -3,7 +3,7 @@
 import pytest
 
 from rollmesh.config import load_config, resolve_config
-from rollmesh.config.verl_line import ACTOR, GYM, ROLLOUT
+from rollmesh.config.compat.rule import ACTOR, GYM, ROLLOUT
 from rollmesh.errors import InputError
 from tests.support.settings import settings
 

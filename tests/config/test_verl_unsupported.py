@@ -3,7 +3,7 @@
 import pytest
 
 from rollmesh.config import load_config, resolve_config
-from rollmesh.config.verl_line import ACTOR, MODEL, REF, ROLLOUT
+from rollmesh.config.compat.rule import ACTOR, MODEL, REF, ROLLOUT
 from rollmesh.errors import InputError
 
 GRPO = "data.train_files=a.parquet algorithm.adv_estimator=grpo"

@@ -2,9 +2,9 @@ from collections import Counter
 
 import pytest
 
-from rollmesh.desktop import tasks
-from rollmesh.desktop.apps import COLOURS, Colours, Sign
-from rollmesh.desktop.widgets import paint, widget_at
+from rollmesh.envs.waa.practice import tasks
+from rollmesh.envs.waa.practice.apps import COLOURS, Colours, Sign
+from rollmesh.envs.waa.practice.widgets import paint, widget_at
 
 
 def test_only_the_picture_tells_the_colour():

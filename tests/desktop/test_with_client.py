@@ -5,9 +5,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from rollmesh.desktop.apps import Folders
-from rollmesh.desktop.tasks import TEXTS
 from rollmesh.envs.waa.env import WAADesktop
+from rollmesh.envs.waa.practice.apps import Folders
+from rollmesh.envs.waa.practice.tasks import TEXTS
 
 pytestmark = pytest.mark.slow
 

@@ -13,8 +13,8 @@ from rollmesh.doctor import contract
 from rollmesh.doctor.conformance import check_env, subject_for
 from rollmesh.doctor.contract import CHECKS, Result, run_checks
 from rollmesh.doctor.findings import Verdict
-from rollmesh.envs.hostlock import HostLock
 from rollmesh.errors import InputError
+from rollmesh.harness.host_lock import HostLock
 from tests.support import flawed
 from tests.support.commands import ROOT
 from tests.support.machine import FakeMachine

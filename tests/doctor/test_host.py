@@ -8,7 +8,7 @@ import pytest
 from rollmesh.config import load_config
 from rollmesh.doctor import host
 from rollmesh.doctor.findings import Verdict
-from rollmesh.models import inspect_model
+from rollmesh.models.info import inspect_model
 from tests.support.learning import make_worker, tensors
 from tests.support.models import load_model
 

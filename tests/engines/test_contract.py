@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 import torch
 
+from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
-from rollmesh.weights import to_chunks
 from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
 from tests.support.models import load_model, make_model
 from tests.support.remote import Child

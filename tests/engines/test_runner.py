@@ -4,8 +4,8 @@ import pytest
 
 from rollmesh.engines.runner import EngineRunner
 from rollmesh.errors import Disagreement, Fault, RunError
+from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
-from rollmesh.weights import to_chunks
 from tests.support.engines import largest_gap, make_engine
 from tests.support.local import LocalWeights
 from tests.support.models import load_model

@@ -8,11 +8,11 @@ import torch
 import transformers
 
 from rollmesh.config import load_config
-from rollmesh.export import export_model
-from rollmesh.processor import decoded
+from rollmesh.models.image_processor import decoded
+from rollmesh.models.weights import to_chunks
+from rollmesh.store.export import export_model
 from rollmesh.store.folder import find_checkpoint
 from rollmesh.types import Completion, Request
-from rollmesh.weights import to_chunks
 from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
 from tests.support.local import LocalMesh, tiny_run
 from tests.support.models import load_model

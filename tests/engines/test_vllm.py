@@ -4,8 +4,8 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.errors import Disagreement
+from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
-from rollmesh.weights import to_chunks
 from tests.support.engines import answers_by_company, complete, largest_gap, make_engine, needs_vllm
 from tests.support.local import LocalMesh, tiny_run, withhold
 from tests.support.models import load_model

@@ -8,8 +8,8 @@ import pytest
 
 from rollmesh import Env, Observation
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import EnvCrash, EnvFault
+from rollmesh.harness.guard import GuardedEnv
 
 CLIENTS = {
     "httpx": lambda url: httpx.Client(trust_env=False, verify=False).get(url),

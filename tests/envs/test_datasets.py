@@ -12,9 +12,9 @@ import pyarrow.parquet
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.envs import datasets
-from rollmesh.envs.registry import size_of
+from rollmesh.data import sources
 from rollmesh.errors import InputError
+from rollmesh.harness.registry import size_of
 from tests.support.data_tasks import episodes, play, questions, write_lines
 from tests.support.dataset_hub import dataset_hub
 
@@ -88,8 +88,8 @@ def test_bad_data_is_refused_when_the_size_is_asked(files, config, message):
 
 
 async def test_a_file_is_read_once_and_off_the_event_loop(files, monkeypatch):
-    threads, read_rows = [], datasets.read_rows
-    monkeypatch.setattr(datasets, "read_rows", lambda *a: threads.append(threading.get_ident()) or read_rows(*a))
+    threads, read_rows = [], sources.read_rows
+    monkeypatch.setattr(sources, "read_rows", lambda *a: threads.append(threading.get_ident()) or read_rows(*a))
     files("a.jsonl")
     await asyncio.gather(*(play("gsm8k", 0, ["1"], dataset_path="a.jsonl") for _ in range(8)))
     assert len(threads) == 1

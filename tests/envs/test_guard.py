@@ -11,8 +11,8 @@ import pytest
 
 from rollmesh import Env, EnvFault, Observation, Outcome
 from rollmesh.config.schema import Machine, Task
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import EnvCrash, EnvTimeout
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.types import Opening
 
 
@@ -21,7 +21,7 @@ def guarded(monkeypatch):
     def guarded(task=None, machine=None, **methods):
         bare = {"__init__": lambda self, config: None, "reset": lambda self, seed: "hi"}
         env = type("Mine", (Env,), bare | methods)
-        monkeypatch.setattr("rollmesh.envs.guard.find_env", lambda name: env)
+        monkeypatch.setattr("rollmesh.harness.guard.find_env", lambda name: env)
         return GuardedEnv(Task(env="mine", **task or {}), machine)
 
     return guarded

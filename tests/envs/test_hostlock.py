@@ -10,8 +10,8 @@ import pytest
 
 from rollmesh import EnvFault
 from rollmesh.config.schema import Machine
-from rollmesh.envs.hostlock import HostLock, HostView
-from rollmesh.envs.process import LocalProcess
+from rollmesh.harness.host_lock import HostLock, HostView
+from rollmesh.utils.process import LocalProcess
 from tests.support.processes import wait_for
 
 SETTLE = 600
@@ -95,7 +95,8 @@ async def test_waiters_are_served_in_order_and_shown(locks):
 def other():
     """Another process, which asks for the machine and then blocks its event loop. It may be silent for 0.5 s."""
     script = (
-        "import asyncio, time; from rollmesh.config.schema import Machine; from rollmesh.envs.hostlock import HostLock;"
+        "import asyncio, time; from rollmesh.config.schema import Machine;"
+        "from rollmesh.harness.host_lock import HostLock;"
         "asyncio.run(HostLock(Machine(name='vm-a', settle=0), 0.5).acquire('other', 60)); print(flush=True);"
         "time.sleep(60)"
     )

@@ -6,9 +6,9 @@ import PIL.Image
 import pytest
 
 from rollmesh.config.schema import Images
-from rollmesh.envs.images import prepare_image
 from rollmesh.errors import EnvFault
-from rollmesh.processor import decoded
+from rollmesh.harness.images import prepare_image
+from rollmesh.models.image_processor import decoded
 
 PIXELS = np.random.RandomState(0).randint(0, 256, (30, 60, 3), dtype=np.uint8)
 

@@ -4,11 +4,11 @@ from contextlib import ExitStack
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.openenv import OpenEnv
-from rollmesh.envs.openenv_text import Actions, render
-from rollmesh.envs.registry import machines_of
+from rollmesh.envs.openenv.env import OpenEnv
+from rollmesh.envs.openenv.text import Actions, render
 from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, InputError
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import machines_of
 from tests.support.agentgym import dead_address
 
 slow = pytest.mark.slow
@@ -144,7 +144,7 @@ async def test_failures_during_a_step(serve, episode):
 
 @slow
 async def test_doctor_takes_no_place(serve, monkeypatch):
-    monkeypatch.setattr("rollmesh.envs.waa.server.RECONNECT_PAUSES", ())
+    monkeypatch.setattr("rollmesh.web.client.RECONNECT_PAUSES", ())
     server = serve()
     found = await OpenEnv.checks({"url": [server.url, dead_address()]})
     assert found[0][1] is None and "cannot connect" in found[1][1] and not server.most

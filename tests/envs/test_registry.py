@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from rollmesh.config.schema import Machine, Task
-from rollmesh.envs.registry import find_env, machines_of, size_of
 from rollmesh.errors import InputError
+from rollmesh.harness.registry import find_env, machines_of, size_of
 
 PLUGIN = """
 from rollmesh import Env

@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv, time_limit
-from rollmesh.envs.registry import machines_of
 from rollmesh.errors import EnvFault, EnvTimeout
+from rollmesh.harness.guard import GuardedEnv, time_limit
+from rollmesh.harness.registry import machines_of
 from tests.support.processes import wait_for
 
 LINGER = "sleep 60 & echo $! > pid.tmp; mv pid.tmp pid; wait"
@@ -61,7 +61,7 @@ async def test_a_timeout_ends_all_that_it_started(tmp_path):
 @pytest.mark.slow
 def test_it_does_not_outlive_a_killed_holder(tmp_path):
     program = (
-        "import asyncio; from rollmesh.envs.restore import Machine, restore; "
+        "import asyncio; from rollmesh.harness.restore_hook import Machine, restore; "
         f"asyncio.run(restore(Machine(name='a', restore={LINGER!r})))"
     )
     with subprocess.Popen([sys.executable, "-c", program]) as holder:

@@ -7,8 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from rollmesh.envs import tables
-from rollmesh.envs.tables import Columns, read_rows
+from rollmesh.data import tables
+from rollmesh.data.tables import Columns, read_rows
 from rollmesh.errors import InputError
 
 COLUMNS = Columns(("question", "db_id"), ("note",), aliases={"problem": "question"})

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from rollmesh.config import Task, dump_config, load_config
-from rollmesh.config.vagen import seeds_of
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.registry import find_env, machines_of, size_of
+from rollmesh.config.compat.vagen import seeds_of
 from rollmesh.errors import InputError
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import find_env, machines_of, size_of
 
 PLUGIN = """
 from PIL import Image

@@ -6,7 +6,7 @@ import os
 import pytest
 
 from rollmesh.config.schema import Machine
-from rollmesh.envs.hostlock import HostLock
+from rollmesh.harness.host_lock import HostLock
 from tests.support.commands import DRY, ROOT
 from tests.support.desktop import practice_desktop
 from tests.support.terminal import rollmesh
@@ -30,7 +30,7 @@ def doctor(tmp_path, monkeypatch):
 
 def patient(name, machines=(), **settings):
     listed = [{"name": one, "config": {"ails": one}} for one in machines]
-    return f"tasks.{name}={json.dumps({'env': 'tests.support.patients:Patient', 'machines': listed, **settings})}"
+    return f"tasks.{name}={json.dumps({'env': 'tests.support.faulty_envs:Patient', 'machines': listed, **settings})}"
 
 
 def lock(name, settle=0):
@@ -75,7 +75,7 @@ def test_every_check_runs_whatever_fails(doctor):
         *(f"FAIL  {what}: " for what in ("config", "RAY_ADDRESS", "model", "task lost", "plan")),
         "FAIL  task desk: the bridge: refused\ufffd[2J",
         "      -> Start socat.",
-        "FAIL  task desk on machine bridge: reset, step, score: tests.support.patients:Patient.reset",
+        "FAIL  task desk on machine bridge: reset, step, score: tests.support.faulty_envs:Patient.reset",
         "FAIL  task desk on machine exit: reset, step, score: its process ended with status 3",
         "FAIL  task desk on machine generous: idle episode: scored 1",
         "FAIL  task slow: endpoints: no answer within 0.5 s",

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 
-from rollmesh.cluster.choice import choose_checkpoint
 from rollmesh.config import load_config
-from rollmesh.console import Console
+from rollmesh.driver.checkpoint_choice import choose_checkpoint
 from rollmesh.errors import InputError
-from rollmesh.jobs.evaluate import resolve_for
+from rollmesh.jobs.cli.eval import resolve_for
 from rollmesh.store.folder import RunFolder
+from rollmesh.utils.console import Console
 from tests.jobs.test_cli import assert_refused
 from tests.support.rig import Counter
 from tests.support.terminal import rollmesh

@@ -9,9 +9,9 @@ import pytest
 
 from rollmesh import EnvFault
 from rollmesh.config.schema import Machine
-from rollmesh.envs.hostlock import HostLock
 from rollmesh.errors import InputError
-from rollmesh.play import Player, choose_task, play
+from rollmesh.harness.host_lock import HostLock
+from rollmesh.rollout.play import Player, choose_task, play
 from tests.support.rig import Rig, Walk, configure
 from tests.support.terminal import ASCII_LOCALE, ROLLMESH, rollmesh
 

@@ -3,11 +3,11 @@ from collections import Counter
 
 import pytest
 
-from rollmesh import tracing
 from rollmesh.errors import EnvFault, Outage
-from rollmesh.relay import Relay, answer
 from rollmesh.store.files import read_lines
 from rollmesh.store.trace import write_trace
+from rollmesh.utils import tracing
+from rollmesh.utils.batched_rpc import Relay, answer
 from tests.support.rig import Counter as Learner
 from tests.support.rig import Rig, configure, first
 from tests.support.terminal import rollmesh

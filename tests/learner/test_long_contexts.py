@@ -7,10 +7,11 @@ import torch
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollmesh.learner import passes, sparse
-from rollmesh.learner.attention import choose_masking, tree_inputs
-from rollmesh.learner.head import slice_head
-from rollmesh.learner.tree import pack
+from rollmesh.learner import microbatches
+from rollmesh.learner.chunked_logits import slice_head
+from rollmesh.models import sparse_attention
+from rollmesh.models.prefix_tree import pack
+from rollmesh.models.tree_attention import choose_masking, tree_inputs
 from rollmesh.types import Sample
 from tests.support.learning import distance, first_gradient, make_batch, make_worker, reference_gradient
 from tests.support.models import load_model, make_model
@@ -31,9 +32,11 @@ def random_tree(seed, longest):
 @pytest.mark.parametrize("window", [None, 3, 20])
 @pytest.mark.parametrize("seed", range(8))
 def test_the_block_mask_skips_and_trusts_only_what_it_may(monkeypatch, seed, window):
-    monkeypatch.setattr(sparse, "BLOCK", 4)
+    monkeypatch.setattr(sparse_attention, "BLOCK", 4)
     tree = random_tree(seed, 40)
-    mask = sparse.block_mask(sparse.outline(torch.from_numpy(tree.ends), torch.from_numpy(tree.depths), window))
+    mask = sparse_attention.block_mask(
+        sparse_attention.outline(torch.from_numpy(tree.ends), torch.from_numpy(tree.depths), window)
+    )
     size = mask.shape[-1]
     truth = torch.eye(size, dtype=torch.bool)
     for path in tree.paths.values():
@@ -57,7 +60,7 @@ def test_the_block_mask_skips_and_trusts_only_what_it_may(monkeypatch, seed, win
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
 def test_a_model_reads_a_block_mask_as_it_does_a_dense_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(sparse, "_compiled_flex", lambda: flex_attention)  # benchmarks/gpu_learner.py compiles it
+    monkeypatch.setattr(sparse_attention, "_compiled_flex", lambda: flex_attention)  # a benchmark compiles it
     model, tree = load_model(make_model(tmp_path, "gemma3_text", **WINDOWED)), random_tree(0, 40)
     assert choose_masking(model, CPU, torch.float32) == "blocks"
     flex, dense = (model(**tree_inputs(model.config, tree, one, CPU, torch.float32)) for one in ("flex", "dense"))
@@ -67,14 +70,14 @@ def test_a_model_reads_a_block_mask_as_it_does_a_dense_one(tmp_path, monkeypatch
 def test_flex_attention_that_fails_or_is_wrong_is_not_used(tiny, monkeypatch):
     config = load_model(tiny).config
     for kernel in (lambda query, *_, **__: query, lambda *_, **__: 1 / 0):
-        monkeypatch.setattr(sparse, "_compiled_flex", lambda kernel=kernel: kernel)
-        assert not sparse.flex_works(config, CPU, torch.float32)
+        monkeypatch.setattr(sparse_attention, "_compiled_flex", lambda kernel=kernel: kernel)
+        assert not sparse_attention.flex_works(config, CPU, torch.float32)
 
 
 @pytest.mark.parametrize("setting", ["packing=tree", "packing=flat", "gradient_checkpointing=true"])
 def test_the_gradient_does_not_depend_on_the_blocks(tmp_path, monkeypatch, setting):
-    monkeypatch.setattr(sparse, "BLOCK", 16)
-    monkeypatch.setattr(sparse, "_KEPT", 45)
+    monkeypatch.setattr(sparse_attention, "BLOCK", 16)
+    monkeypatch.setattr(sparse_attention, "_KEPT", 45)
     folder = make_model(tmp_path, "gemma3_text", **WINDOWED)
     model, worker = load_model(folder), make_worker(folder, "optim.grad_clip=0", f"learner.{setting}")
     batch = make_batch(model, members=2)
@@ -125,7 +128,7 @@ class Largest(TorchDispatchMode):
 @pytest.mark.parametrize(("replies", "window"), [(2, None), (1, 600)], ids=["tree", "windowed row"])
 def test_an_update_neither_makes_nor_keeps_a_square_mask_or_all_logits(tmp_path, monkeypatch, replies, window):
     nodes = vocabulary = 2048
-    monkeypatch.setitem(passes.SLICE, "cpu", 128)
+    monkeypatch.setitem(microbatches.SLICE, "cpu", 128)
     small = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_hidden_layers": 1}
     folder = make_model(tmp_path, "mistral", vocab_size=vocabulary, sliding_window=window, **small)
     worker = make_worker(folder, f"learner.token_budget={nodes}", "learner.max_logprob_gap.float32=99")

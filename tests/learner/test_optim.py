@@ -1,7 +1,7 @@
 import pytest
 
+from rollmesh.algorithms.lr_schedule import learning_rate
 from rollmesh.config import load_config
-from rollmesh.learner.optim import learning_rate
 
 
 @pytest.mark.parametrize(

@@ -62,8 +62,8 @@ def gradient(folder, batch, settings):
 
 def gradient_in_parts(folder, batch, settings):
     with (
-        patch.dict("rollmesh.learner.passes.SLICE", cpu=7),
-        patch.multiple("rollmesh.learner.sparse", BLOCK=16, _KEPT=0),
+        patch.dict("rollmesh.learner.microbatches.SLICE", cpu=7),
+        patch.multiple("rollmesh.models.sparse_attention", BLOCK=16, _KEPT=0),
     ):
         return gradient(folder, batch, settings)
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rollmesh import kernels
 from rollmesh.errors import Disagreement, InputError
-from rollmesh.learner.passes import split_minibatches
+from rollmesh.learner.microbatches import split_minibatches
+from rollmesh.models import cpu_kernels
 from tests.support.learning import (
     distance,
     first_gradient,
@@ -34,7 +34,7 @@ def test_the_gradient_does_not_depend_on_the_layout(tiny, setting, entropy_coef)
 
 @pytest.mark.parametrize("entropy_coef", [0.0, 0.05])
 def test_the_gradient_does_not_depend_on_the_slices_that_logits_are_scored_in(tiny, monkeypatch, entropy_coef):
-    monkeypatch.setattr("rollmesh.learner.passes.SLICE", {"cpu": 7})
+    monkeypatch.setattr("rollmesh.learner.microbatches.SLICE", {"cpu": 7})
     model, worker = load_model(tiny), make_worker(tiny, UNCLIPPED, f"algorithm.entropy_coef={entropy_coef}")
     batch = make_batch(model, still=[1])
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch, entropy_coef)) < 1e-5
@@ -42,8 +42,8 @@ def test_the_gradient_does_not_depend_on_the_slices_that_logits_are_scored_in(ti
 
 @pytest.mark.parametrize(("onednn", "avx512"), [(False, False), (True, False), (True, True)])
 def test_the_gradient_does_not_depend_on_the_kernel(tiny, monkeypatch, onednn, avx512):
-    monkeypatch.setattr(kernels, "_has_avx512", lambda: avx512)
-    monkeypatch.setattr(kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
+    monkeypatch.setattr(cpu_kernels, "_has_avx512", lambda: avx512)
+    monkeypatch.setattr(cpu_kernels, "prefers_onednn", lambda: onednn and torch.backends.mkldnn.is_available())
     model = load_model(tiny)
     batch = make_batch(model)
     assert distance(first_gradient(make_worker(tiny, UNCLIPPED), batch), reference_gradient(model, batch)) < 1e-5
@@ -71,7 +71,7 @@ def test_packed_equals_flat_or_packing_is_refused(tmp_path, model_type, settings
 
 
 def test_the_start_up_check_finds_a_model_that_ignores_the_mask(tiny, monkeypatch):
-    monkeypatch.setattr("rollmesh.learner.attention._by_layer_type", lambda *_: None)
+    monkeypatch.setattr("rollmesh.models.tree_attention._by_layer_type", lambda *_: None)
     assert not make_worker(tiny).team.branching
 
 

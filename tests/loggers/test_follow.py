@@ -4,11 +4,11 @@ from unittest.mock import Mock, call
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh.cluster.sweep_folder import SweepFolder
+from rollmesh.cluster.sweep.folder import SweepFolder
 from rollmesh.loggers import __main__ as process
+from rollmesh.loggers.cursor import Ledger, Mark
 from rollmesh.loggers.follow import Entry, Follower
 from rollmesh.loggers.job import Job, Unreachable
-from rollmesh.loggers.ledger import Ledger, Mark
 from rollmesh.store.files import to_lines
 from rollmesh.store.names import group_name, run_name
 

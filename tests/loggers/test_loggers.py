@@ -13,10 +13,10 @@ import psutil
 import pytest
 from tensorboardX.proto.event_pb2 import Event
 
-from rollmesh.console import Console
 from rollmesh.loggers import driver
-from rollmesh.loggers.ledger import SENT
+from rollmesh.loggers.cursor import SENT
 from rollmesh.loop import Training
+from rollmesh.utils.console import Console
 from tests.support import wandb
 from tests.support.components import MARKUP, few_shot_run
 from tests.support.processes import family, running, title, wait_for
@@ -176,7 +176,7 @@ async def test_what_is_missing_gets_a_warning(missing, remedy, tmp_path, service
 _DRIVER = """
 import pathlib, sys, time
 from rollmesh.config import load_config
-from rollmesh.console import Console
+from rollmesh.utils.console import Console
 from rollmesh.loggers.driver import logged
 from rollmesh.store.folder import RunFolder
 

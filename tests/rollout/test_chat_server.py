@@ -10,13 +10,13 @@ import pytest
 
 from rollmesh import Env, Observation, Outcome
 from rollmesh.config import load_config
-from rollmesh.console import Console
+from rollmesh.driver.preflight import preflight
 from rollmesh.errors import InputError
-from rollmesh.preflight import preflight
-from rollmesh.rollout import chat_server as client
+from rollmesh.rollout import openai_client as client
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.types import Stop
+from rollmesh.utils.console import Console
 from tests.support.chat_server import chat_server, completion, failure
 from tests.support.local import LocalSessions
 

@@ -6,8 +6,8 @@ import pytest
 from rollmesh import Observation, Outcome
 from rollmesh.rollout.chat import ContextFull
 from rollmesh.rollout.history import complete_truncating
+from rollmesh.rollout.openai_chat import ServerChat
 from rollmesh.rollout.render import Message
-from rollmesh.rollout.server_chat import ServerChat
 from rollmesh.types import Stop
 from tests.support.rig import Rig, configure
 

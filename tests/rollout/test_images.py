@@ -4,7 +4,7 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.errors import InputError
-from rollmesh.models import inspect_model
+from rollmesh.models.info import inspect_model
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.render import Message, Renderer
 from rollmesh.types import Completion, GroupSpec

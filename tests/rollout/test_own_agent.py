@@ -15,13 +15,13 @@ import pytest
 
 from rollmesh.algorithms import to_samples
 from rollmesh.config import load_config
-from rollmesh.envs import own_agent
-from rollmesh.envs.guard import GuardedEnv
+from rollmesh.driver.preflight import preflight
 from rollmesh.errors import EnvFault, Fault, InputError
-from rollmesh.play import Player, play
-from rollmesh.preflight import preflight
-from rollmesh.rollout.chat_server import ChatServer
+from rollmesh.harness import function_agent
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.rollout.collect import Collection
+from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.play import Player, play
 from rollmesh.store.chats import write_chats
 from rollmesh.types import Stop
 from tests.support.agents import (
@@ -224,8 +224,8 @@ async def test_nor_is_a_sampler_that_is_too_slow_for_the_agent_s_client():
 
 @pytest.mark.parametrize("racing", [False, True])
 async def test_nor_is_a_reply_that_the_agent_gave_up_on_unless_it_took_another_instead(racing, monkeypatch):
-    sent, gave_up, arrived, make = threading.Event(), threading.Event(), [], own_agent._Waiting
-    monkeypatch.setattr(own_agent, "_Waiting", lambda *fields: arrived.append(make(*fields)) or arrived[-1])
+    sent, gave_up, arrived, make = threading.Event(), threading.Event(), [], function_agent._Waiting
+    monkeypatch.setattr(function_agent, "_Waiting", lambda *fields: arrived.append(make(*fields)) or arrived[-1])
 
     async def body(client):
         asked = [asyncio.create_task(say(client, "A")) for _ in range(1 + racing)]
@@ -288,7 +288,7 @@ async def test_an_agent_that_fails_is_dropped_and_leaves_no_thread(then, message
         await say(client, "A")
         return await then(client)
 
-    monkeypatch.setattr(own_agent, "_GRACE_SECONDS", 0.01)
+    monkeypatch.setattr(function_agent, "_GRACE_SECONDS", 0.01)
     limits = ["tasks.walk.timeouts={step: 0.2, close: 0.5}"] if "no answer" in message else []
     group = await AgentRig(with_client(body), ONCE, *limits).group()
     assert not group.episodes and message in group.faults[0]
@@ -372,7 +372,7 @@ async def test_a_lease_is_unclean_only_if_the_agent_had_to_be_cancelled(monkeypa
         await hang()
 
     for body, grace in ((swallowing, 60), (busy, 0.01)):
-        monkeypatch.setattr(own_agent, "_GRACE_SECONDS", grace)
+        monkeypatch.setattr(function_agent, "_GRACE_SECONDS", grace)
         env = GuardedEnv(configure(f"tasks.walk.env={named(with_client(body))}").tasks["walk"])
         await env.reset(0)
         with suppress(EnvFault):

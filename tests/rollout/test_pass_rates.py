@@ -5,11 +5,11 @@ import json
 
 import pytest
 
-from rollmesh.console import Console
+from rollmesh.driver.preflight import preflight
 from rollmesh.errors import InputError
-from rollmesh.preflight import preflight
 from rollmesh.rollout.pass_rates import FILE, write_pass_rates
 from rollmesh.types import Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop
+from rollmesh.utils.console import Console
 from tests.support.rig import configure
 
 SIZED = "tasks.walk.config={size: 10}"  # which holds out row 2

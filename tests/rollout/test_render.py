@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from rollmesh.errors import InputError
-from rollmesh.models import ModelInfo
+from rollmesh.models.info import ModelInfo
 from rollmesh.rollout.render import Memo, Message, Renderer
 from tests.support.models import CHATML, make_tokenizer
 

@@ -3,8 +3,8 @@ import itertools
 import pickle
 
 from rollmesh.config.schema import Machine
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.errors import EnvFault
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.store.files import read_lines
 from tests.support.rig import Rig, configure, first
 

@@ -15,16 +15,17 @@ import jsonschema
 import PIL.Image
 import pytest
 
-from rollmesh import Env, EnvFault, Observation, Outcome, gate
+from rollmesh import Env, EnvFault, Observation, Outcome
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.registry import find_env
 from rollmesh.errors import InputError
-from rollmesh.jobs import proxying
-from rollmesh.serve.api import make_app
-from rollmesh.serve.gate import MAX_BODY_BYTES, TOKEN_VARIABLE, proxy_access
-from rollmesh.serve.seats import Offered, Seats
-from rollmesh.web import Access, serving
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import find_env
+from rollmesh.jobs.cli.proxy import proxy as proxy_command
+from rollmesh.serve.api.auth import MAX_BODY_BYTES, TOKEN_VARIABLE, proxy_access
+from rollmesh.serve.api.routes import make_app
+from rollmesh.serve.api.sessions import Offered, Seats
+from rollmesh.web import middleware
+from rollmesh.web.server import Access, serving
 from tests.support.components import PICTURES, few_shot_episode
 from tests.support.pages import blocks, write_files
 
@@ -345,7 +346,7 @@ async def test_a_large_or_slow_body_is_refused_without_waiting_for_its_end(start
     assert await status_after("Transfer-Encoding: chunked", (b"10000\r\n" + b" " * 2**16 + b"\r\n") * 17) == 413
     assert error(await proxy.step(session, 1, "x" * 4 * MAX_BODY_BYTES)) == (413, "too_large")
     assert (await proxy.step(session, 1, "x" * (MAX_BODY_BYTES - 100))).status_code == 200
-    monkeypatch.setattr(gate, "BODY_SECONDS", 0.02)
+    monkeypatch.setattr(middleware, "BODY_SECONDS", 0.02)
     assert await status_after("Content-Length: 10", b"{") == 408
 
 
@@ -392,7 +393,7 @@ def test_the_command_refuses_such_a_host_before_it_listens(monkeypatch):
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
     monkeypatch.setattr(Access, "listen", lambda *_: pytest.fail("it went on to listen"))
     with pytest.raises(InputError, match="needs a token"):
-        proxying.proxy(host="0.0.0.0")
+        proxy_command(host="0.0.0.0")
 
 
 def test_a_port_that_is_taken_is_bad_input():

@@ -11,11 +11,11 @@ import openai
 import PIL.Image
 import pytest
 
-from rollmesh.endpoint.request import parse_request
-from rollmesh.endpoint.tools import ToolCall, find_calls
 from rollmesh.errors import Fault
-from rollmesh.serve.chat_api import chat_app
-from rollmesh.web import Access, Refusal, serving, url_of
+from rollmesh.serve.api.chat import chat_app
+from rollmesh.web.openai.request import parse_request
+from rollmesh.web.openai.tools import ToolCall, find_calls
+from rollmesh.web.server import Access, Refusal, serving, url_of
 from tests.support.agents import TOKENIZER, TOOLS, WITH_TOOLS, AgentRig, assistant, fan_out, say, user
 from tests.support.rig import first
 

@@ -6,7 +6,7 @@ import pytest
 from rollmesh.config import load_config
 from rollmesh.engines.scripted import ScriptedEngine
 from rollmesh.errors import Fault
-from rollmesh.models import stand_in_model
+from rollmesh.models.info import stand_in_model
 from rollmesh.serve import policy
 from rollmesh.types import Request
 

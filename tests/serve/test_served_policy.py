@@ -9,14 +9,14 @@ import pytest
 import torch
 
 from rollmesh.actors.policy_lock import BASE_KEY
-from rollmesh.adapters import load_policy
 from rollmesh.config import load_config
-from rollmesh.engines.lending import settings_of, terms_of
+from rollmesh.engines.sharing import settings_of, terms_of
 from rollmesh.errors import Fault
-from rollmesh.models import inspect_model
+from rollmesh.models.info import inspect_model
+from rollmesh.models.lora import load_policy
+from rollmesh.models.weights import to_chunks
 from rollmesh.serve import policy, served_policy
 from rollmesh.types import Request
-from rollmesh.weights import to_chunks
 from tests.support.engines import largest_gap
 from tests.support.local import LocalWeights
 from tests.support.models import load_model, make_model

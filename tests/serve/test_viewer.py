@@ -3,7 +3,7 @@
 import httpx
 
 from rollmesh.serve import viewer
-from rollmesh.web import Access, url_of
+from rollmesh.web.server import Access, url_of
 from tests.support.viewing import made_up_run
 
 

@@ -15,19 +15,19 @@ import torch
 from safetensors.torch import load
 from starlette.testclient import TestClient
 
-from rollmesh.cluster.choice import as_path, run_of
 from rollmesh.config import dump_config, load_config
 from rollmesh.doctor.findings import Verdict
 from rollmesh.doctor.host import check_run_folder
+from rollmesh.driver.checkpoint_choice import as_path, run_of
 from rollmesh.errors import InputError, RunError
 from rollmesh.rollout.pass_rates import locate
-from rollmesh.store import claims, mirror
-from rollmesh.store.bucket import Bucket, shown, working_copy
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import run_dir, stored_config, unused, with_absolute_paths
-from rollmesh.viewer import shelf
+from rollmesh.store.s3 import upload, writer_lease
+from rollmesh.store.s3.client import Bucket, shown, working_copy
+from rollmesh.viewer import run_index
 from rollmesh.viewer.app import make_app
-from rollmesh.web import Access
+from rollmesh.web.server import Access
 from tests.support.commands import run
 from tests.support.exporting import export
 from tests.support.learning import distance, tensors
@@ -53,8 +53,8 @@ def host(s3, tmp_path, monkeypatch):
         monkeypatch.setenv("ROLLMESH_CACHE_DIR", str(tmp_path / name))
 
     move("a")
-    monkeypatch.setattr(claims, "SILENCE", 0.0)
-    monkeypatch.setattr(claims, "BEAT", 0.2)
+    monkeypatch.setattr(writer_lease, "SILENCE", 0.0)
+    monkeypatch.setattr(writer_lease, "BEAT", 0.2)
     return move
 
 
@@ -169,7 +169,7 @@ def test_whatever_a_kill_leaves_in_the_bucket_resumes_on_an_empty_host(s3, host,
 
 KILLED_IN_A_SAVE = """
 import asyncio, os, sys
-from rollmesh.store.bucket import Bucket
+from rollmesh.store.s3.client import Bucket
 from tests.support.rig import Counter, Rig, configure
 upload = Bucket.upload
 def until_killed(bucket, name, path):
@@ -184,7 +184,7 @@ asyncio.run(Rig(configure(f"run.dir={sys.argv[1]}", "run.save_every=1", "run.ste
 def test_a_killed_hosts_copy_never_overwrites_what_another_host_did_since(s3, host, url, tmp_path, monkeypatch):
     run("python", "-c", KILLED_IN_A_SAVE, url, status=-signal.SIGKILL)
     host("b")
-    monkeypatch.setattr(claims, "SILENCE", 1.5)
+    monkeypatch.setattr(writer_lease, "SILENCE", 1.5)
     assert train(rig_for(url, "run.steps=4")) == 4
     before = s3.contents(url)
 
@@ -244,7 +244,7 @@ def test_another_runs_prefix_is_refused(host, url):
 
 
 def test_a_second_command_is_refused_and_the_first_goes_on(s3, host, url, monkeypatch):
-    monkeypatch.setattr(claims, "SILENCE", 10.0)
+    monkeypatch.setattr(writer_lease, "SILENCE", 10.0)
 
     def second():
         for name in "ab":
@@ -266,7 +266,7 @@ def test_a_second_command_is_refused_and_the_first_goes_on(s3, host, url, monkey
 
 def test_of_two_that_start_together_one_is_refused(url):
     bucket = Bucket(url.removeprefix("s3://"))
-    first, second = claims.Claim.after(bucket, None), claims.Claim.after(bucket, None)
+    first, second = writer_lease.Claim.after(bucket, None), writer_lease.Claim.after(bucket, None)
     first.take()
     with pytest.raises(InputError, match="another command"):
         second.take()
@@ -276,7 +276,7 @@ def test_of_two_that_start_together_one_is_refused(url):
 def test_a_command_that_was_taken_for_dead_stops_without_writing(s3, url):
     def displace():
         bucket = Bucket(url.removeprefix("s3://"))
-        claims.Claim.after(bucket, claims.last_claim(bucket)).take()
+        writer_lease.Claim.after(bucket, writer_lease.last_claim(bucket)).take()
         before.update(s3.contents(url))
 
     before = {}
@@ -286,7 +286,7 @@ def test_a_command_that_was_taken_for_dead_stops_without_writing(s3, url):
 
 
 def test_results_arrive_between_checkpoints(s3, url, monkeypatch):
-    monkeypatch.setattr(mirror, "SEND_EVERY", 0.1)
+    monkeypatch.setattr(upload, "SEND_EVERY", 0.1)
     rig, seen = rig_for(url, "run.steps=2", "run.save_every=0"), []
     train(at_step(rig, 2, lambda: seen.append(wait_for(lambda: "episodes/train-000001.jsonl" in s3.contents(url), 10))))
     assert seen == [True]
@@ -314,7 +314,7 @@ def test_a_long_outage_stops_the_run_and_loses_nothing(s3, url, cable, monkeypat
         train(rig_for(url))
 
     cable.cut, started = False, time.monotonic()
-    monkeypatch.setattr(claims, "SILENCE", 60.0)  # which its own host need not wait for
+    monkeypatch.setattr(writer_lease, "SILENCE", 60.0)  # which its own host need not wait for
     rig = rig_for(url, "run.steps=3", "run.keep=2")
     assert train(rig) == 3
     assert len(rig.seen("reset")) == 2 and time.monotonic() - started < 30
@@ -413,11 +413,11 @@ def test_chat_data_with_images_goes_from_bucket_to_bucket(s3, host, url):
 
 
 def test_the_viewer_follows_a_run_in_a_bucket_and_fetches_only_what_it_shows(host, url, monkeypatch):
-    monkeypatch.setattr(shelf, "BUCKET_SECONDS", 0)
+    monkeypatch.setattr(run_index, "BUCKET_SECONDS", 0)
     gallery = "tasks.walk.env=tests.support.chats:Gallery"
     asyncio.run(rig_for(url, gallery, "run.steps=2").train())
     host("b")
-    pages = TestClient(make_app(shelf.Shelf.of([url]), Access()), base_url="http://localhost")
+    pages = TestClient(make_app(run_index.Shelf.of([url]), Access()), base_url="http://localhost")
     pages.params = {"run": url}
     image = re.search("name=([0-9a-f]+)", pages.get("/episode").text)[1]
     assert pages.get("/image", params={"run": url, "name": image}).content.startswith(b"\x89PNG")
@@ -428,4 +428,4 @@ def test_the_viewer_follows_a_run_in_a_bucket_and_fetches_only_what_it_shows(hos
     assert pages.get("/curves").json()[0]["curves"]["train/reward_mean"][0] == [1, 2, 3]
     assert "Train step 3" in pages.get("/episode").text
     with pytest.raises(InputError, match="name each run"):
-        shelf.Shelf.of([url.rpartition("/")[0]])
+        run_index.Shelf.of([url.rpartition("/")[0]])

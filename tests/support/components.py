@@ -3,8 +3,8 @@
 import PIL.Image
 
 from rollmesh.config.schema import Images
-from rollmesh.envs.images import prepare_image
-from rollmesh.metrics import batch_metrics, eval_metrics, totals
+from rollmesh.driver.metrics import batch_metrics, eval_metrics, totals
+from rollmesh.harness.images import prepare_image
 from rollmesh.store.folder import RunFolder
 from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop, Turn
 from tests.support.rig import configure

@@ -7,11 +7,11 @@ import re
 import sys
 
 from rollmesh.config import Task
-from rollmesh.envs.datasets import SAMPLES
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.registry import find_env
+from rollmesh.data.sources import SAMPLES
 from rollmesh.envs.text.gsm8k import Settings, problems_of
 from rollmesh.errors import InputError
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import find_env
 
 
 def sample(name):

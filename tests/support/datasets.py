@@ -3,8 +3,8 @@
 import asyncio
 
 from rollmesh.api.arguments import Arguments
+from rollmesh.driver.preflight import preflight
 from rollmesh.harness.local_sessions import LocalSessions
-from rollmesh.preflight import preflight
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import derive_seed

@@ -4,7 +4,7 @@ import pytest
 
 from rollmesh.config import load_config
 from rollmesh.engines import create_engine, vllm_build
-from rollmesh.models import inspect_model
+from rollmesh.models.info import inspect_model
 from rollmesh.types import Request
 from tests.support.models import reference_logprobs
 

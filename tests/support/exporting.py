@@ -4,7 +4,7 @@ import io
 from unittest.mock import patch
 
 from rollmesh.jobs.cli import app
-from rollmesh.jobs.common import Terminal
+from rollmesh.jobs.cli.options import Terminal
 
 
 def export(*arguments):

@@ -3,7 +3,7 @@
 import re
 from collections import deque
 
-from rollmesh.envs.registry import find_env
+from rollmesh.harness.registry import find_env
 
 STEPS = {"Up": (-1, 0), "Down": (1, 0), "Left": (0, -1), "Right": (0, 1)}
 

@@ -3,8 +3,8 @@
 from contextlib import asynccontextmanager, suppress
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.envs.incident.responder import reply, respond
+from rollmesh.harness.guard import GuardedEnv
 
 
 class Shift:

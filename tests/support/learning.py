@@ -6,9 +6,9 @@ import torch
 
 from rollmesh.config import load_config
 from rollmesh.learner.worker import LearnerWorker
-from rollmesh.models import inspect_model
+from rollmesh.models.info import inspect_model
+from rollmesh.models.weights import from_chunk
 from rollmesh.types import Sample
-from rollmesh.weights import from_chunk
 from tests.support.models import reference_logits, reference_logprobs
 from tests.support.vision import IMAGE, picture
 

@@ -4,19 +4,19 @@ import io
 
 import torch
 
-from rollmesh.console import Console
+from rollmesh.driver.preflight import preflight
+from rollmesh.driver.run import Run
 from rollmesh.engines import create_engine
 from rollmesh.engines.runner import EngineRunner
-from rollmesh.envs.guard import GuardedEnv
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.loop import Training
-from rollmesh.preflight import preflight
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
-from rollmesh.run import Run
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir
 from rollmesh.types import BASE_VERSION
+from rollmesh.utils.console import Console
 
 CPU = torch.device("cpu")
 

@@ -50,7 +50,7 @@ def make_model(folder, model_type="llama", template=CHATML, seed=0, **settings):
 def load_model(folder):
     import torch
 
-    from rollmesh.models import load_pretrained
+    from rollmesh.models.info import load_pretrained
 
     return load_pretrained(folder, torch.float32)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from rollmesh.learner.passes import split_minibatches
+from rollmesh.learner.microbatches import split_minibatches
 from rollmesh.types import Reading
 from tests.support.learning import make_batch, make_worker, tensors
 from tests.support.models import load_model, reference_logits

@@ -9,16 +9,16 @@ import numpy as np
 
 from rollmesh import Env, Observation, Outcome
 from rollmesh.config import load_config
-from rollmesh.console import Console
-from rollmesh.envs.guard import GuardedEnv
+from rollmesh.driver.preflight import preflight
+from rollmesh.driver.run import Run
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.loop import Training
-from rollmesh.preflight import preflight
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
-from rollmesh.run import Run
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir
 from rollmesh.types import Completion, GroupSpec
+from rollmesh.utils.console import Console
 
 SETTINGS = [
     "tasks.walk.env=tests.support.rig:Walk",

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from PIL import Image, ImageDraw
 
 from rollmesh import Env, EnvFault, Observation, Outcome
-from rollmesh.envs.guard import GuardedEnv
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.store.episodes import episode_records
 from rollmesh.store.files import FORMAT, to_json, to_lines
 from rollmesh.types import Call, Episode, Group, GroupSpec, Opening, Span, Stop, Turn

@@ -7,9 +7,9 @@ import torch
 import transformers
 
 from rollmesh.config.schema import Images
-from rollmesh.envs.images import prepare_image
-from rollmesh.models import VISION_MODELS
-from rollmesh.processor import decoded
+from rollmesh.harness.images import prepare_image
+from rollmesh.models.image_processor import decoded
+from rollmesh.models.info import VISION_MODELS
 from tests.support.models import SIZES, make_tokenizer
 
 KINDS = ["idefics3", "qwen2_5_vl"]

@@ -13,12 +13,12 @@ from tokenizers import Tokenizer
 
 from rollmesh.config import load_config
 from rollmesh.errors import InputError
-from rollmesh.jobs.viewing import view
-from rollmesh.models import stand_in_model
+from rollmesh.jobs.cli.view import view
+from rollmesh.models.info import stand_in_model
 from rollmesh.viewer import pages, search
 from rollmesh.viewer.app import TOKEN_VARIABLE, make_app
-from rollmesh.viewer.shelf import Shelf
-from rollmesh.web import Access
+from rollmesh.viewer.run_index import Shelf
+from rollmesh.web.server import Access
 from tests.support.components import MARKUP, PICTURES, few_shot_run
 from tests.support.viewing import SCRIPT, made_up_run, rewrite
 

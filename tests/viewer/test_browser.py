@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from tokenizers import Tokenizer
 
 from rollmesh.config import load_config
-from rollmesh.diagnoses import SHORT_ANSWER
+from rollmesh.driver.diagnoses import SHORT_ANSWER
 from rollmesh.store.files import append_line, read_lines
 from tests.support import local
 from tests.support.commands import Command, summary_of

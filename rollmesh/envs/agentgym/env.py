@@ -10,14 +10,14 @@ from typing import Any
 import httpx
 
 from rollmesh.envs.agentgym.dialects import DIALECTS, State
-from rollmesh.envs.agentgym.ledger import Ledger
+from rollmesh.envs.agentgym.instances import Ledger
+from rollmesh.envs.agentgym.session import Visit
 from rollmesh.envs.agentgym.settings import Settings
-from rollmesh.envs.agentgym.visit import Visit
-from rollmesh.envs.base import Check, Env
-from rollmesh.envs.remote import LOOK_SECONDS, MAX_REPLY_CHARACTERS, TOO_LONG, JsonServer, Refusal
-from rollmesh.envs.waa.addresses import name_of
 from rollmesh.errors import EnvFault
+from rollmesh.harness.env import Check, Env
+from rollmesh.harness.http_client import LOOK_SECONDS, MAX_REPLY_CHARACTERS, TOO_LONG, JsonServer, Refusal
 from rollmesh.types import Observation, Outcome
+from rollmesh.web.addresses import name_of
 
 _episodes = itertools.count(os.getpid())  # so that processes do not all begin at the first server
 

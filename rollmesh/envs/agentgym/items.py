@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.config.sources import read_text
-from rollmesh.documents import parse_json
 from rollmesh.envs.agentgym.dialects import DIALECTS
 from rollmesh.errors import InputError
+from rollmesh.utils.parsing import parse_json
 
 
 def read_items(file: str, name: str) -> tuple[int, ...]:

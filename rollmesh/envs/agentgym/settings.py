@@ -9,7 +9,7 @@ from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Name, Whole
 from rollmesh.envs.agentgym.dialects import DIALECTS, Dialect
 from rollmesh.envs.agentgym.items import read_items
-from rollmesh.envs.remote import ServerSettings
+from rollmesh.harness.http_client import ServerSettings
 
 
 class Settings(ServerSettings):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.config.explain import nearest
-from rollmesh.envs.remote import MAX_REPLY_CHARACTERS, TOO_LONG
+from rollmesh.harness.http_client import MAX_REPLY_CHARACTERS, TOO_LONG
 
 POSTMORTEM = "submit_postmortem"
 PARAMS = {

@@ -4,17 +4,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import aclosing
 from typing import Any
 
-from rollmesh.envs.base import Check, Env
 from rollmesh.envs.incident.actions import FORMAT, USAGE, InvalidAction, parse_action
 from rollmesh.envs.incident.faults import Fault
 from rollmesh.envs.incident.scoring import INVALID
 from rollmesh.envs.incident.services import SERVICES
 from rollmesh.envs.incident.settings import CommanderSettings
 from rollmesh.envs.incident.views import LINES
-from rollmesh.envs.remote import LOOK_SECONDS, JsonServer, Refusal
-from rollmesh.envs.waa.addresses import name_of, parse_url
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.env import Check, Env
+from rollmesh.harness.http_client import LOOK_SECONDS, JsonServer, Refusal
 from rollmesh.types import Observation, Outcome
+from rollmesh.web.addresses import name_of, parse_url
 
 _REMEDY = "Start it with `uvicorn server:app --port 7860`; faults and real_mode also need REAL_K8S=true there."
 

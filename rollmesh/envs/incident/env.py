@@ -4,7 +4,6 @@ from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, contextmanager
 from typing import TYPE_CHECKING, Any
 
-from rollmesh.envs.base import Check, Env
 from rollmesh.envs.incident import scoring, views
 from rollmesh.envs.incident.actions import FORMAT, POSTMORTEM, USAGE, Action, InvalidAction, parse_action
 from rollmesh.envs.incident.backend import Backend, Rejected
@@ -17,6 +16,7 @@ from rollmesh.envs.incident.settings import Settings
 from rollmesh.envs.incident.simulator import Simulator
 from rollmesh.envs.incident.writes import Operator, service_named
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.env import Check, Env
 from rollmesh.types import Observation, Outcome
 
 if TYPE_CHECKING:

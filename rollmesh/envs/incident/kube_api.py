@@ -13,8 +13,9 @@ from kubernetes import client, config
 from rollmesh.config.explain import nearest
 from rollmesh.envs.incident.backend import Rejected
 from rollmesh.envs.incident.manifests import Object
-from rollmesh.envs.waa.addresses import name_of, parse_url
-from rollmesh.errors import EnvFault, InputError, describe
+from rollmesh.errors import EnvFault, InputError
+from rollmesh.utils.redaction import describe
+from rollmesh.web.addresses import name_of, parse_url
 
 REQUEST_SECONDS = 30
 GET_A_CLUSTER = (

@@ -6,10 +6,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from rollmesh.config.schema import Count, Name, NonNegative, Positive
 from rollmesh.envs.incident.faults import KINDS, Fault
-from rollmesh.envs.remote import ServerSettings
-from rollmesh.envs.settings import EnvSettings
-from rollmesh.envs.waa.settings import Names
+from rollmesh.harness.http_client import ServerSettings
 from rollmesh.harness.judge import JudgeSettings
+from rollmesh.harness.settings import EnvSettings, Names
 
 
 def _fault(text: str) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from rollmesh.envs.datasets import once
-from rollmesh.envs.tables import Columns, read_rows
+from rollmesh.data.sources import once
+from rollmesh.data.tables import Columns, read_rows
 from rollmesh.envs.terminal.files import within
 from rollmesh.envs.terminal.formats import MARKS, read_task
 from rollmesh.envs.terminal.samples import SAMPLES, sample_folder

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rollmesh.envs.datasets import HUB_TIMEOUT
+from rollmesh.data.sources import HUB_TIMEOUT
 from rollmesh.envs.terminal import files
 from rollmesh.envs.terminal.catalogue import locate, survey
 from rollmesh.envs.terminal.engine import Engine
@@ -21,8 +21,9 @@ from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.settings import Settings
 from rollmesh.envs.terminal.shell import Shell
 from rollmesh.envs.terminal.task import TerminalTask
-from rollmesh.errors import EnvFault, InputError, describe
+from rollmesh.errors import EnvFault, InputError
 from rollmesh.types import Outcome
+from rollmesh.utils.redaction import describe
 
 GIT_SECONDS = 1800
 _GIT = re.compile(r"(https?|ssh|git|file)://.+|\w[\w.-]*@[\w.-]+:.+")

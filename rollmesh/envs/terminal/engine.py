@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from rollmesh.envs.hostlock import lock_folder
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.host_lock import lock_folder
 
 CALL_SECONDS = 120
 INSTALL = "install Docker (`apt-get install docker.io`, or Docker Desktop) or podman (`apt-get install podman`)"

@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rollmesh.envs.base import Check, Env
 from rollmesh.envs.terminal import calls
 from rollmesh.envs.terminal.catalogue import tasks_of
 from rollmesh.envs.terminal.engine import CALL_SECONDS, INSTALL, Engine
@@ -16,6 +15,7 @@ from rollmesh.envs.terminal.settings import Settings
 from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.envs.terminal.workbench import Workbench
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.env import Check, Env
 from rollmesh.types import Observation, Outcome
 
 QUEUE_SECONDS = 1800

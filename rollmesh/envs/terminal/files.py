@@ -14,8 +14,8 @@ import yaml
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from rollmesh.config.explain import explain
-from rollmesh.documents import parse_yaml
 from rollmesh.errors import InputError
+from rollmesh.utils.parsing import parse_yaml
 
 MAX_TEXT = 2**20
 MAX_VALUES = 100_000

@@ -18,9 +18,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from rollmesh.envs.process import LocalProcess
 from rollmesh.envs.terminal.engine import Engine
 from rollmesh.errors import EnvFault
+from rollmesh.utils.process import LocalProcess
 
 OWNER_LABEL, IMAGE_LABEL = "rollmesh.owner", "rollmesh.image"
 REPOSITORY = "localhost/rollmesh-task"

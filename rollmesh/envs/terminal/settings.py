@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from rollmesh.config.schema import Count, Name, NonNegative, Positive
-from rollmesh.envs.settings import EnvSettings
+from rollmesh.harness.settings import EnvSettings
 
 EngineName = Literal["auto", "docker", "podman"]
 

@@ -11,14 +11,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from rollmesh.config.schema import Count, Name, Positive
-from rollmesh.envs.base import Check
-from rollmesh.envs.datasets import SAMPLES, Source, once
-from rollmesh.envs.tables import Columns, Row
+from rollmesh.data.sources import SAMPLES, Source, once
+from rollmesh.data.tables import Columns, Row
 from rollmesh.envs.text.bird_database import Database, Query, Result, Runner
-from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import EnvFault, InputError
-from rollmesh.stopping import in_thread
+from rollmesh.harness.env import Check
+from rollmesh.harness.rules import Rules
 from rollmesh.types import Observation, Outcome
+from rollmesh.utils.shutdown import in_thread
 
 COLUMNS = Columns(("question", "SQL", "db_id"), ("schema", "evidence"), aliases={"query": "SQL"})
 NO_FENCE = -0.5

@@ -9,8 +9,8 @@ from pydantic import Field
 
 from rollmesh.config.schema import Count, Integer
 from rollmesh.envs.text.puzzles import GameSettings, HeldOut, draw_puzzle
-from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError
+from rollmesh.harness.rules import Rules
 from rollmesh.types import FIRST_EVAL_SEED, Observation, Outcome
 
 Supports = tuple[int, ...]

@@ -7,11 +7,11 @@ from fractions import Fraction
 from typing import Any, ClassVar, Literal
 
 from rollmesh.config.schema import Count
-from rollmesh.envs.datasets import Source, once
-from rollmesh.envs.tables import Columns, Row
+from rollmesh.data.sources import Source, once
+from rollmesh.data.tables import Columns, Row
 from rollmesh.envs.text.gsm8k_numbers import last_number, readings
-from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError
+from rollmesh.harness.rules import Rules
 from rollmesh.types import Observation, Outcome
 
 COLUMNS = Columns(("question", "answer"), aliases={"problem": "question"})

@@ -7,10 +7,10 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import Field, model_validator
 
-from rollmesh.config.agents import AgentConfig
+from rollmesh.config.compat.grl import AgentConfig
 from rollmesh.config.schema import AGENT_KEY, Count, Name, Number
-from rollmesh.envs.settings import EnvSettings
 from rollmesh.errors import InputError
+from rollmesh.harness.settings import EnvSettings
 from rollmesh.types import FIRST_EVAL_SEED
 
 HeldOut = Annotated[Number, Field(ge=0, lt=1)]

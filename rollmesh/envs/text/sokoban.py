@@ -10,9 +10,9 @@ from pydantic import Field
 
 from rollmesh.config.schema import Count, Integer, Name
 from rollmesh.envs.text.puzzles import GridSettings, HeldOut, draw_puzzle
-from rollmesh.envs.text.rules import Rules
 from rollmesh.envs.text.sokoban_rooms import Room, try_room
 from rollmesh.errors import InputError
+from rollmesh.harness.rules import Rules
 from rollmesh.types import FIRST_EVAL_SEED, Observation, Outcome
 
 Side = Annotated[Integer, Field(ge=3, le=32)]

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from rollmesh.config.schema import Integer, Name
 from rollmesh.envs.text.puzzles import GridSettings
-from rollmesh.envs.text.rules import Rules
+from rollmesh.harness.rules import Rules
 from rollmesh.types import Observation, Outcome
 
 Cells = frozenset[tuple[int, int]]

@@ -13,11 +13,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from rollmesh.config.schema import Count, Integer, Name
-from rollmesh.envs.datasets import SAMPLES, Source, once
-from rollmesh.envs.text.rules import Rules
+from rollmesh.data.sources import SAMPLES, Source, once
 from rollmesh.envs.text.webshop_catalogue import COLUMNS, Catalogue, Product
 from rollmesh.envs.text.webshop_reward import match
 from rollmesh.errors import InputError
+from rollmesh.harness.rules import Rules
 from rollmesh.types import Observation, Outcome
 
 log = logging.getLogger(__name__)

@@ -13,9 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rollmesh.documents import parse_json
-from rollmesh.envs.tables import Columns, Row, read_json
+from rollmesh.data.tables import Columns, Row, read_json
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.utils.parsing import parse_json
 
 COLUMNS = Columns(
     ("asin", "name"),

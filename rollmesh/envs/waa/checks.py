@@ -2,7 +2,6 @@
 
 from contextlib import aclosing
 
-from rollmesh.envs.base import Check
 from rollmesh.envs.waa.desktop import Desktop
 from rollmesh.envs.waa.evaluator import Evaluator
 from rollmesh.envs.waa.pool import as_machines, distinct
@@ -10,6 +9,7 @@ from rollmesh.envs.waa.scoring import scoring_problem
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import catalogue
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.env import Check
 
 _TIMEOUT = 10
 _MAX_LOOKUPS = 200

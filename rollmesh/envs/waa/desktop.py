@@ -9,11 +9,11 @@ import httpx
 from PIL import Image
 
 from rollmesh.envs.waa.actions import Action, Verb
-from rollmesh.envs.waa.addresses import parse_url
 from rollmesh.envs.waa.commands import LEAVE_CORNER, WINDOWS_NOTCH, source_of
-from rollmesh.envs.waa.server import Server, fields, no_such_route
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.errors import EnvFault
+from rollmesh.web.addresses import parse_url
+from rollmesh.web.client import Server, fields, no_such_route
 
 EVALUATE_SERVICE = "evaluate_server"
 

@@ -8,7 +8,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from rollmesh.envs.base import Check, Env
 from rollmesh.envs.waa.actions import InvalidAction, Verb
 from rollmesh.envs.waa.checks import check
 from rollmesh.envs.waa.desktop import Desktop
@@ -18,6 +17,7 @@ from rollmesh.envs.waa.pool import as_machines, distinct
 from rollmesh.envs.waa.scoring import score, scoring_problem
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import catalogue, read_task
+from rollmesh.harness.env import Check, Env
 from rollmesh.types import Observation, Outcome
 
 log = logging.getLogger(__name__)

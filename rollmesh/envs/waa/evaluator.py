@@ -7,11 +7,11 @@ from urllib.parse import quote
 
 import httpx
 
-from rollmesh.envs.waa.addresses import parse_url
-from rollmesh.envs.waa.server import Server, fields, no_such_route
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import DesktopTask, Step, read_task, spellings
 from rollmesh.errors import EnvFault
+from rollmesh.web.addresses import parse_url
+from rollmesh.web.client import Server, fields, no_such_route
 
 DEFAULT_PORT = 5050
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from rollmesh.envs.waa.addresses import host_of, name_of, parse_url
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.errors import InputError
+from rollmesh.web.addresses import host_of, name_of, parse_url
 
 
 def distinct(settings: Settings) -> list[Settings]:

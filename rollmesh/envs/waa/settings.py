@@ -1,24 +1,19 @@
 """The environment's config."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from rollmesh.config.schema import Count, Name, NonNegative, Positive
-from rollmesh.envs.settings import EnvSettings
-from rollmesh.envs.waa.addresses import parse_url
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+from rollmesh.config.schema import Count, NonNegative, Positive
+from rollmesh.harness.settings import LISTED, EnvSettings, Names
+from rollmesh.web.addresses import parse_url
 
 
 def _address(text: str) -> str:
     return str(parse_url(text))
 
 
-Addresses = Annotated[list[Annotated[str, AfterValidator(_address)]], BeforeValidator(_listed)]
-Names = Annotated[list[Name], BeforeValidator(_listed)]
+Addresses = Annotated[list[Annotated[str, AfterValidator(_address)]], LISTED]
 
 
 class Settings(EnvSettings):

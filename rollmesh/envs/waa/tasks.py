@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from rollmesh.config.sources import read_text
-from rollmesh.documents import parse_json
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.errors import InputError
+from rollmesh.utils.parsing import parse_json
 
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
 _MAX_RANGE = 100_000

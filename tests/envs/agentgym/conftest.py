@@ -3,14 +3,14 @@ from contextlib import ExitStack
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
+from rollmesh.harness.guard import GuardedEnv
 from tests.support.agentgym import Gym
 
 
 @pytest.fixture(autouse=True)
 def own_ledger(tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLMESH_LOCK_DIR", str(tmp_path / "locks"))
-    monkeypatch.setattr("rollmesh.envs.waa.server.RECONNECT_PAUSES", ())
+    monkeypatch.setattr("rollmesh.web.client.RECONNECT_PAUSES", ())
 
 
 @pytest.fixture

@@ -114,7 +114,7 @@ async def test_an_instance_that_may_still_be_at_work_rests_first(gym, play, monk
     server.held, server.broken = set(), {}
     await play("sciworld", server.url)
     assert list(server.open) == [0] and [body["id"] for body in server.sent("/reset")] == [0, 1]
-    monkeypatch.setattr("rollmesh.envs.agentgym.ledger.REST_SECONDS", 0)
+    monkeypatch.setattr("rollmesh.envs.agentgym.instances.REST_SECONDS", 0)
     await play("sciworld", server.url)
     assert not server.open
 

@@ -2,8 +2,8 @@ import pytest
 
 from rollmesh.config import Task
 from rollmesh.envs.agentgym.items import read_items
-from rollmesh.envs.registry import size_of
 from rollmesh.errors import InputError
+from rollmesh.harness.registry import size_of
 
 
 def size(**config):

@@ -8,8 +8,8 @@ from rollmesh.config import Task
 from rollmesh.envs.incident.cluster import Cluster
 from rollmesh.envs.incident.env import Incident
 from rollmesh.envs.incident.kube_api import path_of
-from rollmesh.envs.registry import machines_of, with_turn_limit
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.registry import machines_of, with_turn_limit
 from tests.support.commands import run
 from tests.support.incidents import shift
 from tests.support.kubernetes import CONTEXT, IMAGE, WRONG_IMAGE, write_kubeconfig

@@ -9,8 +9,8 @@ import pytest
 from rollmesh.config import Task
 from rollmesh.envs.incident.commander import IncidentCommander
 from rollmesh.envs.incident.responder import reply
-from rollmesh.envs.registry import machines_of
 from rollmesh.errors import EnvFault
+from rollmesh.harness.registry import machines_of
 from tests.support.incidents import shift
 
 ENV = "incident_commander"

@@ -15,8 +15,8 @@ from rollmesh.envs.incident.faults import KINDS
 from rollmesh.envs.incident.responder import reply
 from rollmesh.envs.incident.services import SERVICES
 from rollmesh.envs.incident.simulator import Simulator
-from rollmesh.envs.registry import machines_of
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.registry import machines_of
 from tests.support.commands import run
 from tests.support.incidents import shift
 

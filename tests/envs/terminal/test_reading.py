@@ -13,7 +13,6 @@ import uvloop
 import yaml
 
 from rollmesh.config import Task
-from rollmesh.envs.registry import size_of, with_turn_limit
 from rollmesh.envs.terminal import calls
 from rollmesh.envs.terminal.catalogue import survey, tasks_of
 from rollmesh.envs.terminal.compose import interpolate
@@ -24,6 +23,7 @@ from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.scoring import read_reward, read_summary, share_of
 from rollmesh.envs.terminal.settings import Settings
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.harness.registry import size_of, with_turn_limit
 from tests.support.commands import run
 from tests.support.containers import call, fenced, make_task
 from tests.support.dataset_hub import dataset_hub

@@ -10,13 +10,13 @@ import pytest
 
 from rollmesh import Env, Observation, Outcome, Rules
 from rollmesh.config import Task, load_config
-from rollmesh.config.agents import AgentConfig
+from rollmesh.config.compat.grl import AgentConfig
 from rollmesh.config.load import dump_config
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.registry import find_env, size_of, with_turn_limit
-from rollmesh.envs.text.answers import actions_in
 from rollmesh.errors import InputError
-from rollmesh.play import Player, choose_task, play
+from rollmesh.harness.answer_tags import actions_in
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import find_env, size_of, with_turn_limit
+from rollmesh.rollout.play import Player, choose_task, play
 from tests.support.games import state_in, tagged
 from tests.support.rig import Rig, configure
 

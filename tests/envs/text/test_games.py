@@ -10,13 +10,13 @@ from functools import partial
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
-from rollmesh.envs.registry import find_env, size_of
 from rollmesh.envs.text.blocksworld import Blocksworld
 from rollmesh.envs.text.sokoban import Sokoban
 from rollmesh.envs.text.sokoban_rooms import Room
 from rollmesh.envs.text.tetris import Tetris
 from rollmesh.errors import InputError
+from rollmesh.harness.guard import GuardedEnv
+from rollmesh.harness.registry import find_env, size_of
 from rollmesh.rollout.schedule import FIRST_EVAL_SEED
 from tests.support.games import STEPS, played, solve_blocksworld, solve_sokoban, solve_tetris, state_in, where
 

@@ -6,12 +6,12 @@ import pytest
 
 from rollmesh import Observation, Outcome
 from rollmesh.config import load_config
-from rollmesh.envs.registry import find_env, size_of
-from rollmesh.envs.text.agent import with_agent
+from rollmesh.driver.preflight import preflight
 from rollmesh.envs.text.gsm8k_numbers import last_number
-from rollmesh.envs.text.rules import Rules
 from rollmesh.errors import InputError
-from rollmesh.preflight import preflight
+from rollmesh.harness.registry import find_env, size_of
+from rollmesh.harness.rules import Rules
+from rollmesh.harness.tagged_actions import with_agent
 
 DRY = "engine={name: scripted, replies: [a]}"
 

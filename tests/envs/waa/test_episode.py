@@ -6,9 +6,9 @@ import socket
 import pytest
 
 from rollmesh.config import Task
-from rollmesh.envs.guard import GuardedEnv
 from rollmesh.envs.waa.env import WAADesktop
 from rollmesh.errors import EnvFault
+from rollmesh.harness.guard import GuardedEnv
 from tests.support.waa import HANG, HANG_UP, UUID, replaying
 
 CLICK = "CLICK(x=0.5, y=0.5)"
@@ -30,7 +30,7 @@ def judge():
 @pytest.fixture
 def dead(monkeypatch):
     """An address of our own at which nothing listens."""
-    monkeypatch.setattr("rollmesh.envs.waa.server.RECONNECT_PAUSES", (0,))
+    monkeypatch.setattr("rollmesh.web.client.RECONNECT_PAUSES", (0,))
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{reserved.getsockname()[1]}"

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from rollmesh.config import Task, dump_config, load_config
-from rollmesh.envs.registry import machines_of, size_of, with_turn_limit
+from rollmesh.driver.preflight import preflight
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import catalogue
 from rollmesh.errors import InputError
-from rollmesh.preflight import preflight
+from rollmesh.harness.registry import machines_of, size_of, with_turn_limit
 from tests.support.waa import UUID
 
 

@@ -4,9 +4,9 @@ import io
 import json
 
 from rollmesh.config import Task
-from rollmesh.envs import datasets
+from rollmesh.data import sources
+from rollmesh.data.tables import Columns, read_json, read_rows
 from rollmesh.envs.agentgym import items
-from rollmesh.envs.tables import Columns, read_json, read_rows
 from rollmesh.envs.text.webshop_catalogue import Catalogue
 from rollmesh.envs.waa.tasks import read_task
 from rollmesh.rollout.pass_rates import read_pass_rates
@@ -47,7 +47,7 @@ def json_files(text):
 )
 def dataset_cards(text):
     names = ["d/train.csv", "e/test.csv"]
-    subsets, _ = datasets._by_card(in_file(text, "README.md"), names) or ({}, None)
+    subsets, _ = sources._by_card(in_file(text, "README.md"), names) or ({}, None)
     assert all(set(files) <= set(names) for splits in subsets.values() for files in splits.values())
 
 

@@ -4,13 +4,13 @@ import asyncio
 import json
 import math
 
-from rollmesh.endpoint.request import parse_request
-from rollmesh.endpoint.tools import find_calls
 from rollmesh.envs.incident.env import Incident
 from rollmesh.envs.incident.responder import reply
 from rollmesh.envs.terminal import calls, formats, scoring
 from rollmesh.envs.terminal.settings import Settings
-from rollmesh.web import Refusal
+from rollmesh.web.openai.request import parse_request
+from rollmesh.web.openai.tools import find_calls
+from rollmesh.web.server import Refusal
 from tests.support.parsers.listing import as_sampled, in_file, parser
 
 

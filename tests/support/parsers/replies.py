@@ -8,17 +8,17 @@ from contextlib import suppress
 from fractions import Fraction
 from functools import cache
 
-from rollmesh import redaction
-from rollmesh.config.agents import AgentConfig
-from rollmesh.desktop.script import Refused, interpret
+from rollmesh.config.compat.grl import AgentConfig
 from rollmesh.envs.agentgym.dialects import DIALECTS
-from rollmesh.envs.openenv_text import Actions
-from rollmesh.envs.registry import find_env
-from rollmesh.envs.text.answers import actions_in
+from rollmesh.envs.openenv.text import Actions
 from rollmesh.envs.text.gsm8k_numbers import last_number, readings
 from rollmesh.envs.waa.actions import InvalidAction, Verb
 from rollmesh.envs.waa.commands import source_of
 from rollmesh.envs.waa.parser import Screen, parse_action
+from rollmesh.envs.waa.practice.script import Refused, interpret
+from rollmesh.harness.answer_tags import actions_in
+from rollmesh.harness.registry import find_env
+from rollmesh.utils import redaction
 from tests.support.parsers.listing import as_sampled, parser
 
 

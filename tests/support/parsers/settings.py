@@ -3,14 +3,14 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from rollmesh import redaction
-from rollmesh.cluster.sweep_space import make_points
+from rollmesh.cluster.sweep.space import make_points
 from rollmesh.config import dump_config, load_config, secrets
-from rollmesh.config.hydra import flags_as_arguments
+from rollmesh.config.compat.hydra import flags_as_arguments
 from rollmesh.config.load import secret_variables
 from rollmesh.config.sources import parse_override, read_mapping
-from rollmesh.envs.waa import addresses
 from rollmesh.envs.waa.tasks import _expand
+from rollmesh.utils import redaction
+from rollmesh.web import addresses
 from tests.support.parsers.listing import in_file, parser
 
 

@@ -1,0 +1,1 @@
+"""`rollmesh serve`, and attaching a run to it."""

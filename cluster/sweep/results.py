@@ -1,0 +1,167 @@
+"""A sweep's trials, how they are scored, and the table that ranks them."""
+
+import csv
+import io
+import math
+import re
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any
+
+from rollmesh.cluster.sweep.space import Point
+from rollmesh.config import Config
+from rollmesh.config.explain import nearest
+from rollmesh.errors import InputError
+from rollmesh.store.files import read_lines
+from rollmesh.utils.metric_keys import COMPONENT, by_task, without_components
+
+HELD_OUT_SUCCESS, TRAINING_REWARD = "eval/*/success_rate", "train/reward_mean"
+
+
+class Status(StrEnum):
+    """In the order of the table."""
+
+    FINISHED = "finished"
+    STOPPED_EARLY = "stopped early"
+    UNFINISHED = "unfinished"
+    FAILED = "failed"
+    WAITING = "waiting"
+
+
+@dataclass
+class Trial:
+    """`folder` is an ordinary run folder."""
+
+    point: Point
+    config: Config
+    folder: Path
+    status: Status = Status.WAITING
+    error: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def settled(self) -> bool:
+        return self.status in (Status.FINISHED, Status.STOPPED_EARLY)
+
+
+def rows_in(folder: Path) -> list[dict[str, Any]]:
+    """A damaged file is for its own trial to report; it must not end the sweep."""
+    try:
+        return read_lines(folder / "metrics.jsonl")
+    except (InputError, OSError):
+        return []
+
+
+@dataclass(frozen=True)
+class Objective:
+    """`metric` is a key of metrics.jsonl. A `*` in it makes it the mean of the keys that match.
+
+    Components match only a `metric` that says `/reward/`.
+    """
+
+    metric: str
+    maximise: bool = True
+
+    @classmethod
+    def choose(cls, metric: str | None, maximise: bool, configs: Sequence[Config]) -> "Objective":
+        evaluated = [[entry.task for entry in config.data.eval] if config.eval.every else [] for config in configs]
+        objective = cls(metric or (HELD_OUT_SUCCESS if all(evaluated) else TRAINING_REWARD), maximise)
+        if "/" not in objective.metric:
+            raise InputError(
+                f"--metric {metric}: give a key of metrics.jsonl, as {TRAINING_REWARD} or {HELD_OUT_SUCCESS}"
+            )
+        for tasks in evaluated if objective.held_out else ():
+            rest = objective.metric.removeprefix("eval/")
+            # A task's name may hold slashes, and so may a component's.
+            meant = [rest[: match.start()] for match in re.finditer(f"(?={COMPONENT})", rest)]
+            meant.append(rest.rpartition("/")[0])
+            if not tasks:
+                raise InputError(f"--metric {metric} needs evaluation in every trial; see eval.every and data.eval")
+            if not any(_matches(task, name) for task in meant for name in tasks):
+                raise InputError(
+                    f"--metric {metric}: give eval/TASK/NAME, with an evaluated task{nearest(meant[0], tasks)}"
+                )
+        return objective
+
+    @property
+    def held_out(self) -> bool:
+        return self.metric.startswith("eval/")
+
+    def curve(self, rows: Sequence[dict[str, Any]]) -> dict[int, float]:
+        """The score at each step that has one. Step 0 is the same model in every trial, and is left out."""
+        if COMPONENT not in self.metric:
+            rows = [without_components(row) for row in rows]
+        keys = [key for key in dict.fromkeys(key for row in rows for key in row) if _matches(self.metric, key)]
+        found = {row["step"]: [row[key] for key in keys if isinstance(row.get(key), int | float)] for row in rows}
+        return {step: statistics.fmean(values) for step, values in found.items() if step and values}
+
+
+@dataclass(frozen=True)
+class Standing:
+    """`score` is the trial's last, and `mean` that of all its scores."""
+
+    trial: Trial
+    steps: int
+    score: float | None
+    mean: float | None
+    note: str
+
+    @classmethod
+    def of(cls, trial: Trial, objective: Objective) -> "Standing":
+        rows = rows_in(trial.folder)
+        scores = list(objective.curve(rows).values())
+        dropped = sum(map(_dropped, rows))
+        note = trial.error or (f"{dropped} episode(s) dropped" if dropped else "")
+        score, mean = (scores[-1], statistics.fmean(scores)) if scores else (None, None)
+        return cls(trial, rows[-1]["step"] if rows else 0, score, mean, note)
+
+    @property
+    def ranked(self) -> bool:
+        return self.trial.settled and self.score is not None
+
+
+def rank(standings: Sequence[Standing], objective: Objective) -> list[Standing]:
+    """Finished trials come first. Success rates often tie at 100%; then the trial that got there sooner wins."""
+
+    def key(one: Standing) -> tuple[Any, ...]:
+        sign = -1 if objective.maximise else 1
+        scores = (math.inf if value is None else sign * value for value in (one.score, one.mean))
+        return not one.ranked, list(Status).index(one.trial.status), *scores
+
+    return sorted(standings, key=key)
+
+
+def as_text(standings: Sequence[Standing], objective: Objective) -> str:
+    rows = _cells(standings, objective, "{:.4g}", "-")
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def as_csv(standings: Sequence[Standing], objective: Objective) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(_cells(standings, objective, "{}", ""))
+    return text.getvalue()
+
+
+def _cells(standings: Sequence[Standing], objective: Objective, form: str, blank: str) -> list[list[str]]:
+    keys = list(standings[0].trial.point)
+    rows = [["rank", "trial", *keys, objective.metric, "mean", "steps", "status", "note"]]
+    for place, one in enumerate(standings, 1):
+        trial = one.trial
+        scores = [blank if value is None else form.format(value) for value in (one.score, one.mean)]
+        head = [str(place) if one.ranked else blank, trial.name, *(trial.point[key] for key in keys)]
+        rows.append([*head, *scores, str(one.steps), trial.status, one.note])
+    return rows
+
+
+def _dropped(row: dict[str, Any]) -> int:
+    return row.get("rollout/dropped", 0) + sum(by_task(row, "eval", "dropped").values())
+
+
+def _matches(pattern: str, text: str) -> bool:
+    return re.fullmatch(".*".join(map(re.escape, pattern.split("*"))), text) is not None

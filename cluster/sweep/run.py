@@ -1,0 +1,175 @@
+"""Runs a sweep from start to end: checks, folder, cluster, trials and results."""
+
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rollmesh.cluster.connect import connected, find_cluster
+from rollmesh.cluster.launch import OnLogs
+from rollmesh.cluster.sweep.folder import SweepFolder
+from rollmesh.cluster.sweep.results import Objective, Standing, Status, Trial, as_csv, as_text, rank, rows_in
+from rollmesh.cluster.sweep.space import Candidate, naming, spell
+from rollmesh.config.explain import nearest
+from rollmesh.driver.preflight import check_fits, preflight
+from rollmesh.errors import InputError, Interrupted, RunError
+from rollmesh.store.folder import RunFolder, find_checkpoint
+from rollmesh.store.paths import durable
+from rollmesh.utils.console import Console
+
+if TYPE_CHECKING:
+    from rollmesh.cluster.sweep.pool import Pool
+
+
+@dataclass(frozen=True)
+class Options:
+    """`grace` and `reduction` are ASHA's."""
+
+    objective: Objective
+    concurrency: int | None = None
+    asha: bool = False
+    grace: int | None = None
+    reduction: int = 2
+
+
+def sweep(
+    candidates: Sequence[Candidate], folder: SweepFolder, options: Options, console: Console, on_logs: OnLogs
+) -> None:
+    """Run the trials that the folder does not hold yet, and rank them all."""
+    unsettled = _unsettled(folder.trials(candidates), options)
+    address = find_cluster(unsettled[0].config.engine.attach) if unsettled else None
+    steps = _check(unsettled)
+
+    with folder.claimed():
+        on_logs(folder.logs)
+        trials = folder.trials(candidates, console.warn)  # again, now that no other command can change them
+        unsettled = _unsettled(trials, options)
+        console.say(f"sweep folder: {folder.path}")
+        console.say(f"{len(trials)} trial(s), {len(unsettled)} to run, ranked by {options.objective.metric}")
+        results = _Results(trials, folder, options.objective, console)
+        try:
+            if unsettled:
+                _run(unsettled, steps, address, results, options)
+        except InputError:
+            raise
+        except BaseException:
+            results.show()
+            raise
+        results.show()
+        results.conclude()
+
+
+def _unsettled(trials: Sequence[Trial], options: Options) -> list[Trial]:
+    """Without ASHA, trials that it stopped in an earlier command go on."""
+    for trial in trials:
+        if trial.status == Status.STOPPED_EARLY and not options.asha:
+            trial.status = Status.UNFINISHED
+    return [trial for trial in trials if not trial.settled]
+
+
+def _check(trials: Sequence[Trial]) -> dict[str, int]:
+    """Refuse what `rollmesh train` would refuse before Ray starts. Returns each trial's length in steps."""
+    checked: dict[str, int] = {}
+    steps = {}
+    for trial in trials:
+        # Reading a tokenizer and sizing a data set take seconds, and these keys bear on neither.
+        key = repr(trial.config.model_dump(exclude={"optim": True, "run": {"dir"}}))
+        if key not in checked:
+            with naming(trial.point):
+                config = trial.config.model_copy(deep=True)
+                if config.run.init_from and not config.dry_run and not RunFolder(trial.folder).checkpoints.steps():
+                    check_fits(find_checkpoint(durable(config.run.init_from), lambda _: None), config)
+                checked[key] = preflight(config, training=True).schedule.steps
+        steps[trial.name] = checked[key]
+    return steps
+
+
+def _run(
+    trials: Sequence[Trial], steps: dict[str, int], address: str | None, results: "_Results", options: Options
+) -> None:
+    console, objective = results.console, options.objective
+    console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
+    dashboard = any(trial.config.cluster.dashboard for trial in trials)
+    with connected(address, f"sweep {results.folder.path.name}", dashboard) as cluster:
+        if dashboard:
+            console.say(cluster.describe_dashboard())
+        from rollmesh.cluster.sweep.pool import Pool
+        from rollmesh.cluster.sweep.tune import Halving, run_trials
+
+        halving, longest = None, max(steps.values(), default=1)
+        if options.asha:
+            every = max(trial.config.eval.every for trial in results.trials) if objective.held_out else 1
+            grace = options.grace or (every if objective.held_out else max(1, longest // 4))
+            halving = Halving(grace, options.reduction, steps)
+            if max(grace, every) >= longest:
+                console.warn("no trial is scored before its last step, so ASHA stops none; see --grace and eval.every")
+        pool = Pool(trials, results.folder, console, options.concurrency, results.update)
+        with _stopping_on_signals(pool) as asked:
+            try:
+                run_trials(pool, results.trials, objective, halving, console, cluster.scratch)
+            except Exception:
+                if not asked:  # else the signal hit Ray's processes too
+                    raise
+            finally:
+                pool.close()
+        if asked:
+            raise Interrupted("stopped on request; the same command goes on")
+
+
+@contextmanager
+def _stopping_on_signals(pool: "Pool") -> Iterator[list[int]]:
+    """The first signal lets the trials save, and is put in the list. The second ends the process at once."""
+    asked: list[int] = []
+
+    def stop(number: int, _frame: object) -> None:
+        if asked:
+            os._exit(1)  # as safe as a kill: each trial's reaper ends it, and its janitor cleans up
+        asked.append(number)
+        pool.stopping = True
+
+    earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield asked
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
+
+
+class _Results:
+    """Keeps the folder's record and table up to date, so that both are there after a kill."""
+
+    def __init__(self, trials: Sequence[Trial], folder: SweepFolder, objective: Objective, console: Console) -> None:
+        self.trials, self.folder, self.console, self._objective = trials, folder, console, objective
+        self._standings = {trial.name: Standing.of(trial, objective) for trial in trials}
+        folder.record(trials)
+
+    def update(self, trial: Trial) -> None:
+        self.folder.record([trial])
+        self._standings[trial.name] = Standing.of(trial, self._objective)
+        self.folder.write_table(as_csv(self._ranking(), self._objective))
+        if trial.status == Status.FINISHED and self._standings[trial.name].score is None:
+            self.console.warn(self._unscored(trial))
+
+    def show(self) -> None:
+        self._standings = {trial.name: Standing.of(trial, self._objective) for trial in self.trials}
+        path = self.folder.write_table(as_csv(self._ranking(), self._objective))
+        self.console.say(f"\n{as_text(self._ranking(), self._objective)}\n\ntable: {path}")
+
+    def conclude(self) -> None:
+        best = self._ranking()[0]
+        finished = [trial for trial in self.trials if trial.status == Status.FINISHED]
+        if not finished:
+            raise RunError("no trial finished")
+        if not (best.ranked and best.trial.status == Status.FINISHED):
+            raise InputError(self._unscored(finished[0]))
+        self.console.say(f"best: {best.trial.name}, with {spell(best.trial.point)}; its run is {best.trial.folder}")
+        self.console.say(f"to train it again: rollmesh train --config {self.folder.write_best(best.trial)}")
+
+    def _ranking(self) -> list[Standing]:
+        return rank(list(self._standings.values()), self._objective)
+
+    def _unscored(self, trial: Trial) -> str:
+        metric, known = self._objective.metric, {key for row in rows_in(trial.folder) for key in row}
+        return f"{trial.name} has no {metric} (another --metric repeats no trial){nearest(metric, known)}"

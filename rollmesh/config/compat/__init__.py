@@ -1,0 +1,1 @@
+"""The spellings of verl, VAGEN, GRL and Hydra."""

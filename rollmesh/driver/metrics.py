@@ -1,0 +1,174 @@
+"""Figures about episodes, and about a run as a whole."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from rollmesh.algorithms.rewards import all_equal
+from rollmesh.driver.diagnoses import SHORT_ANSWER, out_of_memory
+from rollmesh.types import Episode, Group, Metrics, Mishap, Span, Stop
+from rollmesh.utils.metric_keys import COMPONENT, by_task, components_of, pass_rates
+
+_PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
+
+
+def batch_metrics(groups: Sequence[Group]) -> Metrics:
+    """Means are over scored episodes, and are left out where there are none."""
+    episodes = [episode for group in groups for episode in group.episodes]
+    metrics = _counts("rollout", groups) | _scores("train", groups)
+    if episodes:
+        rewards = [episode.reward for episode in episodes]
+        metrics["train/reward_std"] = statistics.pstdev(rewards)
+        metrics["train/reward_max"] = max(rewards)
+        metrics["rollout/episode_length"] = statistics.fmean(len(episode.turns) for episode in episodes)
+        metrics["rollout/at_turn_limit"] = statistics.fmean(episode.stop is Stop.TURN_LIMIT for episode in episodes)
+        for name, phases in _PHASES.items():
+            seconds = sum(span.seconds for episode in episodes for span in episode.spans if span.name in phases)
+            metrics[f"time/episode_{name}"] = seconds / len(episodes)
+    if compared := [[episode.reward for episode in group.episodes] for group in groups if len(group.episodes) > 1]:
+        metrics["train/varied_groups"] = statistics.fmean(not all_equal(one) for one in compared)
+    if count := sum(out_of_memory(fault) for group in groups for fault in group.faults):
+        metrics["rollout/out_of_memory"] = count
+    if turns := [turn for episode in episodes for turn in episode.turns]:
+        metrics["rollout/valid_actions"] = statistics.fmean(turn.outcome.valid for turn in turns)
+        calls = [call for episode in episodes for call in episode.calls]
+        metrics["rollout/cut_replies"] = statistics.fmean(call.cut for call in calls)
+        metrics["rollout/long_cut_replies"] = statistics.fmean(
+            call.cut and len(call.sampled) > SHORT_ANSWER for call in calls
+        )
+    return metrics | _traffic(groups) | task_metrics("train", groups)
+
+
+def task_metrics(side: str, groups: Sequence[Group]) -> Metrics:
+    """Each task's scores and components. A component's mean is over the episodes that have it."""
+    metrics: Metrics = {}
+    for task, own in _split_by_task(groups).items():
+        metrics |= _scores(f"{side}/{task}", own)
+        components = [episode.components for group in own for episode in group.episodes]
+        for name in sorted({name for one in components for name in one}):
+            values = [one[name] for one in components if name in one]
+            metrics[f"{side}/{task}{COMPONENT}{name}"] = statistics.fmean(values)
+    return metrics
+
+
+def eval_metrics(groups: Sequence[Group]) -> Metrics:
+    metrics: Metrics = {}
+    for task, own in _split_by_task(groups).items():
+        metrics |= task_metrics("eval", own) | _counts(f"eval/{task}", own) | _actions(f"eval/{task}", own)
+        if any(len(group.episodes) > 1 for group in own):
+            metrics |= {f"eval/{task}/pass@{k}": value for k, value in pass_at_k(own).items()}
+    return metrics
+
+
+def pass_at_k(groups: Sequence[Group]) -> dict[int, float]:
+    """For each k, the chance that k episodes on an item hold a success, by the unbiased estimator.
+
+    Only scored episodes count, so an item with fewer than k of them has no part in that k's mean.
+    """
+    counts = [(len(group.episodes), sum(not episode.success for episode in group.episodes)) for group in groups]
+    return {
+        k: statistics.fmean(1 - math.comb(failed, k) / math.comb(n, k) for n, failed in counts if n >= k)
+        for k in range(1, max(n for n, _ in counts) + 1)
+    }
+
+
+def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
+    """The figures of summary.json. Episodes and their means are training's, or else the evaluation's."""
+    latest: dict[str, dict[str, Any]] = {}
+    sides: list[tuple[dict[str, Any], str, str]] = []  # a row, the prefix of its counts, and that of its scores
+    faults = dropped = 0
+    for row in rows:
+        evaluated = by_task(row, "eval", "episodes")
+        latest |= {task: _evaluation(row, f"eval/{task}") for task in evaluated}
+        prefixes = ["rollout"] if "rollout/episodes" in row else []
+        for prefix in prefixes + [f"eval/{task}" for task in evaluated]:
+            faults += row[f"{prefix}/faults"]
+            dropped += row[f"{prefix}/dropped"]
+            if (prefix == "rollout") == training and row[f"{prefix}/episodes"]:
+                sides.append((row, f"{prefix}/episodes", "train" if training else prefix))
+    episodes = sum(row[count] for row, count, _ in sides)
+
+    def mean(name: str) -> float | None:
+        return sum(row[count] * row[f"{prefix}/{name}"] for row, count, prefix in sides) / episodes if sides else None
+
+    return {
+        "steps": rows[-1]["step"] if rows and training else 0,
+        "episodes": episodes,
+        "faults": faults,
+        "dropped": dropped,
+        "reward_mean": mean("reward_mean"),
+        "success_rate": mean("success_rate"),
+        "eval": latest,
+    }
+
+
+def _evaluation(row: dict[str, Any], prefix: str) -> dict[str, Any]:
+    figures = {"step": row["step"]}
+    figures |= {name: row.get(f"{prefix}/{name}") for name in ("episodes", "success_rate", "reward_mean")}
+    figures |= {f"pass@{k}": rate for k, rate in pass_rates(row, prefix).items()}
+    if components := components_of(row, prefix):
+        figures["components"] = components
+    return figures
+
+
+def _split_by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:
+    split: dict[str, list[Group]] = {}
+    for group in groups:
+        split.setdefault(group.spec.task, []).append(group)
+    return split
+
+
+def _traffic(groups: Sequence[Group]) -> Metrics:
+    """Rates and shares are over the time in which the batch was played. Faulty attempts queue and lease too."""
+    tokens = sum(len(call.sampled) for group in groups for episode in group.episodes for call in episode.calls)
+    metrics: Metrics = {"rollout/tokens": tokens} if tokens else {}
+    attempts = (one for group in groups for one in (*group.episodes, *group.faults))
+    tried = [one for one in attempts if isinstance(one, Episode | Mishap) and one.spans]
+    spans = [span for one in tried for span in one.spans]
+    if not spans or (seconds := _extent(spans)) <= 0:
+        return metrics
+    metrics["time/tokens_per_second"] = tokens / seconds
+    metrics["time/queue_depth"] = sum(span.seconds for span in spans if span.name == "waiting") / seconds
+    if leased := [one for one in tried if one.machine]:
+        waits = [one.spans[0].seconds for one in leased]
+        held = sum(_extent(one.spans) for one in leased) - sum(waits)
+        metrics["time/lease_wait"] = statistics.fmean(waits)
+        metrics["time/machine_use"] = held / seconds / len({one.machine for one in leased})
+    return metrics
+
+
+def _extent(spans: Sequence[Span]) -> float:
+    return max(span.start + span.seconds for span in spans) - min(span.start for span in spans)
+
+
+def _counts(prefix: str, groups: Sequence[Group]) -> Metrics:
+    return {
+        f"{prefix}/episodes": sum(len(group.episodes) for group in groups),
+        f"{prefix}/faults": sum(len(group.faults) for group in groups),
+        f"{prefix}/dropped": sum(group.dropped for group in groups),
+    }
+
+
+def _actions(prefix: str, groups: Sequence[Group]) -> Metrics:
+    """What the agent layer says of each turn, as a mean over episodes."""
+    episodes = [[turn.outcome.info for turn in episode.turns] for group in groups for episode in group.episodes]
+    flags = "action_is_valid", "action_is_effective"
+    episodes = [infos for infos in episodes if infos and all({"actions", *flags} <= set(info) for info in infos)]
+    if not episodes:
+        return {}
+    counts = [sum(len(info["actions"]) for info in infos) for infos in episodes]
+    return {f"{prefix}/num_actions": statistics.fmean(counts)} | {
+        f"{prefix}/{flag}": statistics.fmean(statistics.fmean(info[flag] for info in infos) for infos in episodes)
+        for flag in flags
+    }
+
+
+def _scores(prefix: str, groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    if not episodes:
+        return {}
+    return {
+        f"{prefix}/reward_mean": statistics.fmean(episode.reward for episode in episodes),
+        f"{prefix}/success_rate": statistics.fmean(episode.success for episode in episodes),
+    }

@@ -1,0 +1,178 @@
+"""What training and evaluation share: getting episodes through an outage, evaluating, and keeping the summary."""
+
+import asyncio
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Protocol
+
+from rollmesh.config import Config
+from rollmesh.driver import diagnoses
+from rollmesh.driver.metrics import eval_metrics, totals
+from rollmesh.errors import Disagreement, InputError, Interrupted, Outage
+from rollmesh.rollout.schedule import Schedule
+from rollmesh.store.folder import RunFolder
+from rollmesh.types import Completion, Group, GroupSpec, Progress, Request, Stop
+from rollmesh.utils.console import Console
+from rollmesh.utils.shutdown import Stopper
+
+Hook = Callable[[], Awaitable[None]]
+
+
+class Batches(Protocol):
+    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        """A group for each spec, played with weights no older than `version`."""
+
+    async def probe(self, request: Request) -> list[Completion]:
+        """What each of the sampler's replicas makes of a request."""
+
+
+@dataclass(frozen=True)
+class Started:
+    """A batch that is being played, with weights no older than `version`."""
+
+    groups: asyncio.Task[list[Group]]
+    version: int
+
+
+@dataclass
+class Run:
+    config: Config
+    schedule: Schedule
+    folder: RunFolder
+    console: Console
+    training: bool = True
+    stopper: Stopper = field(default_factory=Stopper)
+    _up_since: float | None = field(default=None, init=False)
+    _unrecorded: list[Group] = field(default_factory=list, init=False)
+    _diagnosed: set[str] = field(default_factory=set, init=False)
+
+    async def collect(
+        self,
+        batches: Batches,
+        specs: Sequence[GroupSpec],
+        version: int,
+        on_outage: Hook | None = None,
+        started: Started | None = None,
+    ) -> list[Group]:
+        """Play the specs, unless they were `started` ahead. `version` is the newest that has been published.
+
+        A task that loses every episode is in an outage, which is waited out or ends the run.
+        """
+        playing = started.groups if started else batches.collect(specs, version)
+        groups = self._unrecorded = await self.stopper.unless_asked(playing)
+        allowed = range(started.version if started else version, version + 1)
+        for task in dict.fromkeys(spec.task for spec in specs):
+            places = [index for index, spec in enumerate(specs) if spec.task == task]
+            if not any(groups[index].episodes for index in places):
+                cause = groups[places[-1]].faults[-1]
+                self.console.warn(
+                    f"every episode of task {task} was lost: {cause}. "
+                    f"Waiting up to {self.config.faults.patience:g} s (faults.patience) for it to recover"
+                )
+                if on_outage:
+                    await on_outage()
+                await self.stopper.unless_asked(self._await_recovery(batches, task, version, cause))
+                # If they fail again although the task works, it is these items that are broken: they stay dropped.
+                again = await self.stopper.unless_asked(batches.collect([specs[index] for index in places], version))
+                for index, group in zip(places, again, strict=True):
+                    groups[index] = replace(group, faults=groups[index].faults + group.faults)
+            self._check([groups[index] for index in places], allowed)
+        if faults := [fault for group in groups for fault in group.faults]:
+            self.console.warn(f"{len(faults)} faulty attempt(s), none of them scored. The last: {faults[-1]}")
+        late = sum(episode.stop is Stop.TIME_LIMIT for group in groups for episode in group.episodes)
+        if self.config.engine.deterministic and (lost := late + sum(group.dropped for group in groups)):
+            self.console.warn(
+                f"{lost} episode(s) were dropped or ran out of time, so another run may not repeat this one, "
+                "engine.deterministic or not. Raise faults.retries, or the task's timeouts"
+            )
+        self._unrecorded = []
+        return groups
+
+    async def evaluate(self, batches: Batches, step: int, version: int, on_outage: Hook | None = None) -> list[Group]:
+        progress = Progress(step, self.schedule.steps if self.training else step, evaluating=True)
+        specs = [replace(spec, progress=progress) for spec in self.schedule.evaluation()]
+        with self.folder.span("evaluate", step):
+            groups = await self.collect(batches, specs, version, on_outage)
+        metrics = eval_metrics(groups)
+        self.folder.write_episodes("eval", step, groups, None)
+        self.folder.record(step, metrics)
+        for entry in self.config.data.eval:
+            self.console.evaluation(step, entry.task, metrics)
+        return groups
+
+    def came_up(self) -> None:
+        """All of its parts hold their resources, which a sweep waits for before it counts what is free."""
+        self._up_since = time.time()
+        self.summarise()
+
+    def summarise(self, status: str | None = None, error: BaseException | None = None) -> None:
+        summary = totals(self.folder.rows, self.training)
+        summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
+        summary["dropped"] += sum(group.dropped for group in self._unrecorded)
+        summary["time"] = diagnoses.time_shares(self.folder.rows)
+        summary["diagnoses"] = [{**one._asdict(), "remedy": one.remedy} for one in self._diagnose(error)]
+        status = status or ("stopped" if self.stopper.asked else "running")
+        self.folder.write_summary({"status": status, "up_since": self._up_since, **summary})
+        if status == "finished" and summary["time"]:
+            self.console.say("time: " + ", ".join(f"{share:.0%} {name}" for name, share in summary["time"].items()))
+
+    @contextmanager
+    def summarised(self) -> Iterator[None]:
+        """Leave a summary that says how the enclosed work ended."""
+        self.summarise()
+        try:
+            yield
+        except Interrupted:
+            self.summarise("stopped")
+            raise
+        except Exception as error:
+            try:
+                self.summarise("failed", error)
+            except OSError:  # as on a full disk; the first error says more
+                self.console.warn("summary.json could not be updated")
+            raise
+        self.summarise("finished")
+
+    def _diagnose(self, error: BaseException | None) -> list[diagnoses.Diagnosis]:
+        """The console gets each as it appears. The command prints an error itself, so that gets its remedy alone."""
+        found = diagnoses.of_steps(self.folder.rows, self.config, self.schedule.steps) if self.training else []
+        for one in found:
+            if one.name not in self._diagnosed:
+                self.console.warn(f"{one.message} ({one.name}). {one.remedy}")
+        self._diagnosed = {one.name for one in found}
+        if error is None:
+            return found
+        cause = diagnoses.of_error(error)
+        if cause.name != "error":
+            self.console.warn(f"the run has failed ({cause.name}). {cause.remedy}")
+        return [cause, *found]
+
+    async def _await_recovery(self, batches: Batches, task: str, version: int, cause: str) -> None:
+        deadline = time.monotonic() + self.config.faults.patience
+        for attempt in itertools.count(1):
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise Outage(f"task {task} did not recover within {self.config.faults.patience:g} s: {cause}")
+            await asyncio.sleep(min(left / 2, 30, 0.1 * 2 ** min(attempt, 10)) if left > 0.2 else left)
+            (canary,) = await batches.collect([self.schedule.canary(task, attempt)], version)
+            if canary.episodes:
+                self.console.say(f"task {task} is back")
+                return
+            cause = canary.faults[-1]
+
+    def _check(self, groups: Sequence[Group], allowed: range) -> None:
+        episodes = [episode for group in groups for episode in group.episodes]
+        versions = {call.version for episode in episodes for call in episode.calls}
+        if wrong := versions - set(allowed):
+            wanted = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else allowed[0]
+            raise Disagreement(f"the sampler used weights of version {min(wrong)} in place of {wanted}")
+        if episodes and not versions:
+            task = groups[0].spec.task
+            too_long = f"the first prompt of task {task} fills the model's whole context"
+            # Part-way through a run, a few long items are no reason to stop.
+            if not any(row["step"] for row in self.folder.rows) or not self.training:
+                raise InputError(f"{too_long}, in every episode; shorten it or raise model.max_context")
+            self.console.warn(f"{too_long}, in every episode of this batch")

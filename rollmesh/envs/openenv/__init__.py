@@ -1,0 +1,1 @@
+"""A client for OpenEnv's servers."""

@@ -1,0 +1,119 @@
+"""The DeepSpeed backend: ZeRO 2 and 3 around torch's AdamW, so that no kernel has to be compiled."""
+
+import importlib
+import math
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from rollmesh.config.schema import LearnerConfig, OptimConfig
+from rollmesh.learner.backend import Backend, rank_and_size
+from rollmesh.learner.microbatches import Pass
+from rollmesh.learner.network import Network
+
+_BUCKET = 2**24  # elements; DeepSpeed's default takes 2 GB for each buffer, whatever the model
+
+
+class Zero(Backend):
+    """It needs a process group, also for one worker."""
+
+    def __init__(self, network: Network, config: LearnerConfig, optim: OptimConfig, device: torch.device) -> None:
+        self.network, self._device = network, device
+        self._deepspeed = _deepspeed_on(device)
+        self._adam = torch.optim.AdamW(
+            network.groups(), 0.0, optim.betas, optim.eps, optim.weight_decay, fused=not config.offload_optimizer
+        )
+        masters = [(one, one.detach()) for one in network.parameters() if one.requires_grad]
+        settings = _settings(config, optim, network.dtype, device)
+        self._engine, *_ = self._deepspeed.initialize(model=network, optimizer=self._adam, config=settings)
+        self.forward = self._engine
+        # DeepSpeed makes its master copy after casting, and gives access to Adam's state only after a step.
+        outputs = Pass.idle(device).through(self.forward)
+        self.backward(0 * torch.stack([output.float().sum() for output in outputs]).sum())
+        self.step([0.0, 0.0])
+        for state in self._adam.state.values():
+            state["step"].zero_()
+        if config.zero_stage == 2:  # it links to that state once the first group has stepped, and so misses the others
+            self._engine.optimizer._hp_optimizer_states_linked = False
+            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        for parameter, value in masters if network.dtype != torch.float32 else ():
+            self.put(parameter, "", value)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)
+
+    def step(self, rates: Sequence[float]) -> float:
+        for group, rate in zip(self._adam.param_groups, rates, strict=False):
+            group["lr"] = rate
+        self._engine.step()
+        return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
+
+    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+        if parameter.requires_grad:
+            return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
+        with self._deepspeed.zero.GatheredParameters(parameter):
+            return parameter.detach().to(torch.float32, copy=True)
+
+    def moments(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        if not parameter.requires_grad:
+            return {}
+        get = self._deepspeed.utils.safe_get_full_optimizer_state
+        step = next(iter(self._adam.state.values()))["step"]
+        return {"step": step.clone(), **{key: get(parameter, key) for key in ("exp_avg", "exp_avg_sq")}}
+
+    @torch.no_grad()
+    def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
+        value = value.to(self._device)
+        if key == "step":
+            for state in self._adam.state.values():
+                state["step"].copy_(value)
+        elif parameter.requires_grad:
+            self._put_master(parameter, key or None, value)
+        if not key:
+            with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # the copy that passes use
+                parameter.copy_(value)
+
+    def offload(self, away: bool) -> None:
+        """DeepSpeed moves its state only around its own compiled Adam, so what was not offloaded at the start stays."""
+
+    def shape(self, parameter: torch.Tensor) -> torch.Size:
+        return getattr(parameter, "ds_shape", parameter.shape)
+
+    def _put_master(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
+        if not hasattr(parameter, "ds_id"):
+            return parameter.set_full_hp_param(value, key)
+        # ZeRO-3's own setter for whole tensors fails on one whose size the workers do not divide.
+        (rank, workers), size = rank_and_size(), parameter.ds_tensor.numel()
+        padded = torch.nn.functional.pad(value.flatten(), (0, size * workers - value.numel()))
+        self._engine.optimizer.set_local_hp_param(padded.view(workers, size)[rank], parameter, key)
+
+
+def _deepspeed_on(device: torch.device) -> Any:
+    os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
+    import deepspeed
+
+    # On CPUs it would compile a shared-memory all-reduce, which takes a C++ compiler and a minute. Gloo does the same.
+    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
+    return deepspeed
+
+
+def _settings(config: LearnerConfig, optim: OptimConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:
+    host = {"device": "cpu", "pin_memory": device.type == "cuda"}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "managed_gradient_accumulation": False,  # the number of passes differs from step to step
+        "gradient_clipping": optim.grad_clip,
+        "bf16": {"enabled": dtype == torch.bfloat16, "check_grad_overflow": True},
+        "data_types": {"grad_accum_dtype": "fp32"},
+        "communication_data_type": "fp32",
+        "zero_force_ds_cpu_optimizer": False,
+        "zero_optimization": {
+            "stage": config.zero_stage,
+            "reduce_bucket_size": _BUCKET,
+            "allgather_bucket_size": _BUCKET,
+            **({"offload_optimizer": host} if config.offload_optimizer else {}),
+            **({"offload_param": host} if config.offload_parameters else {}),
+        },
+    }

@@ -1,0 +1,134 @@
+"""The models that a learner holds: the policy, and a critic and a reference where the run needs them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+
+from rollmesh.algorithms.registry import needs_reference
+from rollmesh.config import Config
+from rollmesh.errors import InputError
+from rollmesh.learner.backend import Backend, recompute_blocks
+from rollmesh.learner.deepspeed import Zero
+from rollmesh.learner.fsdp import Fsdp
+from rollmesh.learner.network import Network
+from rollmesh.models.device import pick_dtype
+from rollmesh.models.info import ModelInfo, critic_model
+from rollmesh.models.lora import load_policy
+from rollmesh.models.vision import Vision
+from rollmesh.models.weights import Chunk, from_chunk, to_chunks
+from rollmesh.types import Sample
+
+_CRITIC = "critic."
+Parameters = Mapping[str, torch.Tensor]
+
+
+class Team:
+    """With a value head on the policy, `critic` is `policy`."""
+
+    def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
+        learner = config.learner
+        self.dtype = pick_dtype(model.dtype, device)
+        self.branching = learner.packing != "flat"
+        self._all: list[Backend] = []
+
+        def join(info: ModelInfo, trained: bool = True, head: str | None = None) -> Backend:
+            network = _load(info, device, self.dtype, trained)
+            if learner.packing == "tree" and network.masking == "none":
+                raise InputError(f"learner.packing: {info.name} computes a tree differently from its rows; use flat")
+            self.branching &= network.masking != "none"
+            if head:
+                network.add_value_head(keep_logits=head == "head")
+            if learner.gradient_checkpointing and trained:
+                recompute_blocks(network.model)
+            backend = Zero if trained and learner.backend == "deepspeed" else Fsdp
+            self._all.append(backend(network, learner, config.optim, device))
+            return self._all[-1]
+
+        kind = config.critic.kind if config.algorithm.name == "ppo" else None
+        self.policy = join(model, head=kind if kind == "head" else None)
+        self.critic = self.policy if kind else None
+        if kind == "separate":
+            self.critic = join(critic_model(config, model), head=kind)
+        self.has_reference = needs_reference(config)
+        # Under LoRA, the policy without its adapter is the reference.
+        self.reference = join(model, trained=False) if self.has_reference and not model.adapter else None
+
+    @contextmanager
+    def as_reference(self) -> Iterator[Backend]:
+        """For passes without gradients."""
+        # PEFT's own switch would also freeze the adapters, which a backend has laid out as trainable.
+        layers = [] if self.reference else [one for one in self.policy.network.modules() if hasattr(one, "lora_A")]
+        try:
+            for layer in layers:
+                layer._disable_adapters = True  # type: ignore[assignment]
+            yield self.reference or self.policy
+        finally:
+            for layer in layers:
+                layer._disable_adapters = False  # type: ignore[assignment]
+
+    def keyed(self, samples: Sequence[Sample]) -> Sequence[Sample]:
+        """The samples with each image expanded to its keys. Each model meets the images in one order, so all agree."""
+        keyed = samples
+        for vision in filter(None, (backend.network.vision for backend in self._all)):
+            vision.forget_keys()
+            keyed = [replace(one, context=vision.keys(one.context, one.images)) for one in samples]
+        return keyed
+
+    def weights(self) -> Iterator[Chunk]:
+        """The policy's weights as the sampler takes them."""
+        body = self.policy.network.body()
+        return to_chunks((name, self.policy.whole(one).to(self.dtype)) for name, one in body.items())
+
+    def state(self, part: str) -> Iterator[Chunk]:
+        """Whole float32 tensors, the same for any backend and number of workers.
+
+        The parts are the policy's "model" and "optimizer", and the "critic" with its own optimizer's.
+        """
+        backend, parameters = self._owner(critic=part == "critic")
+
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, parameter in parameters.items():
+                if part != "optimizer":
+                    yield name, backend.whole(parameter)
+                if part != "model":
+                    yield from ((f"{name}/{key}", value) for key, value in backend.moments(parameter).items())
+
+        return to_chunks(tensors())
+
+    @torch.no_grad()
+    def restore(self, chunk: Chunk) -> None:
+        """Take back one chunk of `state`."""
+        backend, parameters = self._owner(critic=any(name.startswith(_CRITIC) for name in chunk))
+        backend.network.forget_features()
+        for name, value in from_chunk(chunk):
+            name, _, key = name.partition("/")
+            parameter = parameters.get(name)
+            if parameter is None or (key != "step" and backend.shape(parameter) != value.shape):
+                raise InputError(f"the checkpoint is of another model than model.path: its {name} does not fit")
+            backend.put(parameter, key, value)
+
+    def offload(self, away: bool) -> None:
+        """Move weights and optimizer state to the host while the sampler has the GPU, or bring them back."""
+        for backend in self._all:
+            backend.network.forget_features()
+            backend.offload(away)
+        torch.cuda.empty_cache()
+
+    def _owner(self, critic: bool) -> tuple[Backend, Parameters]:
+        if not critic:
+            return self.policy, self.policy.network.body()
+        backend = self.critic or self.policy
+        own = backend.network.head() | ({} if backend is self.policy else backend.network.body())
+        return backend, {_CRITIC + name: parameter for name, parameter in own.items()}
+
+
+def _load(info: ModelInfo, device: torch.device, dtype: torch.dtype, trained: bool) -> Network:
+    """Weights that are not trained are held in `dtype`."""
+    adapted = info.adapter is not None
+    model = load_policy(info.local_folder(), torch.float32 if trained and not adapted else dtype, info.adapter, device)
+    if not trained:
+        model.requires_grad_(False)
+    vision = Vision(info, model, info.freeze_vision or not trained) if info.image_token else None
+    return Network(model, device, dtype, adapted, vision)

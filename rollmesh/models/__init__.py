@@ -1,0 +1,1 @@
+"""What the engines and the learner share: loading, LoRA, prefix trees, vision and weight chunks."""

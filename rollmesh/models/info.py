@@ -1,0 +1,271 @@
+"""What the mesh needs to know about a model, found once so that most processes never load it."""
+
+import json
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from rollmesh.config.explain import nearest
+from rollmesh.config.schema import Adapter, Config, ModelConfig
+from rollmesh.errors import InputError
+from rollmesh.utils.process_tuning import without_torch
+from rollmesh.utils.redaction import describe
+
+_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_UNSTATED_CONTEXT = 8192
+_LINEAR = ("Linear", "Conv1D")  # GPT-2 and its kin use the second
+# These put image features in place of tokens and do nothing else with them, so prefix trees stay exact. The values
+# are defaults for the processor: splitting would enlarge even a small picture to 17 tiles.
+VISION_MODELS: dict[str, dict[str, Any]] = {
+    "idefics3": {"do_image_splitting": False},
+    "qwen2_5_vl": {},
+}
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """`tokenizer` is the content of a tokenizer.json; `template_vars` go to the chat template.
+
+    Only a model that sees has an `image_token`.
+    """
+
+    name: str
+    folder: str
+    tokenizer: str = field(repr=False)
+    template: str = field(repr=False)
+    template_vars: dict[str, Any]
+    stop_ids: tuple[int, ...]
+    context: int
+    dtype: str = "auto"
+    image_token: str | None = None
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
+    freeze_vision: bool = False
+    adapter: Adapter | None = None
+
+    def local_folder(self) -> str:
+        """The model's files on this node. Another node downloads the same revision."""
+        if os.path.isdir(self.folder):
+            return self.folder
+        if os.path.isabs(self.name):
+            raise InputError(f"model.path: this node has no folder {self.name}; every node needs it")
+        return self.name if os.path.isdir(self.name) else _download(self.name, Path(self.folder).name)
+
+
+def load_pretrained(folder: str, dtype: Any, **options: Any) -> Any:
+    """In evaluation mode, for the learner too: with dropout, its log-probs would not be the sampler's."""
+    return _architecture(folder)[0].from_pretrained(folder, dtype=dtype, **options).eval()
+
+
+def empty_model(folder: str) -> Any:
+    """The model's layers, without weights."""
+    import torch
+
+    kind, config = _architecture(folder)
+    with torch.device("meta"):
+        return kind.from_config(config)
+
+
+def _architecture(folder: str) -> tuple[Any, Any]:
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+
+    config = AutoConfig.from_pretrained(folder)
+    return AutoModelForImageTextToText if config.model_type in VISION_MODELS else AutoModelForCausalLM, config
+
+
+def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
+    """The whole names of the linear layers in the language model's blocks; of those `wanted`, if any are."""
+    decoder, blocks = model.get_decoder(), set(model._no_split_modules or ())
+    inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
+    names = [name for name, one in model.named_modules() if one in inside and type(one).__name__ in _LINEAR]
+    known = {name.rpartition(".")[2] for name in names}
+    if unknown := set(wanted or ()) - known:
+        raise InputError(f"model.lora_targets: the model has no layer {min(unknown)}{nearest(min(unknown), known)}")
+    if not names:
+        raise InputError("model.lora_rank: found no linear layer in this model's blocks")
+    return [name for name in names if name.rpartition(".")[2] in (wanted or known)]
+
+
+def critic_model(config: Config, policy: ModelInfo) -> ModelInfo:
+    """A separate critic is loaded as the policy is: with its adapter settings, its dtype and its processor's."""
+    path = config.critic.path
+    if path is None:
+        return policy
+    try:
+        critic = inspect_model(config.model.model_copy(update={"path": os.path.expanduser(path)}))
+    except InputError as error:
+        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
+    if json.loads(critic.tokenizer)["model"] != json.loads(policy.tokenizer)["model"]:
+        raise InputError(f"critic.path: {path} has another tokenizer than {policy.name}, whose tokens it must read")
+    if critic.image_token != policy.image_token:
+        raise InputError(f"critic.path: {path} does not read images as {policy.name} does")
+    if critic.context < policy.context:
+        raise InputError(f"critic.path: {path} takes {critic.context} tokens at most; lower model.max_context to that")
+    return critic
+
+
+def check_models(config: Config, model: ModelInfo) -> None:
+    """Refuse what the learner would only find out once it has started."""
+    learner = config.learner
+    if learner.backend == "deepspeed":
+        if not find_spec("deepspeed"):
+            raise InputError("learner.backend=deepspeed needs DeepSpeed; install rollmesh's deepspeed extra")
+        # A worker without an image skips the tower, and ZeRO's collectives follow the order of the layers that ran.
+        if model.image_token and (learner.zero_stage == 3 or not model.freeze_vision):
+            raise InputError(
+                "DeepSpeed trains a vision model only with learner.zero_stage=2, and model.freeze_vision=true or LoRA; "
+                "learner.backend=fsdp has no such limit"
+            )
+    if config.algorithm.name == "ppo" and config.critic.kind == "separate":
+        critic_model(config, model)
+
+
+def inspect_model(config: ModelConfig) -> ModelInfo:
+    """Fetch the model if need be, and read all but its weights."""
+    folder = locate_model(config.path)
+    inspect = partial(_inspect, config, folder)
+    if "torch" in sys.modules or config.adapter or _may_see(folder):
+        return inspect()
+    # A `Renderer` comes next, and needs Transformers in this process.
+    return without_torch(inspect, meanwhile=partial(import_module, "transformers")) or inspect()
+
+
+def _may_see(folder: str) -> bool:
+    with suppress(OSError):  # `_inspect` reports it
+        described = (Path(folder) / "config.json").read_text(errors="replace")
+        return any(kind in described for kind in VISION_MODELS)
+    return True
+
+
+def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
+    from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    library = logging.getLogger("transformers")
+    level = library.level
+    library.setLevel(logging.ERROR)  # no log file is open yet, and the workers give the same warnings again
+    try:
+        architecture = AutoConfig.from_pretrained(folder)
+        tokenizer = AutoTokenizer.from_pretrained(folder)
+        backend = tokenizer.backend_tokenizer
+        processor = _processor(folder) if architecture.model_type in VISION_MODELS else None
+        has_own = (Path(folder) / "generation_config.json").exists()
+        generation = GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()
+    except Exception as error:
+        raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
+    finally:
+        library.setLevel(level)
+    if not processor and architecture.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise InputError(
+            f"model.path: {config.path} is a {architecture.model_type} model, not a causal language model or one of "
+            f"the vision models {', '.join(VISION_MODELS)}"
+        )
+    known = processor.image_processor.valid_kwargs.__annotations__ if processor else {}
+    if unknown := config.processor_kwargs.keys() - known:
+        hint = nearest(min(unknown), known) if processor else f"; {config.path} takes no images"
+        raise InputError(f"unknown key model.processor_kwargs.{min(unknown)}{hint}")
+    if processor and processor.chat_template:
+        tokenizer.chat_template = processor.chat_template
+    if not tokenizer.chat_template:
+        raise InputError(f"model.path: {config.path} has no chat template; use an instruction-tuned model")
+
+    if config.stop_tokens is None:
+        ends = generation.eos_token_id
+        stop_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+    else:
+        stop_ids = {_single_token(backend, token) for token in config.stop_tokens}
+
+    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    if config.adapter:
+        lora_targets(empty_model(folder), config.adapter.targets)
+    if config.quantization != "none" and not find_spec("bitsandbytes"):
+        raise InputError("model.quantization needs bitsandbytes; install rollmesh's 4bit extra")
+    return ModelInfo(
+        name=config.path,
+        folder=folder,
+        tokenizer=backend.to_str(),
+        template=tokenizer.get_chat_template(),
+        template_vars={**tokenizer.special_tokens_map, **config.chat_template_kwargs},
+        stop_ids=tuple(sorted(stop_ids)),
+        context=min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT),
+        dtype=config.dtype,
+        image_token=processor and processor.image_token,
+        processor_kwargs={**VISION_MODELS.get(architecture.model_type, {}), **config.processor_kwargs},
+        freeze_vision=config.freeze_vision or bool(config.adapter),
+        adapter=config.adapter,
+    )
+
+
+def stand_in_model(config: ModelConfig) -> ModelInfo:
+    """For dry runs: a token for each byte or image, a plain template and no weights."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: index for index, byte in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|end|>", "<|image|>"])
+    # By subscript, as models' own templates do it: Jinja's sandbox makes attributes and calls several times as slow.
+    content = "{% for part in m['content'] %}{{ part['text'] if 'text' in part else '<|image|>' }}{% endfor %}"
+    template = "{% for m in messages %}{{ m['role'] }}: " + content + "<|end|>{% endfor %}assistant: "
+    stop_ids, context = (len(alphabet),), config.max_context or 2**31
+    return ModelInfo("scripted", "", tokenizer.to_str(), template, {}, stop_ids, context, image_token="<|image|>")
+
+
+def locate_model(path: str) -> str:
+    """The folder with the model's files. A hub model that is cached whole is used without asking the hub."""
+    if os.path.isdir(path):
+        folder = os.path.abspath(path)
+    elif path.startswith((".", "/", "~")) or os.path.exists(path):
+        raise InputError(f"model.path: {path} is not a folder")
+    else:
+        folder = _cached(path) or _download(path)
+    if not any(Path(folder).glob("*.safetensors")) or not (Path(folder) / "config.json").exists():
+        raise InputError(f"model.path: {path} holds no model (config.json and weights as safetensors)")
+    return folder
+
+
+def _cached(name: str) -> str | None:
+    from huggingface_hub import snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=_FILES, local_files_only=True))
+        index = folder / "model.safetensors.index.json"
+        weights = json.loads(index.read_text())["weight_map"].values() if index.exists() else ["model.safetensors"]
+    except (OSError, ValueError):
+        return None
+    whole = all((folder / file).exists() for file in {*weights, "config.json", "tokenizer_config.json"})
+    return str(folder) if whole else None
+
+
+def _download(name: str, revision: str | None = None) -> str:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(name, revision=revision, allow_patterns=_FILES, ignore_patterns=["*/*"])
+    except Exception as error:
+        reason = describe(error).splitlines()[0][:200]
+        raise InputError(f"model.path: {name} is no folder, and the hub did not give it ({reason})") from None
+
+
+def _processor(folder: str) -> Any:
+    from transformers import AutoProcessor
+
+    try:
+        return AutoProcessor.from_pretrained(folder)
+    except ImportError as error:  # its message has the package's name after a blank line
+        raise InputError(" ".join(str(error).split())[:200]) from None
+
+
+def _single_token(tokenizer: Any, text: str) -> int:
+    ids = tokenizer.encode(text, add_special_tokens=False).ids
+    if len(ids) != 1:
+        raise InputError(f"model.stop_tokens: {text!r} is {len(ids)} tokens, and should be one")
+    return ids[0]

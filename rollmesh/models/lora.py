@@ -1,0 +1,91 @@
+"""LoRA and 4-bit base weights. Sampler, learner and export all load the model here, and so hold the same one."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from rollmesh.config.schema import Adapter
+from rollmesh.models.info import empty_model, load_pretrained, lora_targets
+from rollmesh.models.weights import Chunk, from_chunk, is_quantized
+
+
+def load_policy(folder: str, dtype: torch.dtype, adapter: Adapter | None, device: torch.device) -> Any:
+    """With an adapter, only that is trainable, and it starts as no change. `device` is where 4-bit weights are made."""
+    if adapter is None:
+        return load_pretrained(folder, dtype)
+    from peft import inject_adapter_in_model
+
+    model = load_base(folder, dtype, adapter, device)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.manual_seed(0)  # every worker must start from the same adapter
+        return inject_adapter_in_model(_lora_config(folder, adapter), model).eval()
+
+
+def load_base(folder: str, dtype: torch.dtype, adapter: Adapter, device: torch.device) -> Any:
+    if adapter.quantization == "none":
+        return load_pretrained(folder, dtype)
+    from transformers import BitsAndBytesConfig
+
+    shape = empty_model(folder)
+    inside = set(lora_targets(shape, None))
+    outside = [name for name, one in shape.named_modules() if isinstance(one, torch.nn.Linear) and name not in inside]
+    settings = BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=outside
+    )
+    model = load_pretrained(folder, dtype, quantization_config=settings, device_map={"": device})
+    for module in model.modules():
+        # On some CPUs the first pass without gradients repacks the weights for a bfloat16 kernel with no backward.
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            module.support_avx512bf16_for_cpu = False
+    return model
+
+
+def load_mergeable(folder: str, adapter: Adapter) -> Any:
+    """A PEFT model in float32: the numbers that `load_policy` computes with, in plain layers."""
+    from peft import get_peft_model
+
+    model = load_pretrained(folder, torch.float32)
+    if adapter.quantization != "none":
+        for name, value in plain_weights(load_base(folder, torch.float32, adapter, torch.device("cpu"))):
+            model.get_parameter(name).data.copy_(value)
+    return get_peft_model(model, _lora_config(folder, adapter))
+
+
+def plain_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    """A base model's weights, with the 4-bit ones written out as the numbers that they stand for."""
+    for name, weight in model.named_parameters():
+        if is_quantized(weight):
+            from bitsandbytes.functional import dequantize_4bit
+
+            yield name, dequantize_4bit(weight.data, weight.quant_state)
+        else:
+            yield name, weight.data
+
+
+def save_adapter(out: Path, folder: str, adapter: Adapter, chunks: Iterable[Chunk], base: str | None = None) -> None:
+    """Write PEFT's adapter folder, which vLLM reads too. `base` is the name that it gives for the model."""
+    tensors = {
+        f"base_model.model.{name.removesuffix('.default.weight')}.weight": value.clone()
+        for chunk in chunks
+        for name, value in from_chunk(chunk)
+    }
+    config = _lora_config(folder, adapter)
+    config.base_model_name_or_path = base
+    config.save_pretrained(str(out))
+    save_file(tensors, out / "adapter_model.safetensors")
+
+
+def _lora_config(folder: str, adapter: Adapter) -> Any:
+    from peft import LoraConfig
+
+    return LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=list(_targets(folder, adapter.targets)))
+
+
+@cache
+def _targets(folder: str, wanted: tuple[str, ...] | None) -> tuple[str, ...]:
+    """Finding them builds the model's layers, and vLLM takes a new adapter at every step."""
+    return tuple(lora_targets(empty_model(folder), wanted))

@@ -1,0 +1,104 @@
+"""Attention masks for tokens laid out as a tree, and the check that a model honours them."""
+
+import logging
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+
+from rollmesh.models import sparse_attention
+from rollmesh.models.prefix_tree import Tree, pack
+
+log = logging.getLogger(__name__)
+
+Masking = Literal["flex", "blocks", "dense", "none"]
+"""How a model is told a tree's shape. The first two need no nodes-by-nodes mask; with the last it reads only rows."""
+
+_MASKABLE = {"full_attention", "sliding_attention"}
+
+
+def choose_masking(model: Any, device: torch.device, dtype: torch.dtype) -> Masking:
+    """The best that this model honours. Its attention function is replaced where that needs it."""
+    config = model.config.get_text_config()
+    if config._attn_implementation == "sdpa" and model.is_backend_compatible():
+        config._attn_implementation = sparse_attention.IMPLEMENTATION
+        if takes_trees(model, "blocks"):
+            return "flex" if device.type == "cuda" and sparse_attention.flex_works(config, device, dtype) else "blocks"
+        config._attn_implementation = "sdpa"
+    return "dense" if takes_trees(model) else "none"
+
+
+def tree_masks(
+    config: Any, sees: torch.Tensor, query_depths: torch.Tensor, key_depths: torch.Tensor, dtype: torch.dtype
+) -> Any:
+    """What the model takes as a dense `attention_mask`, given which keys each query `sees`."""
+
+    def additive(window: int | None) -> torch.Tensor:
+        allowed = sees & (key_depths[None, :] > query_depths[:, None] - window) if window else sees
+        mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=sees.device)
+        return mask.masked_fill_(allowed, 0)[None, None]
+
+    return _by_layer_type(config, additive)
+
+
+def tree_inputs(config: Any, tree: Tree, masking: Masking, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    """The arguments with which a model reads this tree."""
+    tokens, depths, ends = (torch.from_numpy(array).to(device) for array in (tree.tokens, tree.depths, tree.ends))
+    inputs = {"input_ids": tokens[None], "use_cache": False}
+    is_row = tree.depths[-1] + 1 == len(tree)
+    windowed = any(window and window <= len(tree) for window in _windows(config).values())
+    # Any model takes a plain row, and runs it fastest unmasked; but for a sliding window it would build a dense mask.
+    if is_row and not (windowed and masking in ("flex", "blocks")):
+        return inputs
+    if masking == "flex":
+        masks = _by_layer_type(
+            config, lambda window: sparse_attention.block_mask(sparse_attention.outline(ends, depths, window))
+        )
+    elif masking == "blocks":
+        masks = _by_layer_type(config, lambda window: sparse_attention.outline(ends, depths, window))
+    else:
+        index = torch.arange(len(tree), device=device)
+        sees = (index[None, :] <= index[:, None]) & (index[:, None] < ends[None, :])
+        masks = tree_masks(config, sees, depths, depths, dtype)
+    return inputs | {"position_ids": depths[None], "attention_mask": masks}
+
+
+@torch.no_grad()
+def takes_trees(model: Any, masking: Masking = "dense") -> bool:
+    """Whether a small tree gives the same logits as its sequences do alone. Recurrent layers, for one, do not."""
+    if not _windows(model.config).keys() <= _MASKABLE:
+        return False
+    vocabulary = model.config.get_text_config().vocab_size
+    drawn = torch.randint(vocabulary, (5, 6), generator=torch.Generator().manual_seed(0)).tolist()
+    sequences = [drawn[0] + drawn[1], drawn[0] + drawn[2], drawn[0] + drawn[2][:3] + drawn[3], drawn[4]]
+
+    def logprobs(tree: Tree, masking: Masking) -> torch.Tensor:
+        inputs = tree_inputs(model.config, tree, masking, model.device, model.dtype)
+        return model(**inputs).logits[0].float().log_softmax(-1)
+
+    (tree,) = pack(sequences, budget=64)
+    try:
+        together = logprobs(tree, masking)
+    except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
+        log.info("the model refuses a tree mask (%s)", masking, exc_info=True)
+        return False
+    difference = max(
+        (together[tree.paths[index]] - logprobs(pack([sequence], budget=64)[0], "none")).abs().mean().item()
+        for index, sequence in enumerate(sequences)
+    )
+    log.info("tree and flat log-probs differ by %g (%s)", difference, masking)
+    # Rounding in bfloat16 is far coarser, but still below what a leak between branches does to a trained model.
+    return difference <= (2e-4 if model.dtype == torch.float32 else 0.1)
+
+
+def _by_layer_type(config: Any, mask: Callable[[int | None], Any]) -> Any:
+    """A mask that is handed in replaces the model's own sliding window, so each type of layer gets one with its own."""
+    masks = {kind: mask(window) for kind, window in _windows(config).items()}
+    return masks if len(masks) > 1 else masks.popitem()[1]
+
+
+def _windows(config: Any) -> dict[str, int | None]:
+    config = config.get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"]
+    return {kind: window if kind == "sliding_attention" else None for kind in kinds}

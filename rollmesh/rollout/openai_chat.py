@@ -1,0 +1,134 @@
+"""The chat client for an OpenAI-compatible server. It deals in text, so its calls hold no tokens to train on."""
+
+import base64
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollmesh.errors import Fault
+from rollmesh.rollout.chat import Chat, Options
+from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.render import Message
+from rollmesh.rollout.schedule import derive_seed
+from rollmesh.types import BASE_VERSION, IMAGE_GONE, IMAGE_PLACE, Call, GroupSpec
+from rollmesh.web.openai.tools import ToolCall
+
+_NO_ANSWER = "(see above)"
+
+
+@dataclass(frozen=True)
+class _Reply(Message):
+    """`calling` is the message as the server gave it, if it calls tools."""
+
+    calling: Mapping[str, Any] | None = None
+
+
+class ServerChat(Chat):
+    def __init__(self, server: ChatServer, spec: GroupSpec, member: int) -> None:
+        self.calls, self.setbacks = [], []
+        self._server, self._spec, self._member = server, spec, member
+
+    @property
+    def takes_tools(self) -> bool:
+        return True
+
+    def restate(self, reply: Message, text: str) -> Message:
+        return reply if reply.text == text else Message(reply.role, text)
+
+    def retract(self) -> None:
+        self.calls.pop()
+
+    def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
+        """Only the server knows, and says so by refusing."""
+        return False
+
+    async def complete(
+        self,
+        messages: Sequence[Message],
+        prefix: str = "",
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        options: Options | None = None,
+    ) -> Message:
+        spec, chat, room = self._spec, self._history(messages), (options or Options()).within(self._spec.max_tokens)
+        if prefix and self._server.prefills:
+            chat.append({"role": "assistant", "content": prefix})
+        elif prefix:
+            chat.append({"role": "user", "content": f"Begin your reply with exactly: {prefix}"})
+            room += len(prefix.split()) + len(prefix) // 4  # a guess at the tokens that it takes to say so
+        request: dict[str, Any] = {"messages": chat, "temperature": spec.temperature}
+        if options and options.stop:
+            request["stop"] = list(options.stop)
+        if tools:
+            request["tools"] = [
+                tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+            ]
+        seed = derive_seed(spec.seed, self._member, len(self.calls))
+        choice = await self._server.complete(request, room, seed, self.setbacks.append)
+
+        reply = choice["message"]
+        try:
+            said = _text(reply.get("content") or reply.get("refusal") or "")
+            called = [_spelled(call["function"]) for call in reply.get("tool_calls") or ()]
+            calls = [{key: call[key] for key in ("id", "type", "function")} for call in reply.get("tool_calls") or ()]
+        except (KeyError, TypeError, AttributeError):
+            raise Fault("the server's reply is not a chat message") from None
+        images = tuple(image for message in messages for image in message.images if image)
+        cut = choice.get("finish_reason") == "length"
+        self.calls.append(Call(None, 0, (), (), (), BASE_VERSION, spec.temperature, cut, images))
+        text = "\n".join(filter(None, [said, *called]))
+        # Some servers give the prefilled text back, and a model that was asked for it has said it.
+        echoed = prefix and text.lstrip().startswith(prefix.lstrip())
+        text = text.lstrip().removeprefix(prefix.lstrip()) if echoed else text
+        calling = {"role": "assistant", "content": said or None, "tool_calls": calls} if calls else None
+        return _Reply("assistant", prefix, text, calling=calling)
+
+    def _history(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+        """The protocol wants an answer to each tool call, in text, and no such answer without a call."""
+        chat: list[dict[str, Any]] = []
+        answered = 0  # where the answers to the latest calls start
+        for message in messages:
+            if isinstance(message, _Reply) and message.calling:
+                chat.append(dict(message.calling))
+            elif chat and "tool_calls" in chat[-1]:
+                answered = len(chat)
+                first, *others = (call["id"] for call in chat[-1]["tool_calls"])
+                answer = "(see the next message)" if message.images else message.content
+                chat.append({"role": "tool", "tool_call_id": first, "content": answer})
+                chat += [{"role": "tool", "tool_call_id": other, "content": _NO_ANSWER} for other in others]
+                chat += [{"role": "user", "content": _content(message)}] if message.images else []
+            elif message.role == "tool" and not message.images and chat and chat[-1]["content"] is _NO_ANSWER:
+                # An agent may answer each call by itself.
+                next(one for one in chat[answered:] if one["content"] is _NO_ANSWER)["content"] = message.content
+            else:
+                role = "user" if message.role == "tool" and not self._server.raw_tools else message.role
+                chat.append({"role": role, "content": _content(message)})
+        return chat
+
+
+def _content(message: Message) -> Any:
+    text = message.text.encode(errors="replace").decode()
+    if not message.images:
+        return text
+    texts = text.split(IMAGE_PLACE)
+    if len(texts) != len(message.images) + 1:
+        texts = [*[""] * len(message.images), text]
+    parts: list[dict[str, Any]] = [{"type": "text", "text": texts[0]}]
+    for image, after in zip(message.images, texts[1:], strict=True):
+        if image:
+            url = f"data:image/png;base64,{base64.b64encode(image.png).decode()}"
+            parts.append({"type": "image_url", "image_url": {"url": url}})
+        else:
+            parts.append({"type": "text", "text": IMAGE_GONE})
+        parts.append({"type": "text", "text": after})
+    return [part for part in parts if part.get("text") != ""]
+
+
+def _text(content: Any) -> str:
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def _spelled(function: Mapping[str, Any]) -> str:
+    """An environment reads text, so a call that the server has parsed is written out again, in Hermes's format."""
+    arguments = function["arguments"]
+    return ToolCall(function["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)).spelled()

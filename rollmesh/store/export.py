@@ -1,0 +1,75 @@
+"""Writes a checkpoint as a folder that `from_pretrained` loads."""
+
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from rollmesh.errors import InputError
+from rollmesh.models.info import VISION_MODELS, load_pretrained, locate_model
+from rollmesh.models.weights import from_chunk
+from rollmesh.store.checkpoints import Checkpoint
+
+
+def export_model(
+    checkpoint: Checkpoint,
+    out: Path,
+    dtype: str = "float32",
+    processor_kwargs: Mapping[str, Any] | None = None,
+    adapter_only: bool = False,
+) -> None:
+    """The architecture and the tokenizer come from the run's `model.path`.
+
+    A LoRA adapter is merged into the base that it was trained on, or with `adapter_only` written as PEFT's folder.
+    """
+    base_model = checkpoint.model
+    if base_model is None:
+        raise InputError(f"{checkpoint.path} is of a dry run, and holds no weights")
+    if adapter_only and not checkpoint.adapter:
+        raise InputError(f"{checkpoint.path} holds a whole model, and no LoRA adapter")
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise InputError(f"{out} already exists; give another --out")
+    folder = locate_model(base_model)
+    partial = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.mkdir(parents=True)
+    except OSError as error:
+        raise InputError(f"--out: cannot write to {out.parent}: {error.strerror}") from None
+
+    from transformers import AutoConfig, AutoProcessor, AutoTokenizer
+
+    from rollmesh.models.lora import save_adapter
+
+    try:
+        if adapter_only and checkpoint.adapter:
+            save_adapter(partial, folder, checkpoint.adapter, checkpoint.chunks("model"), base_model)
+        else:
+            _trained(checkpoint, folder, dtype).save_pretrained(partial)
+        if (defaults := VISION_MODELS.get(AutoConfig.from_pretrained(folder).model_type)) is None:
+            AutoTokenizer.from_pretrained(folder).save_pretrained(partial)
+        else:  # so that the model goes on seeing pictures as it did in training
+            AutoProcessor.from_pretrained(folder, **{**defaults, **(processor_kwargs or {})}).save_pretrained(partial)
+        partial.replace(out)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _trained(checkpoint: Checkpoint, folder: str, dtype: str) -> Any:
+    import torch
+
+    from rollmesh.models.lora import load_mergeable
+
+    adapter = checkpoint.adapter
+    wrapped = adapter and load_mergeable(folder, adapter)
+    model = wrapped.get_base_model() if wrapped else load_pretrained(folder, getattr(torch, dtype))
+    missing = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    other = f"{checkpoint.path} is of another model than {checkpoint.model}"
+    for chunk in checkpoint.chunks("model"):
+        for name, value in from_chunk(chunk):
+            if name not in missing or missing[name].shape != value.shape:
+                raise InputError(f"{other}: {name} does not fit")
+            missing.pop(name).data.copy_(value)
+    if missing:
+        raise InputError(f"{other}: it lacks {min(missing)}")
+    return wrapped.merge_and_unload().to(getattr(torch, dtype)) if wrapped else model

@@ -1,0 +1,1 @@
+"""The mirror of a run folder in an S3 bucket."""

@@ -1,0 +1,1 @@
+"""HTTP servers, middleware and clients."""

@@ -1,0 +1,68 @@
+"""The routes of the chat API: one app for `rollmesh serve`, and one for each episode of a user's own agent."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import ASGIApp
+
+from rollmesh.web.middleware import Gate, Json
+from rollmesh.web.openai.request import ChatRequest, parse_request
+from rollmesh.web.openai.response import Answer, events, refused
+from rollmesh.web.server import Access, Refusal
+
+MAX_BODY_BYTES = 2**27  # every request repeats the images of its conversation
+
+Complete = Callable[[ChatRequest, Request], Awaitable[Answer]]
+"""It may raise `Refusal`, and is cancelled if the client leaves."""
+
+
+def make_app(
+    complete: Complete, model: str, access: Access, root: str = "", on_refusal: Callable[[Refusal], None] | None = None
+) -> ASGIApp:
+    """The routes lie under `root`/v1. `on_refusal` hears of the refusals that are no `Answer`."""
+    card = {"id": model, "object": "model", "created": 0, "owned_by": "rollmesh"}
+
+    def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
+        if on_refusal:
+            on_refusal(refusal)
+        return Json(refused(refusal).body, refusal.status, headers)
+
+    async def failed(_: Request, error: Any) -> Response:
+        if isinstance(error, HTTPException):
+            detail = f"{error.detail}; this server has POST /v1/chat/completions and GET /v1/models"
+            return problem(Refusal(error.status_code, "unknown_url", detail), error.headers)
+        return problem(error)
+
+    async def models(http: Request) -> Response:
+        return Json(card if http.path_params else {"object": "list", "data": [card]})
+
+    async def completions(http: Request) -> Response:
+        request = parse_request(await http.body())
+        request = request.model_copy(update={"model": model})
+        answering = asyncio.ensure_future(complete(request, http))
+        leaving = asyncio.ensure_future(http.receive())  # the body has been read, so only a disconnect can come
+        try:
+            await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+            if not answering.done():
+                return Response(status_code=499)
+        finally:
+            answering.cancel()
+            leaving.cancel()
+        answer = answering.result()
+        if request.stream and not answer.error:
+            return Response("".join(events(request, answer.body)), media_type="text/event-stream")
+        return Json(answer.body, answer.status)
+
+    routes = [
+        Route(f"{root}/v1/chat/completions", completions, methods=["POST"]),
+        Route(f"{root}/v1/models", models),
+        Route(f"{root}/v1/models/{{name:path}}", models),
+    ]
+    app = Starlette(routes=routes, exception_handlers={Refusal: failed, HTTPException: failed})
+    return Gate(app, access, MAX_BODY_BYTES, problem)

@@ -1,0 +1,86 @@
+"""Completions and errors in OpenAI's shapes."""
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Iterator
+from typing import Any
+
+from rollmesh.web.openai.request import ChatRequest
+from rollmesh.web.openai.tools import ToolCall, find_calls
+from rollmesh.web.server import Refusal
+
+CONTEXT_FULL = "context_length_exceeded"
+
+
+class Answer(str):
+    """A reply's whole text, which also carries the response that tells a client of it. A refusal has no text."""
+
+    status: int = 200
+    body: dict[str, Any]
+
+    @property
+    def error(self) -> dict[str, Any]:
+        return self.body.get("error", {})
+
+
+def as_message(request: ChatRequest, reply: str) -> tuple[str, tuple[ToolCall, ...]]:
+    """The content and the tool calls that a client is told of. Like vLLM, this does not repeat the prefill."""
+    content, calls = find_calls(reply) if request.tools and request.tool_choice != "none" else (reply, ())
+    return content.removeprefix(request.prefill), calls if request.parallel_tool_calls else calls[:1]
+
+
+def completed(request: ChatRequest, reply: str, cut: bool = False, usage: tuple[int, int] = (0, 0)) -> Answer:
+    """`usage` counts the tokens of the prompt and of the reply."""
+    content, calls = as_message(request, reply)
+    message: dict[str, Any] = {"role": "assistant", "content": content}
+    if calls:
+        # Not random, so that an agent which quotes them plays the same episode on the same seed.
+        stem = hashlib.sha256(json.dumps([len(request.messages), reply]).encode()).hexdigest()[:16]
+        message["content"] = content or None
+        message["tool_calls"] = [
+            {"id": f"call_{stem}_{index}", "type": "function", "function": call._asdict()}
+            for index, call in enumerate(calls)
+        ]
+    reason = "length" if cut else "tool_calls" if calls else "stop"
+    answer = Answer(reply)
+    answer.body = {
+        "id": f"chatcmpl-{uuid.uuid4().hex}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "model": request.model,
+        "choices": [{"index": 0, "message": message, "finish_reason": reason, "logprobs": None}],
+        "usage": {"prompt_tokens": usage[0], "completion_tokens": usage[1], "total_tokens": sum(usage)},
+    }
+    return answer
+
+
+def refused(refusal: Refusal) -> Answer:
+    kind = "invalid_request_error" if refusal.status < 500 else "server_error"
+    answer = Answer()
+    answer.status = refusal.status
+    answer.body = {"error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.code}}
+    return answer
+
+
+def too_long() -> Answer:
+    """LiteLLM knows an overflow by these first words, and the agents built on it then shorten their history."""
+    return refused(Refusal(400, CONTEXT_FULL, "this model's maximum context length is too small for these messages"))
+
+
+def overflowed(reply: str) -> bool:
+    return isinstance(reply, Answer) and reply.error.get("code") == CONTEXT_FULL
+
+
+def events(request: ChatRequest, body: dict[str, Any]) -> Iterator[str]:
+    """A finished completion as server-sent events."""
+    (choice,) = body["choices"]
+    message, heading = choice["message"], {**body, "object": "chat.completion.chunk", "usage": None}
+    deltas = [{"role": "assistant", "content": message["content"]}]
+    deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))]
+    steps = [*((delta, None) for delta in deltas), ({}, choice["finish_reason"])]
+    chunks = [{"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]} for delta, reason in steps]
+    chunks += [{"choices": [], "usage": body["usage"]}] if request.stream_options.get("include_usage") else []
+    yield from (f"data: {json.dumps(heading | chunk)}\n\n" for chunk in chunks)
+    yield "data: [DONE]\n\n"
