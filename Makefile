@@ -21,7 +21,7 @@ train: .venv/.train
 install: .venv/.install
 
 # A Ray cluster or a real model fills two cores by itself. The other tests mostly wait, and run side by side.
-ALONE := tests/cluster tests/test_learning.py tests/learner/test_sharding.py
+ALONE := tests/e2e tests/test_learning.py tests/learner/test_sharding.py
 
 test: install
 ifdef ARGS

@@ -10,7 +10,7 @@ from rollmesh.config import Task
 from rollmesh.models.info import ModelInfo
 from rollmesh.rollout.chat import Sampler
 from rollmesh.rollout.collect import Collection, Sessions
-from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.render import Renderer
 from rollmesh.types import Completion, Group, GroupSpec, Request
 from rollmesh.utils import tracing
@@ -45,9 +45,9 @@ class Collector:
         self._meter = Meter(app)
         self._counting: _Counting | None = None
 
-    async def connect(self, sessions: Sessions, sampler: Sampler | ChatServer) -> None:
+    async def connect(self, sessions: Sessions, sampler: Sampler | OpenAIClient) -> None:
         """Apart from the constructor, so that this process starts while the Serve app does."""
-        if not isinstance(sampler, ChatServer):
+        if not isinstance(sampler, OpenAIClient):
             sampler = self._counting = _Counting(sampler)
         self._collection = Collection(self._tasks, sessions, sampler, self._renderer, self._retries)
         self._reporting = keep_reporting(self._report)

@@ -11,7 +11,7 @@ from rollmesh.utils import tracing
 
 
 @dataclass(frozen=True)
-class Started:
+class WorkerStarted:
     """Here, since the link unpickles it, and would import torch with the workers' module."""
 
     description: str

@@ -23,7 +23,7 @@ from rollmesh.utils.functions import Shipment
 
 
 @dataclass(frozen=True)
-class Home:
+class RuntimeEnv:
     """The driver's folder, import path, variables and functions, which an environment should find in any Session."""
 
     folder: str
@@ -33,7 +33,7 @@ class Home:
     functions: Shipment = field(default_factory=Shipment.of, repr=False)
 
     @classmethod
-    def current(cls) -> "Home":
+    def current(cls) -> "RuntimeEnv":
         variables = {key: value for key, value in os.environ.items() if not key.startswith(("RAY_", "CUDA_"))}
         return cls(os.getcwd(), tuple(map(os.path.abspath, sys.path)), variables, redaction.known())
 
@@ -50,7 +50,7 @@ class Home:
 class Session:
     """Hosts any number of episodes; or, while it holds a machine, one."""
 
-    def __init__(self, tasks: Mapping[str, Task], home: Home, logs: str) -> None:
+    def __init__(self, tasks: Mapping[str, Task], home: RuntimeEnv, logs: str) -> None:
         home.enter()
         log_to(logs, "sessions")
         self._tasks, self._job = tasks, os.path.dirname(logs)

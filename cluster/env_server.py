@@ -13,7 +13,7 @@ from rollmesh.config import Config
 from rollmesh.errors import Interrupted, RunError
 from rollmesh.models.info import stand_in_model
 from rollmesh.serve.api.routes import make_app
-from rollmesh.serve.api.sessions import Offered, Seats
+from rollmesh.serve.api.sessions import HttpSessions, Offered
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import Stopper, in_thread
 from rollmesh.web.server import Access, serving, url_of
@@ -58,18 +58,18 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
 @asynccontextmanager
 async def _seats(
     config: Config, offered: Mapping[str, Offered], idle: float, cluster: Cluster, logs: Path, stopper: Stopper
-) -> AsyncIterator[Seats]:
+) -> AsyncIterator[HttpSessions]:
     """A run's Serve app, without a Policy. What this cannot remove, the janitor or the private cluster's end does."""
     from rollmesh.actors.common import on_node, this_node
     from rollmesh.actors.weight_store import StoredWeights, WeightStore
-    from rollmesh.cluster.serve_app import App, close_environments, remove_app, start_janitor
+    from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
     from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 
     name, node, limit = logs.parent.name, this_node(), config.close_limit
     # It stays empty: it is the actor of the driver's whose death the janitor waits for.
     weights = StoredWeights(WeightStore.options(**on_node(node)).remote())  # type: ignore[attr-defined]
     machines = {task: one.machines for task, one in offered.items()}
-    app = App(name, config, stand_in_model(config.model), machines, weights, share_home(), node, str(logs))
+    app = ServeApp(name, config, stand_in_model(config.model), machines, weights, share_home(), node, str(logs))
 
     async def start() -> EnvProxyClient:
         try:
@@ -82,7 +82,7 @@ async def _seats(
         return EnvProxyClient(handle, config.tasks)
 
     try:
-        yield Seats(offered, await stopper.unless_asked(start()), idle)
+        yield HttpSessions(offered, await stopper.unless_asked(start()), idle)
     finally:
         remove = close_environments if cluster.private else remove_app
         try:

@@ -12,14 +12,14 @@ from ray.train.backend import Backend, BackendConfig
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
-from rollmesh.actors.learner_link import LearnerLink, Started
+from rollmesh.actors.learner_link import LearnerLink, WorkerStarted
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.cluster.plan import CPU_RESERVATION, Plan
 from rollmesh.config import Config
 from rollmesh.errors import RunError
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.weights import Chunk
-from rollmesh.types import Metrics, Reading, Sample
+from rollmesh.types import ForwardResult, Metrics, Sample
 from rollmesh.utils import tracing
 from rollmesh.utils.functions import Shipment
 from rollmesh.utils.process_tuning import importing, use_cores
@@ -76,10 +76,10 @@ class TrainLearner:
         )
         self._fitting = in_thread(trainer.fit)
 
-    async def started(self) -> list[Started]:
+    async def started(self) -> list[WorkerStarted]:
         return await self._ask()
 
-    async def read(self, samples: Sequence[Sample]) -> list[Reading]:
+    async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         return (await self._ask("read", ray.put(samples)))[0]
 
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:

@@ -17,7 +17,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
 from rollmesh.actors.common import log_to, this_node
-from rollmesh.actors.learner_link import Started
+from rollmesh.actors.learner_link import WorkerStarted
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError
@@ -73,12 +73,12 @@ class _Commands:
             log.exception("%s failed", name)
             return RunError(f"Learner worker {self._rank} failed in {name}: {describe(error).splitlines()[0]}")
 
-    def start(self, config: Config, model: ModelInfo) -> Started:
+    def start(self, config: Config, model: ModelInfo) -> WorkerStarted:
         gpus = ray.get_gpu_ids()
         device = pick_device(get_device().index if gpus else None)
         _join_process_group(device, config.faults.learner_timeout)
         self._worker = LearnerWorker(model, config, device)
-        return Started(self._worker.describe(), this_node(), str(gpus[0]) if gpus else "")
+        return WorkerStarted(self._worker.describe(), this_node(), str(gpus[0]) if gpus else "")
 
     def read(self, samples: Any) -> Any:
         readings = self._worker.read(ray.get(samples))

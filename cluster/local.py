@@ -19,7 +19,7 @@ from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.serve import viewer
 from rollmesh.store.checkpoints import Checkpoint
-from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
+from rollmesh.types import BASE_VERSION, Completion, ForwardResult, Group, GroupSpec, Metrics, Request, Sample
 from rollmesh.utils.shutdown import in_thread
 
 if TYPE_CHECKING:
@@ -93,7 +93,7 @@ class LocalMesh:
     async def probe(self, request: Request) -> list[Completion]:
         return await self._collection.probe(request, replicas=1)
 
-    async def read(self, samples: Sequence[Sample]) -> list[Reading]:
+    async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         return await (await self._learner_on_gpu()).call(lambda worker: worker.read(samples))
 
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:

@@ -18,7 +18,7 @@ from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.connect import Cluster
 from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.cluster.policy_server.client import Attachment
-from rollmesh.cluster.serve_app import App, close_environments, remove_app, start_janitor
+from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
 from rollmesh.driver.preflight import Findings
 from rollmesh.driver.run import Run
 from rollmesh.loop import Learner
@@ -26,10 +26,10 @@ from rollmesh.models.weights import Chunk
 from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
-from rollmesh.serve.policy import PolicyClient, Site
+from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
-from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Metrics, Reading, Request, Sample
+from rollmesh.types import BASE_VERSION, Completion, ForwardResult, Group, GroupSpec, Metrics, Request, Sample
 from rollmesh.utils import tracing
 from rollmesh.utils.shutdown import in_thread
 
@@ -61,7 +61,7 @@ class Mesh:
             Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name
         )
         where = share_home(), this_node(), self._logs
-        self._app = App(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
+        self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._trainer: TrainLearner | None = None
         self._policies: list[Any] = []
         self._learner_has_gpus = True
@@ -123,7 +123,7 @@ class Mesh:
         limit = (faults.sample_timeout + 10) * (1 + faults.retries)
         return await self._with_policy(reply_of("Collector", asking, limit))
 
-    async def read(self, samples: Sequence[Sample]) -> list[Reading]:
+    async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         return await (await self._learner_on_gpus()).read(samples)
 
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
@@ -179,7 +179,7 @@ class Mesh:
         else:
             await asyncio.gather(self._start_policy(plan.sites()), self._start_learner())
 
-    async def _start_policy(self, sites: Sequence[Site]) -> None:
+    async def _start_policy(self, sites: Sequence[ReplicaPlacement]) -> None:
         config, served, part = self._config, self._served, "Policy" if sites else "EnvProxy"
         self._waiting_for.add(part)
         proxy, self._policies = await in_thread(lambda: self._app.deploy(sites))

@@ -8,7 +8,7 @@ import ray
 
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError
-from rollmesh.serve.policy import Site
+from rollmesh.serve.policy import ReplicaPlacement
 
 CPU_RESERVATION = 0.1
 """For each replica and worker. They take turns at a node's cores, so a whole CPU each would only keep runs out."""
@@ -57,7 +57,7 @@ class Plan:
         how = ", taking turns" if self.placement == "colocated" else ""
         return f"{parts} on CPUs" if self.placement == "cpu" else f"{parts} on {self.gpus} GPU(s){how}"
 
-    def sites(self, learner_gpus: Sequence[tuple[str, str]] = ()) -> list[Site]:
+    def sites(self, learner_gpus: Sequence[tuple[str, str]] = ()) -> list[ReplicaPlacement]:
         """A site for each replica. Colocated ones need the node and device id of each Learner worker."""
         if not self.replicas:
             return []
@@ -65,7 +65,7 @@ class Plan:
         threads, width = self._threads(self.replicas * self.tensor_parallel), self.tensor_parallel
         if self.placement != "colocated":
             gpus = width if self.placement == "apart" else 0
-            return [Site(name, threads, gpus, crowded=self.crowded) for name in names]
+            return [ReplicaPlacement(name, threads, gpus, crowded=self.crowded) for name in names]
         by_node = defaultdict(list)
         for node, device in learner_gpus:
             by_node[node].append(device)
@@ -77,7 +77,7 @@ class Plan:
         if len(slots) < self.replicas:
             spread = " + ".join(str(len(devices)) for devices in by_node.values())
             raise InputError(f"the Learner's GPUs lie {spread} by node: no room for {self.replicas} x {width} in them")
-        return [Site(name, threads, 0, *slot) for name, slot in zip(names, slots, strict=False)]
+        return [ReplicaPlacement(name, threads, 0, *slot) for name, slot in zip(names, slots, strict=False)]
 
     def _threads(self, sharing: int) -> int:
         return max(1, min(_MAX_THREADS, self.cores // sharing))

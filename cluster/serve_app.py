@@ -20,14 +20,14 @@ from rollmesh.config.schema import Machine
 from rollmesh.models.info import ModelInfo
 from rollmesh.serve.common import ACTOR_OPTIONS, DEPLOYMENT_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxy
-from rollmesh.serve.policy import Policy, Site
+from rollmesh.serve.policy import Policy, ReplicaPlacement
 from rollmesh.serve.served_policy import ServedPolicy
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class App:
+class ServeApp:
     """`home` is `share_home()`, and `node` the driver's node. A `viewed` app serves its run's pages."""
 
     name: str
@@ -40,7 +40,7 @@ class App:
     logs: str
     viewed: bool = False
 
-    def deploy(self, sites: Sequence[Site]) -> tuple[Any, list[Any]]:
+    def deploy(self, sites: Sequence[ReplicaPlacement]) -> tuple[Any, list[Any]]:
         """Blocks until every replica has its resources. Returns handles to the EnvProxy and to each replica."""
         engine, model, timeout = self.config.engine, _slim(self.config, self.model), self.config.faults.sample_timeout
         policies = [_at(site, Policy).bind(engine, model, site, self.weights, self.logs, timeout) for site in sites]
@@ -52,11 +52,11 @@ class App:
 
 
 def deploy_served(
-    name: str, config: Config, model: ModelInfo, sites: Sequence[Site], lock: Any, logs: str
+    name: str, config: Config, model: ModelInfo, sites: Sequence[ReplicaPlacement], lock: Any, logs: str
 ) -> list[Any]:
     """An app of Policy replicas alone. Blocks until each has its resources, and returns their handles."""
 
-    def replica(site: Site, others: list[Any]) -> Any:
+    def replica(site: ReplicaPlacement, others: list[Any]) -> Any:
         return _at(site, ServedPolicy).bind(config, _slim(config, model), site, lock, logs, others)
 
     ingress = replica(sites[0], [replica(site, []) for site in sites[1:]])
@@ -65,7 +65,7 @@ def deploy_served(
     return [serve.get_deployment_handle(site.name, name) for site in sites]
 
 
-def _at(site: Site, policy: type[Policy]) -> Any:
+def _at(site: ReplicaPlacement, policy: type[Policy]) -> Any:
     options = {**(on_node(site.node) if site.node else {}), "num_cpus": CPU_RESERVATION, "num_gpus": site.gpus}
     return serve.deployment(policy, name=site.name, ray_actor_options=options | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
 

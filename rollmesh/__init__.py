@@ -3,6 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from rollmesh import old_names
+
+old_names.install()  # before any module that has some
+
 from rollmesh.errors import EnvFault, InputError, RunError
 from rollmesh.harness.env import Env
 from rollmesh.harness.rules import Rules

@@ -29,7 +29,7 @@ class Interrupted(RunError):
 class Fault(Exception):
     """Infrastructure failed during an episode, which is retried and never scored."""
 
-    # Of a reset that failed, as in `Opening`.
+    # Of a reset that failed, as in `ResetResult`.
     machine: str | None = None
     reset_seconds = 0.0
 

@@ -28,14 +28,14 @@ from rollmesh.models.weights import Chunk
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.store.checkpoints import PARTS, Checkpoint
 from rollmesh.store.s3.client import shown
-from rollmesh.types import BASE_VERSION, Group, Metrics, Reading, Request, Sample
+from rollmesh.types import BASE_VERSION, ForwardResult, Group, Metrics, Request, Sample
 
 MAX_STEPS_WITHOUT_GRADIENT = 3
 PROBE_TOKENS = 16
 
 
 class Learner(Protocol):
-    async def read(self, samples: Sequence[Sample]) -> list[Reading]: ...
+    async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]: ...
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool) -> Metrics: ...
     async def publish(self, version: int) -> None: ...
     async def restore(self, chunk: Chunk) -> None: ...

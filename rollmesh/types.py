@@ -70,7 +70,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Opening:
+class ResetResult:
     """Everything that an environment says before the first reply; and where and how quickly it was reset.
 
     `reply_prefix` starts every reply, and `prefill` the first alone.
@@ -176,7 +176,7 @@ class Span(NamedTuple):
     seconds: float
 
 
-class Mishap(str):
+class FailureRecord(str):
     """A fault's message, which also tells where and when its attempt ran."""
 
     machine: str | None = None
@@ -187,7 +187,7 @@ class Mishap(str):
 class Episode:
     """A scored episode. `final` is the environment's final scoring, if it has any."""
 
-    opening: Opening
+    opening: ResetResult
     calls: tuple[Call, ...]
     turns: tuple[Turn, ...]
     stop: Stop
@@ -275,7 +275,7 @@ class Group:
 
     spec: GroupSpec
     episodes: tuple[Episode, ...]
-    faults: tuple[Mishap, ...] = ()
+    faults: tuple[FailureRecord, ...] = ()
 
     @property
     def dropped(self) -> int:
@@ -283,7 +283,7 @@ class Group:
 
 
 @dataclass(frozen=True)
-class Reading:
+class ForwardResult:
     """For each sampled token of a call: the critic's value before it, and the reference policy's log-prob of it.
 
     Each is empty where the run has no such model.
@@ -309,7 +309,7 @@ class Sample:
     group: int = 0
     episode: int = 0
     images: tuple[Image, ...] = ()
-    reading: Reading = Reading()
+    reading: ForwardResult = ForwardResult()
     returns: tuple[float, ...] = ()
     stale: bool = False
     probe: bool = False

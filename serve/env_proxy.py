@@ -16,7 +16,7 @@ import ray
 from ray import serve
 
 from rollmesh.actors.common import brief, log_to, on_node, this_node
-from rollmesh.actors.session import Home, Session
+from rollmesh.actors.session import RuntimeEnv, Session
 from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
@@ -25,10 +25,10 @@ from rollmesh.harness.guard import time_limit
 from rollmesh.harness.host_lock import BEATS
 from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
-from rollmesh.serve.machine_scheduler import Machines
-from rollmesh.serve.session_pool import Host, Hosts, Place
-from rollmesh.types import Opening, Outcome, Progress, Transcript
-from rollmesh.utils.batched_rpc import Answers, Relay, answer
+from rollmesh.serve.machine_scheduler import MachineScheduler
+from rollmesh.serve.session_pool import SessionPool, SessionProcess, Slot
+from rollmesh.types import Outcome, Progress, ResetResult, Transcript
+from rollmesh.utils.batched_rpc import Answers, BatchedRpc, answer
 from rollmesh.utils.process_tuning import collect_rarely
 from rollmesh.utils.redaction import redact
 
@@ -44,7 +44,7 @@ class _Open:
     """`calls` are on their way, and `missed` counts heartbeats since the client last named the session."""
 
     task: str
-    placing: asyncio.Task[Place]
+    placing: asyncio.Task[Slot]
     exits: AsyncExitStack
     closing: asyncio.Task[None] | None = None
     expiring: asyncio.Task[None] | None = None
@@ -76,8 +76,8 @@ class EnvProxy(Batched):
         self._stopping = False
         self._app = serve.get_replica_context().app_name
         pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
-        self._hosts = Hosts(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
-        self._machines = Machines(self._start_host, tasks, machines, Meter(self._app))
+        self._hosts = SessionPool(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
+        self._machines = MachineScheduler(self._start_host, tasks, machines, Meter(self._app))
 
     async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
         """Each call is "open", "reset", "step", "finish", "score_group" or "close", a session id, and more.
@@ -183,26 +183,26 @@ class EnvProxy(Batched):
             entry.expiring.cancel()
         try:
             (place,) = await asyncio.gather(entry.placing, return_exceptions=True)
-            if isinstance(place, Place) and place.host.alive:
+            if isinstance(place, Slot) and place.host.alive:
                 place.clean, idle = False, not entry.calls  # "close" could overtake a call that is on its way
                 place.clean = await self._call(entry.task, place, "close", session) and idle
         finally:
             await entry.exits.aclose()
             self._open.pop(session, None)
 
-    async def _call(self, task: str, place: Place, operation: str, *args: Any) -> Any:
+    async def _call(self, task: str, place: Slot, operation: str, *args: Any) -> Any:
         label = f"{self._tasks[task].env}.{operation}" + (f" on machine {place.machine.name}" if place.machine else "")
         return await place.host.call(label, time_limit(self._tasks[task], place.machine, operation), operation, *args)
 
-    def _start_host(self, machine: str | None = None) -> Host:
+    def _start_host(self, machine: str | None = None) -> SessionProcess:
         name = f"{self._app}-Session-{redact(machine) + '-' if machine else ''}{uuid.uuid4().hex[:8]}"
         actor = Session.options(name=name, **on_node(this_node())).remote(*self._session_args)  # type: ignore[attr-defined]
-        return Host(actor, singly=machine is not None)
+        return SessionProcess(actor, singly=machine is not None)
 
 
 def share_home() -> list[Any]:
     """In the driver: the EnvProxy's `home` argument."""
-    return [ray.put(Home.current())]
+    return [ray.put(RuntimeEnv.current())]
 
 
 class EnvProxyClient:
@@ -238,17 +238,17 @@ class EnvProxyClient:
                     await self._relay.call(("keep", set(self._in_use)), silence / 2)
 
     @cached_property
-    def _relay(self) -> Relay:
-        return Relay(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
+    def _relay(self) -> BatchedRpc:
+        return BatchedRpc(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
 
 
 class RemoteSession:
-    def __init__(self, relay: Relay, task: Task, in_use: set[str]) -> None:
+    def __init__(self, relay: BatchedRpc, task: Task, in_use: set[str]) -> None:
         self._relay, self._limits, self._in_use = relay, task.timeouts, in_use
         self._id = uuid.uuid4().hex
         in_use.add(self._id)
 
-    async def reset(self, seed: int, progress: Progress | None = None) -> Opening:
+    async def reset(self, seed: int, progress: Progress | None = None) -> ResetResult:
         return await self.call("reset", self._limits.restore + self._limits.reset, seed, progress)
 
     async def score_group(
@@ -278,7 +278,7 @@ class RemoteSession:
 
 
 class _BriskSession(RemoteSession):
-    def __init__(self, relay: Relay, task: Task, in_use: set[str], where: tuple[str, bool]) -> None:
+    def __init__(self, relay: BatchedRpc, task: Task, in_use: set[str], where: tuple[str, bool]) -> None:
         super().__init__(relay, task, in_use)
         self._where, self._closed = where, False
 
@@ -289,7 +289,7 @@ class _BriskSession(RemoteSession):
             pass
         return await super().score_group(seed, episodes, progress)
 
-    async def reset(self, seed: int, progress: Progress | None = None) -> Opening:
+    async def reset(self, seed: int, progress: Progress | None = None) -> ResetResult:
         limit = OPEN_POLL_SECONDS + self._limits.restore + self._limits.reset
         while not (opening := await self.call("begin", limit, *self._where, seed, progress)):
             pass

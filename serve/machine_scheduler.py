@@ -15,7 +15,7 @@ from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.errors import EnvFault, Fault, InputError, SessionLost
 from rollmesh.harness.host_lock import BEATS, HostLock
-from rollmesh.serve.session_pool import Host, Place
+from rollmesh.serve.session_pool import SessionProcess, Slot
 from rollmesh.utils import tracing
 from rollmesh.utils.shutdown import in_thread
 
@@ -27,7 +27,7 @@ _MAX_LOSSES = 2
 @dataclass(eq=False)
 class _Waiter:
     task: str
-    place: asyncio.Future[Place]
+    place: asyncio.Future[Slot]
     done: asyncio.Event = field(default_factory=asyncio.Event)
     failed_on: set[str] = field(default_factory=set)
 
@@ -56,12 +56,12 @@ class _Ticket:
         return await in_thread(lambda: self.lock.call(*call))
 
 
-class Machines:
+class MachineScheduler:
     """Each machine has one Session process, and one place at a time in its lock's queue, so jobs take turns."""
 
     def __init__(
         self,
-        start: Callable[[str], Host],
+        start: Callable[[str], SessionProcess],
         tasks: Mapping[str, Task],
         machines: Mapping[str, Sequence[Machine]],
         meter: Meter,
@@ -69,13 +69,13 @@ class Machines:
         self._start, self._tasks, self._meter = start, tasks, meter
         self._machines = {task: {machine.name: machine for machine in own} for task, own in machines.items()}
         self._waiters: list[_Waiter] = []
-        self._hosts: dict[str, Host] = {}
+        self._hosts: dict[str, SessionProcess] = {}
         self._serving: dict[str, asyncio.Task[None]] = {}
         self._leasing: set[str] = set()
         self._lent: set[str] = set()
 
     @asynccontextmanager
-    async def leased(self, task: str) -> AsyncIterator[Place]:
+    async def leased(self, task: str) -> AsyncIterator[Slot]:
         waiter = _Waiter(task, asyncio.get_running_loop().create_future())
         self._waiters.append(waiter)
         for name in self._machines[task]:
@@ -136,7 +136,7 @@ class Machines:
                     HostLock(self._machines[task][name]).view()
                 await ticket.give_up()
 
-    async def _lease(self, host: Host, name: str, task: str, ticket: _Ticket) -> None:
+    async def _lease(self, host: SessionProcess, name: str, task: str, ticket: _Ticket) -> None:
         machine, limits = self._machines[task][name], self._tasks[task].timeouts
         self._leasing.add(name)
         try:
@@ -151,13 +151,13 @@ class Machines:
         finally:
             self._leasing.discard(name)
 
-    async def _lend(self, host: Host, name: str, ticket: _Ticket) -> bool:
+    async def _lend(self, host: SessionProcess, name: str, ticket: _Ticket) -> bool:
         """Let the first waiter play, if another machine has not served them all. True if it ended clean."""
         for waiter in self._waiters:
             waiter.failed_on.discard(name)
         for waiter in self._waiting_for(name)[:1]:
             # Clean until it is used, so that a waiter which leaves at this moment costs no `settle`.
-            place = Place(host, self._machines[waiter.task][name], clean=True, fenced=ticket.fenced)
+            place = Slot(host, self._machines[waiter.task][name], clean=True, fenced=ticket.fenced)
             waiter.place.set_result(place)
             self._lent.add(name)
             try:

@@ -16,12 +16,12 @@ from rollmesh.models.info import ModelInfo
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.types import Completion, Request
 from rollmesh.utils import tracing
-from rollmesh.utils.batched_rpc import Answers, Relay, answer
+from rollmesh.utils.batched_rpc import Answers, BatchedRpc, answer
 from rollmesh.utils.process_tuning import use_cores
 
 
 @dataclass(frozen=True)
-class Site:
+class ReplicaPlacement:
     """Where one replica runs. It either reserves `gpus` from Ray, or borrows `devices` of the Learner's on `node`."""
 
     name: str
@@ -36,7 +36,13 @@ class Policy(Batched):
     """The engine loads in the background, so that a failure to load reaches the driver as a plain error."""
 
     def __init__(
-        self, config: EngineConfig, model: ModelInfo, site: Site, weights: WeightSource, logs: str, timeout: float
+        self,
+        config: EngineConfig,
+        model: ModelInfo,
+        site: ReplicaPlacement,
+        weights: WeightSource,
+        logs: str,
+        timeout: float,
     ) -> None:
         self._timeout = timeout
         keep_replica_on_loopback()
@@ -102,8 +108,8 @@ class PolicyClient:
         return self._placed[affinity]
 
     @cached_property
-    def _relays(self) -> list[Relay]:
-        return [Relay(streaming(replica), _lost) for replica in self._replicas]
+    def _relays(self) -> list[BatchedRpc]:
+        return [BatchedRpc(streaming(replica), _lost) for replica in self._replicas]
 
 
 def _lost(error: BaseException) -> Fault:

@@ -13,7 +13,7 @@ from rollmesh.engines.sharing import BaseWeights
 from rollmesh.errors import Fault
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.weights import Chunk
-from rollmesh.serve.policy import Policy, Site
+from rollmesh.serve.policy import Policy, ReplicaPlacement
 from rollmesh.types import BASE_VERSION, Completion, Request
 
 _LOCK_SECONDS = 60
@@ -41,7 +41,7 @@ class ServedPolicy(Policy):
     """The first replica is the app's ingress, and is handed the others only so that Serve makes them part of it."""
 
     def __init__(
-        self, config: Config, model: ModelInfo, site: Site, lock: Any, logs: str, _others: Sequence[Any]
+        self, config: Config, model: ModelInfo, site: ReplicaPlacement, lock: Any, logs: str, _others: Sequence[Any]
     ) -> None:
         # A frozen tower's features are kept across loads, and the next client's tower may be another.
         model = replace(model, freeze_vision=False)

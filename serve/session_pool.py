@@ -13,7 +13,7 @@ from rollmesh.actors.common import Process, brief
 from rollmesh.config.schema import Machine
 from rollmesh.errors import EnvTimeout, SessionLost
 from rollmesh.harness.host_lock import BEATS
-from rollmesh.utils.batched_rpc import Answers, Relay
+from rollmesh.utils.batched_rpc import Answers, BatchedRpc
 
 START_SECONDS = 300
 GRACE_SECONDS = 2
@@ -21,14 +21,14 @@ GRACE_SECONDS = 2
 MAX_ISOLATED_RETRIES = 8
 
 
-class Host:
+class SessionProcess:
     """One Session actor, on the EnvProxy's own node."""
 
     def __init__(self, actor: Any, singly: bool = False) -> None:
         self.alive = True
         self._actor = actor
         self._process: Process | None = None
-        self._relay = Relay(self._send, self._lost, singly)
+        self._relay = BatchedRpc(self._send, self._lost, singly)
         self._loaded: dict[str, asyncio.Task[None]] = {}
 
     async def load(self, task: str) -> None:
@@ -86,43 +86,43 @@ class Host:
 
 
 @dataclass
-class Place:
+class Slot:
     """Where one episode is played.
 
     Its user sets `clean` once the episode has closed with every call answered. On a machine, `fenced` tells whether a
     Session that has died had lost its lease first.
     """
 
-    host: Host
+    host: SessionProcess
     machine: Machine | None = None
     clean: bool = False
     fenced: Callable[[], Awaitable[bool]] | None = None
 
 
-class Hosts:
+class SessionPool:
     """Places for episodes that need no machine."""
 
-    def __init__(self, start: Callable[[], Host], pool_size: int) -> None:
+    def __init__(self, start: Callable[[], SessionProcess], pool_size: int) -> None:
         self._start = start
         self._pool = [start() for _ in range(pool_size)]
         self._turn = 0
-        self._idle: list[Host] = []
+        self._idle: list[SessionProcess] = []
         self._retry_slots = asyncio.Semaphore(MAX_ISOLATED_RETRIES)
 
     @asynccontextmanager
-    async def pooled(self, task: str) -> AsyncIterator[Place]:
+    async def pooled(self, task: str) -> AsyncIterator[Slot]:
         index = self._turn = (self._turn + 1) % len(self._pool)
         if not self._pool[index].alive:
             self._pool[index] = self._start()
         host = self._pool[index]
         await host.load(task)
-        yield Place(host)
+        yield Slot(host)
 
     @asynccontextmanager
-    async def isolated(self, task: str, retry: bool) -> AsyncIterator[Place]:
+    async def isolated(self, task: str, retry: bool) -> AsyncIterator[Slot]:
         """A process for this episode alone. Retries queue, or one dead pool would start a process for each tenant."""
         async with self._retry_slots if retry else nullcontext():
-            place = Place(self._idle.pop() if self._idle else self._start())
+            place = Slot(self._idle.pop() if self._idle else self._start())
             try:
                 await place.host.load(task)
                 yield place

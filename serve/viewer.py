@@ -55,9 +55,9 @@ def _serve(folder: Path, listener: socket.socket, _held: socket.socket, ending: 
     async def main() -> None:
         from rollmesh.viewer.app import make_app
         from rollmesh.viewer.files import Folder
-        from rollmesh.viewer.run_index import Shelf
+        from rollmesh.viewer.run_index import RunIndex
 
-        async with serving(make_app(Shelf([Folder(folder)]), Access()), listener):
+        async with serving(make_app(RunIndex([Folder(folder)]), Access()), listener):
             ending.setblocking(False)
             await asyncio.get_running_loop().sock_recv(ending, 1)
 

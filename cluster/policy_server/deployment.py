@@ -18,7 +18,7 @@ from rollmesh.config import Config
 from rollmesh.engines.sharing import settings_of, terms_of
 from rollmesh.errors import InputError
 from rollmesh.models.info import ModelInfo
-from rollmesh.serve.policy import PolicyClient, Site
+from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.s3.client import shown
 from rollmesh.types import Request
@@ -30,7 +30,7 @@ _REMOVE_SECONDS = 30
 _LOCK_SECONDS = 120
 
 
-class StandingPolicy:
+class PolicyServer:
     """Once it has started, `client` samples from the weights that it was started with."""
 
     client: PolicyClient
@@ -98,7 +98,7 @@ class StandingPolicy:
         await reply_of("Policy's lock", self._lock.open.remote(offer))
         return offer
 
-    def _sites(self) -> list[Site]:
+    def _sites(self) -> list[ReplicaPlacement]:
         """On the node where the command was given, if all replicas have room there now."""
         sites, free = self._plan.sites(), ray._private.state.available_resources_per_node().get(this_node(), {})
         fits = sum(site.gpus for site in sites) <= free.get("GPU", 0) and len(sites) * CPU_RESERVATION <= free.get(

@@ -71,12 +71,12 @@ async def _stand(
     listener: socket.socket,
 ) -> None:
     from rollmesh.cluster.plan import cluster_nodes, make_plan
-    from rollmesh.cluster.policy_server.deployment import StandingPolicy
+    from rollmesh.cluster.policy_server.deployment import PolicyServer
     from rollmesh.serve.api.chat import chat_app
 
     stopper = Stopper.on_signals()
     plan = make_plan(config, cluster_nodes(), training=False)
-    policy = StandingPolicy(name, config, model, plan, str(logs))
+    policy = PolicyServer(name, config, model, plan, str(logs))
     console.say(f"starting {plan.describe()}, with {shown(checkpoint.path) if checkpoint else model.name}")
     try:
         with suppress(Interrupted):  # the way to stop it

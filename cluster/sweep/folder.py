@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rollmesh.cluster.sweep.results import Status, Trial, rows_in
+from rollmesh.cluster.sweep.results import Trial, TrialStatus, rows_in
 from rollmesh.cluster.sweep.space import Candidate, Point
 from rollmesh.config import Config, dump_config, load_config, secrets
 from rollmesh.errors import InputError
@@ -50,9 +50,9 @@ class SweepFolder:
             trial = Trial(candidate.point, with_absolute_paths(candidate.config, self.path / name), self.path / name)
             if name in self._records and any(row["step"] for row in rows_in(trial.folder)):
                 changes |= (changed := self._changes(trial))
-                status = Status(self._records[name]["status"])
-                done = status == Status.STOPPED_EARLY or (status == Status.FINISHED and not changed & _LENGTH)
-                trial.status = status if done else Status.UNFINISHED
+                status = TrialStatus(self._records[name]["status"])
+                done = status == TrialStatus.STOPPED_EARLY or (status == TrialStatus.FINISHED and not changed & _LENGTH)
+                trial.status = status if done else TrialStatus.UNFINISHED
             if not trial.settled:
                 RunFolder(trial.folder).check("train", trial.config)
             trials.append(trial)
@@ -130,7 +130,8 @@ class SweepFolder:
             stored = read_versioned(self.path / MARKER) if names else {"trials": {}}
             records, self._id = stored["trials"], stored.get("id", self._id)
             return {
-                name: {"point": dict(one["point"]), "status": Status(one["status"])} for name, one in records.items()
+                name: {"point": dict(one["point"]), "status": TrialStatus(one["status"])}
+                for name, one in records.items()
             }
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"run.dir: {self.path / MARKER} is damaged, or is not rollmesh's") from None

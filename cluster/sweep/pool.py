@@ -9,7 +9,7 @@ import ray
 from rollmesh.cluster.plan import cluster_nodes, make_plan
 from rollmesh.cluster.sweep.capacity import fits, free_nodes, host_has_memory
 from rollmesh.cluster.sweep.folder import SweepFolder
-from rollmesh.cluster.sweep.results import Status, Trial
+from rollmesh.cluster.sweep.results import Trial, TrialStatus
 from rollmesh.cluster.sweep.space import naming, spell
 from rollmesh.cluster.sweep.trial import TrialProcess
 from rollmesh.errors import RunError
@@ -50,7 +50,7 @@ class Pool:
                 self._wait_for_other_jobs(trial)
             return None
         self.waiting.popleft()
-        self._set(trial, Status.UNFINISHED)
+        self._set(trial, TrialStatus.UNFINISHED)
         log, address = self._folder.logs / f"{trial.name}.log", ray.get_runtime_context().gcs_address
         process = self.running[trial.name] = TrialProcess(trial, self._folder.write_config(trial), log, address)
         self._console.say(f"{trial.name} started: {spell(trial.point)}")
@@ -59,7 +59,7 @@ class Pool:
     def stop_early(self, name: str) -> bool:
         """False if the trial has ended already."""
         if process := self.running.get(name):
-            self._set(process.trial, Status.STOPPED_EARLY)
+            self._set(process.trial, TrialStatus.STOPPED_EARLY)
             process.stop()
         return process is not None
 
@@ -75,9 +75,9 @@ class Pool:
             del self.running[name]
             self._idle_since, self._said_waiting = time.monotonic(), False
             if status == 0:
-                self._set(process.trial, Status.FINISHED)
+                self._set(process.trial, TrialStatus.FINISHED)
                 self._console.say(f"{name} finished")
-            elif process.trial.status == Status.UNFINISHED and not self.stopping:
+            elif process.trial.status == TrialStatus.UNFINISHED and not self.stopping:
                 self._fail(process.trial, process.error(), f" (see {process.log})")
 
     def check_progress(self) -> None:
@@ -120,9 +120,9 @@ class Pool:
 
     def _fail(self, trial: Trial, error: str, where: str = "") -> None:
         trial.error = error
-        self._set(trial, Status.FAILED)
+        self._set(trial, TrialStatus.FAILED)
         self._console.warn(f"{trial.name} failed: {error}{where}")
 
-    def _set(self, trial: Trial, status: Status) -> None:
+    def _set(self, trial: Trial, status: TrialStatus) -> None:
         trial.status = status
         self._on_change(trial)

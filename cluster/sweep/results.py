@@ -21,7 +21,7 @@ from rollmesh.utils.metric_keys import COMPONENT, by_task, without_components
 HELD_OUT_SUCCESS, TRAINING_REWARD = "eval/*/success_rate", "train/reward_mean"
 
 
-class Status(StrEnum):
+class TrialStatus(StrEnum):
     """In the order of the table."""
 
     FINISHED = "finished"
@@ -38,7 +38,7 @@ class Trial:
     point: Point
     config: Config
     folder: Path
-    status: Status = Status.WAITING
+    status: TrialStatus = TrialStatus.WAITING
     error: str = ""
 
     @property
@@ -47,7 +47,7 @@ class Trial:
 
     @property
     def settled(self) -> bool:
-        return self.status in (Status.FINISHED, Status.STOPPED_EARLY)
+        return self.status in (TrialStatus.FINISHED, TrialStatus.STOPPED_EARLY)
 
 
 def rows_in(folder: Path) -> list[dict[str, Any]]:
@@ -103,7 +103,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Standing:
+class LeaderboardRow:
     """`score` is the trial's last, and `mean` that of all its scores."""
 
     trial: Trial
@@ -113,7 +113,7 @@ class Standing:
     note: str
 
     @classmethod
-    def of(cls, trial: Trial, objective: Objective) -> "Standing":
+    def of(cls, trial: Trial, objective: Objective) -> "LeaderboardRow":
         rows = rows_in(trial.folder)
         scores = list(objective.curve(rows).values())
         dropped = sum(map(_dropped, rows))
@@ -126,29 +126,29 @@ class Standing:
         return self.trial.settled and self.score is not None
 
 
-def rank(standings: Sequence[Standing], objective: Objective) -> list[Standing]:
+def rank(standings: Sequence[LeaderboardRow], objective: Objective) -> list[LeaderboardRow]:
     """Finished trials come first. Success rates often tie at 100%; then the trial that got there sooner wins."""
 
-    def key(one: Standing) -> tuple[Any, ...]:
+    def key(one: LeaderboardRow) -> tuple[Any, ...]:
         sign = -1 if objective.maximise else 1
         scores = (math.inf if value is None else sign * value for value in (one.score, one.mean))
-        return not one.ranked, list(Status).index(one.trial.status), *scores
+        return not one.ranked, list(TrialStatus).index(one.trial.status), *scores
 
     return sorted(standings, key=key)
 
 
-def as_text(standings: Sequence[Standing], objective: Objective) -> str:
+def as_text(standings: Sequence[LeaderboardRow], objective: Objective) -> str:
     rows = _cells(standings, objective, "{:.4g}", "-")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def as_csv(standings: Sequence[Standing], objective: Objective) -> str:
+def as_csv(standings: Sequence[LeaderboardRow], objective: Objective) -> str:
     csv.writer(text := io.StringIO(), lineterminator="\n").writerows(_cells(standings, objective, "{}", ""))
     return text.getvalue()
 
 
-def _cells(standings: Sequence[Standing], objective: Objective, form: str, blank: str) -> list[list[str]]:
+def _cells(standings: Sequence[LeaderboardRow], objective: Objective, form: str, blank: str) -> list[list[str]]:
     keys = list(standings[0].trial.point)
     rows = [["rank", "trial", *keys, objective.metric, "mean", "steps", "status", "note"]]
     for place, one in enumerate(standings, 1):

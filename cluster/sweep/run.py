@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.cluster.launch import OnLogs
 from rollmesh.cluster.sweep.folder import SweepFolder
-from rollmesh.cluster.sweep.results import Objective, Standing, Status, Trial, as_csv, as_text, rank, rows_in
+from rollmesh.cluster.sweep.results import LeaderboardRow, Objective, Trial, TrialStatus, as_csv, as_text, rank, rows_in
 from rollmesh.cluster.sweep.space import Candidate, naming, spell
 from rollmesh.config.explain import nearest
 from rollmesh.driver.preflight import check_fits, preflight
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Options:
+class SweepOptions:
     """`grace` and `reduction` are ASHA's."""
 
     objective: Objective
@@ -35,7 +35,7 @@ class Options:
 
 
 def sweep(
-    candidates: Sequence[Candidate], folder: SweepFolder, options: Options, console: Console, on_logs: OnLogs
+    candidates: Sequence[Candidate], folder: SweepFolder, options: SweepOptions, console: Console, on_logs: OnLogs
 ) -> None:
     """Run the trials that the folder does not hold yet, and rank them all."""
     unsettled = _unsettled(folder.trials(candidates), options)
@@ -61,11 +61,11 @@ def sweep(
         results.conclude()
 
 
-def _unsettled(trials: Sequence[Trial], options: Options) -> list[Trial]:
+def _unsettled(trials: Sequence[Trial], options: SweepOptions) -> list[Trial]:
     """Without ASHA, trials that it stopped in an earlier command go on."""
     for trial in trials:
-        if trial.status == Status.STOPPED_EARLY and not options.asha:
-            trial.status = Status.UNFINISHED
+        if trial.status == TrialStatus.STOPPED_EARLY and not options.asha:
+            trial.status = TrialStatus.UNFINISHED
     return [trial for trial in trials if not trial.settled]
 
 
@@ -87,7 +87,7 @@ def _check(trials: Sequence[Trial]) -> dict[str, int]:
 
 
 def _run(
-    trials: Sequence[Trial], steps: dict[str, int], address: str | None, results: "_Results", options: Options
+    trials: Sequence[Trial], steps: dict[str, int], address: str | None, results: "_Results", options: SweepOptions
 ) -> None:
     console, objective = results.console, options.objective
     console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
@@ -142,32 +142,32 @@ class _Results:
 
     def __init__(self, trials: Sequence[Trial], folder: SweepFolder, objective: Objective, console: Console) -> None:
         self.trials, self.folder, self.console, self._objective = trials, folder, console, objective
-        self._standings = {trial.name: Standing.of(trial, objective) for trial in trials}
+        self._standings = {trial.name: LeaderboardRow.of(trial, objective) for trial in trials}
         folder.record(trials)
 
     def update(self, trial: Trial) -> None:
         self.folder.record([trial])
-        self._standings[trial.name] = Standing.of(trial, self._objective)
+        self._standings[trial.name] = LeaderboardRow.of(trial, self._objective)
         self.folder.write_table(as_csv(self._ranking(), self._objective))
-        if trial.status == Status.FINISHED and self._standings[trial.name].score is None:
+        if trial.status == TrialStatus.FINISHED and self._standings[trial.name].score is None:
             self.console.warn(self._unscored(trial))
 
     def show(self) -> None:
-        self._standings = {trial.name: Standing.of(trial, self._objective) for trial in self.trials}
+        self._standings = {trial.name: LeaderboardRow.of(trial, self._objective) for trial in self.trials}
         path = self.folder.write_table(as_csv(self._ranking(), self._objective))
         self.console.say(f"\n{as_text(self._ranking(), self._objective)}\n\ntable: {path}")
 
     def conclude(self) -> None:
         best = self._ranking()[0]
-        finished = [trial for trial in self.trials if trial.status == Status.FINISHED]
+        finished = [trial for trial in self.trials if trial.status == TrialStatus.FINISHED]
         if not finished:
             raise RunError("no trial finished")
-        if not (best.ranked and best.trial.status == Status.FINISHED):
+        if not (best.ranked and best.trial.status == TrialStatus.FINISHED):
             raise InputError(self._unscored(finished[0]))
         self.console.say(f"best: {best.trial.name}, with {spell(best.trial.point)}; its run is {best.trial.folder}")
         self.console.say(f"to train it again: rollmesh train --config {self.folder.write_best(best.trial)}")
 
-    def _ranking(self) -> list[Standing]:
+    def _ranking(self) -> list[LeaderboardRow]:
         return rank(list(self._standings.values()), self._objective)
 
     def _unscored(self, trial: Trial) -> str:

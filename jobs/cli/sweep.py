@@ -66,7 +66,7 @@ def sweep(
         console.warn(f"the swept values take the place of {' '.join(fixed)}")
     if repeats := len(points) - len(candidates):
         console.warn(f"{repeats} point(s) come to the same config as an earlier one, and are left out")
-    options = run.Options(objective, concurrency, asha, grace, reduction or 2)
+    options = run.SweepOptions(objective, concurrency, asha, grace, reduction or 2)
     run.sweep(candidates, folder, options, console, Terminal.divert)
 
 

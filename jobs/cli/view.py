@@ -22,11 +22,11 @@ def view(
     from rollmesh.errors import Interrupted
     from rollmesh.utils.shutdown import Stopper
     from rollmesh.viewer.app import TOKEN_VARIABLE, make_app
-    from rollmesh.viewer.run_index import Shelf
+    from rollmesh.viewer.run_index import RunIndex
     from rollmesh.web.server import Access, serving, url_of
 
     access = Access.at(host, TOKEN_VARIABLE, "read your runs")
-    shelf = Shelf.of(runs or ["runs"])
+    shelf = RunIndex.of(runs or ["runs"])
     app, count = make_app(shelf, access), len(shelf.runs())
 
     async def main() -> None:

@@ -1,4 +1,4 @@
-"""From scored episodes to the learner's samples. An estimator is a pure function that credits each call."""
+"""From scored episodes to the learner's samples. An estimator is a pure function that gives each call its advantage."""
 
 import logging
 import math
@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rollmesh.algorithms import shapes
-from rollmesh.algorithms.advantage import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.registry import ESTIMATORS as ESTIMATORS
 from rollmesh.algorithms.registry import find_estimator
 from rollmesh.config import Config
 from rollmesh.config.schema import KlConfig
 from rollmesh.errors import RunError
-from rollmesh.types import Call, Episode, Group, Reading, Sample
+from rollmesh.types import Call, Episode, ForwardResult, Group, Sample
 from rollmesh.utils.functions import Function
 from rollmesh.utils.redaction import describe
 
@@ -47,16 +47,18 @@ def estimate(
         [_scored(episode, own.get((number, member), ()), config.kl) for member, episode in enumerate(group.episodes)]
         for number, group in enumerate(groups)
     ]
-    credits = _credits(estimator or find_estimator(config.algorithm), groups, scored, config)
-    credited = [
-        replace(sample, advantage=credit.advantage, returns=credit.returns)
+    advantages = _advantages(estimator or find_estimator(config.algorithm), groups, scored, config)
+    estimated = [
+        replace(sample, advantage=call.advantage, returns=call.returns)
         for (number, member), calls in own.items()
-        for sample, credit in zip(calls, credits[number][member], strict=True)
+        for sample, call in zip(calls, advantages[number][member], strict=True)
     ]
-    return credited, _means(credits, own)
+    return estimated, _means(advantages, own)
 
 
-def _credits(estimator: Function, groups: Sequence[Group], scored: list[list[Scored]], config: Config) -> Credits:
+def _advantages(
+    estimator: Function, groups: Sequence[Group], scored: list[list[Scored]], config: Config
+) -> BatchAdvantages:
     """The estimator is spared the groups that lost all of their episodes to faults."""
     played = [group for group in groups if group.episodes]
     if not played:
@@ -69,12 +71,12 @@ def _credits(estimator: Function, groups: Sequence[Group], scored: list[list[Sco
         raise RunError(f"{estimator.title} failed: {describe(error)}") from error
     episodes = iter(shapes.by_episode(result, played, estimator.title))
 
-    def finished(one: Scored, values: list[float | Credit]) -> list[Credit]:
+    def finished(one: Scored, values: list[float | Advantage]) -> list[Advantage]:
         """A plain number still lacks the turn's discount; and KL, unless the estimator asked to see that."""
         cost = 0.0 if "scored" in estimator.parameters else one.cost
         discounts = by_turn(1.0, one.episode, config.reward.turn_discount)
         return [
-            value if isinstance(value, Credit) else Credit((value - cost) * discount)
+            value if isinstance(value, Advantage) else Advantage((value - cost) * discount)
             for value, discount in zip(values, discounts, strict=True)
         ]
 
@@ -82,12 +84,12 @@ def _credits(estimator: Function, groups: Sequence[Group], scored: list[list[Sco
 
 
 def _scored(episode: Episode, samples: Sequence[Sample], kl: KlConfig) -> Scored:
-    readings = tuple(sample.reading for sample in samples) or (Reading(),) * len(episode.calls)
+    readings = tuple(sample.reading for sample in samples) or (ForwardResult(),) * len(episode.calls)
     costs = tuple(_costs(*pair, kl) for pair in zip(episode.calls, readings, strict=True))
     return Scored(episode, readings, costs, trained=bool(samples))
 
 
-def _costs(call: Call, reading: Reading, kl: KlConfig) -> tuple[float, ...]:
+def _costs(call: Call, reading: ForwardResult, kl: KlConfig) -> tuple[float, ...]:
     if kl.where != "reward" or not reading.reference:
         return (0.0,) * len(call.sampled)
     differences = [theirs - ours for ours, theirs in zip(call.logprobs, reading.reference, strict=True)]
@@ -96,12 +98,12 @@ def _costs(call: Call, reading: Reading, kl: KlConfig) -> tuple[float, ...]:
     return tuple(kl.coef * min(math.expm1(min(difference, 20)) - min(difference, 20), 10) for difference in differences)
 
 
-def _means(credits: Credits, trained: Mapping[tuple[int, int], object]) -> Advantages:
+def _means(advantages: BatchAdvantages, trained: Mapping[tuple[int, int], object]) -> Advantages:
     def mean(value: float | tuple[float, ...]) -> float:
         return statistics.fmean(value) if isinstance(value, tuple) else value
 
     numbers = {number for number, _ in trained}
     return [
         [[mean(call.advantage) for call in calls] for calls in group] if number in numbers else None
-        for number, group in enumerate(credits)
+        for number, group in enumerate(advantages)
     ]

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rollmesh.types import Episode, Reading
+from rollmesh.types import Episode, ForwardResult
 
 
 @dataclass(frozen=True)
@@ -13,7 +13,7 @@ class Scored:
     """
 
     episode: Episode
-    readings: tuple[Reading, ...]
+    readings: tuple[ForwardResult, ...]
     costs: tuple[tuple[float, ...], ...]
     trained: bool = True
 
@@ -24,14 +24,14 @@ class Scored:
 
 
 @dataclass(frozen=True)
-class Credit:
+class Advantage:
     """A call's advantage, for all of its tokens or for each, and the critic's targets."""
 
     advantage: float | tuple[float, ...]
     returns: tuple[float, ...] = ()
 
 
-Credits = list[list[list[Credit]]]
+BatchAdvantages = list[list[list[Advantage]]]
 """By group, episode and call."""
 
 

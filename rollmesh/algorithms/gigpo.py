@@ -4,19 +4,19 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
 from rollmesh.algorithms import grpo
-from rollmesh.algorithms.advantage import Credit, Credits, Scored
+from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import normalise, turn_rewards
 from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig
 from rollmesh.types import Group, Observation
 
 
-def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> Credits:
+def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
     """The episode term counts each episode once, as in the paper, however many turns it has."""
     values = grpo.advantages(groups, scored, config)
     for own, members in zip(values, scored, strict=True):
         _add_turn_terms(own, members, config.algorithm)
-    return [[list(map(Credit, by_call)) for by_call in own] for own in values]
+    return [[list(map(Advantage, by_call)) for by_call in own] for own in values]
 
 
 def _add_turn_terms(values: list[list[float]], members: Sequence[Scored], config: AlgorithmConfig) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from rollmesh.algorithms.advantage import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.rewards import scores
 from rollmesh.config import Config
 from rollmesh.types import Group
 
 
-def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> Credits:
-    return [[list(map(Credit, by_call)) for by_call in own] for own in advantages(groups, scored, config)]
+def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
+    return [[list(map(Advantage, by_call)) for by_call in own] for own in advantages(groups, scored, config)]
 
 
 def advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> list[list[list[float]]]:

@@ -14,7 +14,7 @@ from rollmesh.algorithms.registry import find_loss
 from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig, KlConfig, is_users
 from rollmesh.errors import InputError, RunError
-from rollmesh.types import Reading, Sample
+from rollmesh.types import ForwardResult, Sample
 from rollmesh.utils.functions import Function
 from rollmesh.utils.redaction import describe
 
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Terms:
+class LossInputs:
     """What the losses need to know about tokens. `share` is a token's part in its mini-batch's mean.
 
     `episode` numbers the mini-batch's episodes from 0.
@@ -41,7 +41,7 @@ class Terms:
     @classmethod
     def of(
         cls, samples: Sequence[Sample], minibatch: Sequence[Sample], mean: str, device: torch.device, scale: float = 1.0
-    ) -> "Terms":
+    ) -> "LossInputs":
         """The tokens of `samples`, in order. The mean is over all of `minibatch`, as in `algorithm.loss_mean`.
 
         `scale` is the further divisor of the mean "constant".
@@ -64,8 +64,8 @@ class Terms:
         share, advantage, behaviour, reference, value, target, stale, trained, episode = table
         return cls(share, advantage, behaviour, reference, value, target, stale.bool(), trained.bool(), episode.long())
 
-    def __getitem__(self, places: torch.Tensor) -> "Terms":
-        return Terms(**{name: column[places] for name, column in vars(self).items() if column is not None})
+    def __getitem__(self, places: torch.Tensor) -> "LossInputs":
+        return LossInputs(**{name: column[places] for name, column in vars(self).items() if column is not None})
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def policy_loss(
     logprobs: torch.Tensor,
     anchors: torch.Tensor,
     entropy: torch.Tensor,
-    terms: Terms,
+    terms: LossInputs,
     config: AlgorithmConfig,
     kl: KlConfig,
     function: Function | None = None,
@@ -119,7 +119,7 @@ def token_gradients(
     logprobs: torch.Tensor,
     anchors: torch.Tensor,
     entropy: torch.Tensor,
-    terms: Terms,
+    terms: LossInputs,
     config: Config,
     function: Function,
     seed: int,
@@ -144,9 +144,9 @@ def try_out(function: Function, config: Config) -> None:
     samples = []
     for number in range(8):
         logprobs = tuple(np.linspace(-0.1, -3.0, 20 + 3 * number).tolist())
-        advantage, reading = (number - 3.5) / 2, Reading(reference=logprobs[::-1])
+        advantage, reading = (number - 3.5) / 2, ForwardResult(reference=logprobs[::-1])
         samples.append(Sample((), (0,) * len(logprobs), logprobs, 1.0, advantage, 0, number, reading=reading))
-    terms = Terms.of(samples, samples, "token", torch.device("cpu"))
+    terms = LossInputs.of(samples, samples, "token", torch.device("cpu"))
     try:
         token_gradients(0.9 * terms.behaviour, terms.behaviour, -terms.behaviour, terms, config, function, seed=0)
     except RunError as error:
@@ -171,7 +171,7 @@ def _call(function: Function, tensors: dict[str, torch.Tensor], config: Algorith
     return loss.to(like)
 
 
-def importance(anchors: torch.Tensor, terms: Terms, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.Tensor]:
+def importance(anchors: torch.Tensor, terms: LossInputs, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's weight, and whether it was over the cap."""
     weight = torch.where(terms.stale, (anchors - terms.behaviour).exp(), 1.0)
     over = weight > config.importance_cap
@@ -185,7 +185,7 @@ def divergence(logprobs: torch.Tensor, reference: torch.Tensor, config: KlConfig
     return (difference.expm1() - difference).clamp(max=10)
 
 
-def value_loss(values: torch.Tensor, terms: Terms, clip: float | None) -> torch.Tensor:
+def value_loss(values: torch.Tensor, terms: LossInputs, clip: float | None) -> torch.Tensor:
     error = (values - terms.target).square()
     if clip:
         error = error.maximum((terms.value + (values - terms.value).clamp(-clip, clip) - terms.target).square())

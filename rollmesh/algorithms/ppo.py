@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmesh.algorithms.advantage import Credit, Credits, Scored
+from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import scores, turn_rewards
 from rollmesh.algorithms.whitening import whitened
 from rollmesh.config import Config
@@ -16,7 +16,7 @@ from rollmesh.config.schema import AlgorithmConfig
 from rollmesh.types import Group
 
 
-def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> Credits:
+def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
     rewards = [[turn_rewards(one.episode) for one in own] for own in scored]
     if config.reward.normalize != "auto":  # a normalised score belongs to the episode, and so to its last turn
         totals = scores(groups, [[one.episode.reward for one in own] for own in scored], config)
@@ -25,7 +25,7 @@ def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config:
             for pair in zip(rewards, totals, strict=True)
         ]
 
-    def estimated(charged: bool) -> Credits:
+    def estimated(charged: bool) -> BatchAdvantages:
         return [
             [_gae(one, turns, config.algorithm, charged) for one, turns in zip(*pair, strict=True)]
             for pair in zip(scored, rewards, strict=True)
@@ -34,14 +34,14 @@ def credits(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config:
     return whitened(estimated(True), estimated(False)) if config.algorithm.whiten else estimated(True)
 
 
-def _gae(one: Scored, rewards: Sequence[float], config: AlgorithmConfig, charged: bool) -> list[Credit]:
+def _gae(one: Scored, rewards: Sequence[float], config: AlgorithmConfig, charged: bool) -> list[Advantage]:
     """Nothing follows the last turn, also where a limit ended the episode: it was scored as it stood."""
     found, ahead = [], 0.0
     for reward, reading, costs in reversed(list(zip(rewards, one.readings, one.costs, strict=True))):
         if not reading.values:  # a filtered group, or a dry run
-            found.append(Credit(0.0))
+            found.append(Advantage(0.0))
             continue
         returns = reward + config.gamma * ahead - charged * np.cumsum(costs[::-1])[::-1]
-        found.append(Credit(tuple((returns - reading.values).tolist()), tuple(returns.tolist())))
+        found.append(Advantage(tuple((returns - reading.values).tolist()), tuple(returns.tolist())))
         ahead = (1 - config.lam) * reading.values[0] + config.lam * returns[0]
     return found[::-1]

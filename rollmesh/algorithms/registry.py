@@ -11,12 +11,12 @@ from rollmesh.errors import InputError
 from rollmesh.utils.functions import Function
 
 ESTIMATORS: dict[str, Callable[..., Any]] = {
-    "grpo": grpo.credits,
-    "gigpo": gigpo.credits,
-    "ppo": ppo.credits,
+    "grpo": grpo.compute_advantages,
+    "gigpo": gigpo.compute_advantages,
+    "ppo": ppo.compute_advantages,
     "rloo": rloo.advantages,
-    "reinforce_pp": reinforce.credits,
-    "reinforce_pp_baseline": reinforce.credits_with_baseline,
+    "reinforce_pp": reinforce.compute_advantages,
+    "reinforce_pp_baseline": reinforce.compute_advantages_with_baseline,
 }
 LOSSES = {  # by name, because they import torch and the driver does without it
     "clip": "rollmesh.algorithms.policy_losses:clip",

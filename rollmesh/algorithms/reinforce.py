@@ -4,58 +4,60 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from rollmesh.algorithms.advantage import Credit, Credits, Scored, by_turn
+from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.rewards import normalise, turn_rewards
 from rollmesh.algorithms.whitening import whitened
 from rollmesh.config import Config
 
 
-def credits(scored: Sequence[Sequence[Scored]], config: Config) -> Credits:
+def compute_advantages(scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
     """A token's return is what was earned from it on. Gamma acts from one turn to the next, as under PPO."""
 
-    def returns(members: Sequence[Scored], charged: bool) -> list[list[Credit]]:
+    def returns(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
         return [_returns(one, config.algorithm.gamma, charged) for one in members]
 
     return _over_batch(returns, scored, config)
 
 
-def credits_with_baseline(scored: Sequence[Sequence[Scored]], config: Config) -> Credits:
+def compute_advantages_with_baseline(scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
     """Every token starts from its episode's reward, less the group's mean."""
 
-    def centred(members: Sequence[Scored], charged: bool) -> list[list[Credit]]:
+    def centred(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
         totals = [one.episode.reward - one.episode.penalty - (one.cost if charged else 0.0) for one in members]
         found = []
         for one, total in zip(members, normalise(totals, scale_by_std=False), strict=True):
             values = by_turn(total + one.episode.penalty, one.episode, config.reward.turn_discount)
             calls = zip(values, one.episode.calls, strict=True)
-            found.append([Credit((value,) * len(call.sampled)) for value, call in calls])
+            found.append([Advantage((value,) * len(call.sampled)) for value, call in calls])
         return found
 
     return _over_batch(centred, scored, config)
 
 
-def _returns(one: Scored, gamma: float, charged: bool) -> list[Credit]:
+def _returns(one: Scored, gamma: float, charged: bool) -> list[Advantage]:
     found, ahead = [], 0.0
     for reward, costs in reversed(list(zip(turn_rewards(one.episode), one.costs, strict=True))):
         start = reward + gamma * ahead
         returns = start - charged * np.cumsum(costs[::-1])[::-1]
-        found.append(Credit(tuple(returns.tolist())))
+        found.append(Advantage(tuple(returns.tolist())))
         ahead = start - charged * sum(costs)
     return found[::-1]
 
 
 def _over_batch(
-    of_group: Callable[[Sequence[Scored], bool], list[list[Credit]]], scored: Sequence[Sequence[Scored]], config: Config
-) -> Credits:
+    of_group: Callable[[Sequence[Scored], bool], list[list[Advantage]]],
+    scored: Sequence[Sequence[Scored]],
+    config: Config,
+) -> BatchAdvantages:
     """`of_group` is told whether to charge KL. A filtered group has no part in the whitening."""
 
-    def estimated(charged: bool) -> Credits:
+    def estimated(charged: bool) -> BatchAdvantages:
         found = []
         for members in scored:
             if any(one.trained for one in members):
                 found.append(of_group(members, charged))
             else:
-                found.append([[Credit(0.0)] * len(one.episode.calls) for one in members])
+                found.append([[Advantage(0.0)] * len(one.episode.calls) for one in members])
         return found
 
     return whitened(estimated(True), estimated(False)) if config.algorithm.whiten else estimated(True)

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any
 
-from rollmesh.algorithms.advantage import Credit
+from rollmesh.algorithms.advantage import Advantage
 from rollmesh.errors import InputError
 from rollmesh.types import Group
 
-ByEpisode = list[list[float | Credit]]
+ByEpisode = list[list[float | Advantage]]
 """For each episode of the batch, a value for each of its turns."""
 
 
@@ -39,7 +39,7 @@ def by_episode(result: Any, groups: Sequence[Group], title: str) -> ByEpisode:
         )
     for number, values in enumerate(fitting[0]):
         for value in values:
-            if not isinstance(value, Credit) and not math.isfinite(value):
+            if not isinstance(value, Advantage) and not math.isfinite(value):
                 raise InputError(
                     f"{title} returned {value} for episode {number} of the batch. An advantage must be finite, also "
                     "in a group whose episodes scored alike"
@@ -76,7 +76,7 @@ def _is_list(result: Any, length: int) -> bool:
 
 
 def _is_value(result: Any) -> bool:
-    return isinstance(result, Real | Credit)
+    return isinstance(result, Real | Advantage)
 
 
 def _are_values(result: Any, length: int) -> bool:

@@ -14,7 +14,7 @@ from typing import Any
 from rollmesh.config import Task
 from rollmesh.config.explain import validated
 from rollmesh.doctor.child import in_child
-from rollmesh.doctor.contract import CHECKS, OTHER_PROCESS, Check, Reference, Result, other_process, run_checks
+from rollmesh.doctor.contract import CHECKS, OTHER_PROCESS, Check, CheckResult, Reference, other_process, run_checks
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.doctor.player import HANG_REMEDY, Subject
 from rollmesh.errors import InputError
@@ -90,11 +90,11 @@ async def _run(subject: Subject, checks: Sequence[Check], hash_seed: int) -> lis
     return told
 
 
-def _results(subject: Subject, told: Sequence[Any]) -> list[Result]:
+def _results(subject: Subject, told: Sequence[Any]) -> list[CheckResult]:
     """A bare finding tells of the process's end, which an environment may also bring about with status 0."""
-    results = [one for one in told if isinstance(one, Result)]
-    ends = [Result(one, one.detail == "interrupted") for one in told if isinstance(one, Finding)]
-    return results + ends or [Result(Finding(Verdict.FAILED, subject.name, "it ended its process", HANG_REMEDY))]
+    results = [one for one in told if isinstance(one, CheckResult)]
+    ends = [CheckResult(one, one.detail == "interrupted") for one in told if isinstance(one, Finding)]
+    return results + ends or [CheckResult(Finding(Verdict.FAILED, subject.name, "it ended its process", HANG_REMEDY))]
 
 
 def _importable(env: type) -> tuple[str, list[str]]:

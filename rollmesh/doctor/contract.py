@@ -15,7 +15,7 @@ import psutil
 
 from rollmesh.doctor.child import Parent
 from rollmesh.doctor.findings import Finding, Verdict
-from rollmesh.doctor.player import Bench, Defect, NoMachine, Subject, Transcript
+from rollmesh.doctor.player import CheckRunner, Defect, NoMachine, Subject, Transcript
 from rollmesh.doctor.tasks import IDLE_REMEDY
 from rollmesh.errors import InputError
 from rollmesh.types import FIRST_EVAL_SEED
@@ -43,7 +43,7 @@ class Passed(NamedTuple):
     remedy: str = ""
 
 
-class Result(NamedTuple):
+class CheckResult(NamedTuple):
     """With `final`, the checks that are left would tell nothing more."""
 
     finding: Finding
@@ -63,33 +63,33 @@ class Check:
     """If an `essential` one fails, the others would only repeat its finding."""
 
     name: str
-    run: Callable[[Bench], Awaitable[Passed]]
+    run: Callable[[CheckRunner], Awaitable[Passed]]
     remedy: str
     essential: bool = False
 
 
 async def run_checks(parent: Parent, subject: Subject, checks: Sequence[Check]) -> None:
-    """Tells a `Result` for each, but ends early after a fault on a machine."""
+    """Tells a `CheckResult` for each, but ends early after a fault on a machine."""
     sys.path[:] = dict.fromkeys([*subject.import_path, *sys.path])
-    bench = Bench(parent, subject)
+    bench = CheckRunner(parent, subject)
     for check in checks:
         what = bench.what = f"{subject.name}: {check.name}"
         bench.begin(subject.task.timeouts.reset)
         try:
             passed = await check.run(bench)
-            result = Result(Finding(passed.verdict, what, passed.detail, passed.remedy))
+            result = CheckResult(Finding(passed.verdict, what, passed.detail, passed.remedy))
         except Defect as defect:
             finding = Finding(Verdict.FAILED, what, str(defect), defect.remedy or check.remedy)
-            result = Result(finding, isinstance(defect, NoMachine) or check.essential)
+            result = CheckResult(finding, isinstance(defect, NoMachine) or check.essential)
         except InputError as error:
             remedy = "size() and turn_limit() should give None or a whole number from 1 up. Check the task's `config`."
-            result = Result(Finding(Verdict.FAILED, what, str(error).partition(": ")[2], remedy), final=True)
+            result = CheckResult(Finding(Verdict.FAILED, what, str(error).partition(": ")[2], remedy), final=True)
         parent.tell(result)
         if result.final or bench.fenced:
             break
 
 
-async def _types(bench: Bench) -> Passed:
+async def _types(bench: CheckRunner) -> Passed:
     played = await bench.play(bench.seeds[0])
     tools = played.opening.tools
     if not (tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))):
@@ -97,7 +97,7 @@ async def _types(bench: Bench) -> Passed:
     return Passed(f"an episode of {len(played.steps)} step(s) gave what `Env` describes")
 
 
-async def _size(bench: Bench) -> Passed:
+async def _size(bench: CheckRunner) -> Passed:
     if bench.size is None:
         seeds, what = [FIRST_EVAL_SEED - 1, 2**31 - 1], "there is no size(), so any seed below 2^31 may come"
     else:
@@ -107,7 +107,7 @@ async def _size(bench: Bench) -> Passed:
     return Passed(f"{what}; seed {seeds[-1]} plays")
 
 
-async def _rewards(bench: Bench) -> Passed:
+async def _rewards(bench: CheckRunner) -> Passed:
     episodes = [await _saying(f"on seed {seed}", bench.play(seed)) for seed in bench.seeds]
     totals = [sum(one.reward for one in played.outcomes) for played in episodes]
     detail = f"finite; {len(totals)} episode(s) scored from {min(totals):g} to {max(totals):g}"
@@ -116,21 +116,21 @@ async def _rewards(bench: Bench) -> Passed:
     return Passed(f"{detail}, but no reply was valid", Verdict.NOTE, "Give real actions with --reply, to check more.")
 
 
-async def _same_seed(bench: Bench) -> Passed:
+async def _same_seed(bench: CheckRunner) -> Passed:
     first = {seed: await _transcript(bench, seed) for seed in bench.seeds}
     await _repeat(bench, first, "played again")
     bench.parent.tell(Reference(bench.size, first))
     return Passed(f"{len(first)} episode(s) came out the same twice")
 
 
-async def _other_process(reference: Reference, bench: Bench) -> Passed:
+async def _other_process(reference: Reference, bench: CheckRunner) -> Passed:
     if bench.size != reference.size:
         raise Defect(f"size() is {reference.size} in one process and {bench.size} in another")
     await _repeat(bench, reference.transcripts, "in another process")
     return Passed("the same episodes came out there")
 
 
-async def _different_seeds(bench: Bench) -> Passed:
+async def _different_seeds(bench: CheckRunner) -> Passed:
     if bench.size == 1:
         return Passed("there is one row", Verdict.SKIPPED)
     first = (await bench.play(0)).transcript()
@@ -142,7 +142,7 @@ async def _different_seeds(bench: Bench) -> Passed:
     raise Defect("every seed that was tried gave the same episode, so evaluation would repeat training")
 
 
-async def _odd_replies(bench: Bench) -> Passed:
+async def _odd_replies(bench: CheckRunner) -> Passed:
     failures: list[tuple[str, Defect]] = []
     for kind, text in ODD_REPLIES.items():
         try:
@@ -160,7 +160,7 @@ async def _odd_replies(bench: Bench) -> Passed:
     return Passed(f"{len(ODD_REPLIES)} kinds, from empty to huge, caused no fault")
 
 
-async def _finish(bench: Bench) -> Passed:
+async def _finish(bench: CheckRunner) -> Passed:
     idle = (await _saying("before any step", bench.play(0, []))).final
     if idle and (idle.reward > 0 or idle.success):
         detail = f"an episode without a step scored {idle.reward:g}" + ", as a success" * idle.success
@@ -172,7 +172,7 @@ async def _finish(bench: Bench) -> Passed:
     return Passed("it works before any step, and pays nothing then")
 
 
-async def _close(bench: Bench) -> Passed:
+async def _close(bench: CheckRunner) -> Passed:
     async def unstarted() -> None:
         async with bench.environment() as env:
             await env.construct()
@@ -191,7 +191,7 @@ async def _close(bench: Bench) -> Passed:
     return Passed("it works without a reset, and episodes leave nothing open")
 
 
-async def _instances(bench: Bench) -> Passed:
+async def _instances(bench: CheckRunner) -> Passed:
     if _alone(bench) or bench.task.max_concurrent == 1:
         return Passed("its episodes never share a process at the same time", Verdict.SKIPPED)
     seeds = [0, bench.seeds[-1]]
@@ -209,7 +209,7 @@ async def _instances(bench: Bench) -> Passed:
     return Passed("two episodes at once came out as each does alone")
 
 
-async def _event_loop(bench: Bench) -> Passed:
+async def _event_loop(bench: CheckRunner) -> Passed:
     if _alone(bench):
         return Passed("each episode has a process of its own, and may block it", Verdict.SKIPPED)
     stalls = (await bench.play(0)).stalls
@@ -222,15 +222,15 @@ async def _event_loop(bench: Bench) -> Passed:
     return Passed(f"no call blocked it for {MAX_STALL_SECONDS:g} s")
 
 
-def _alone(bench: Bench) -> bool:
+def _alone(bench: CheckRunner) -> bool:
     return bool(bench.machine) or bench.task.isolated
 
 
-async def _transcript(bench: Bench, seed: int) -> Transcript:
+async def _transcript(bench: CheckRunner, seed: int) -> Transcript:
     return (await bench.play(seed)).transcript(images=not bench.machine)  # a real screen shows a clock
 
 
-async def _repeat(bench: Bench, transcripts: Mapping[int, Transcript], how: str) -> None:
+async def _repeat(bench: CheckRunner, transcripts: Mapping[int, Transcript], how: str) -> None:
     for seed in reversed(list(transcripts)):  # in another order, which must not matter
         _compare(transcripts[seed], await _transcript(bench, seed), f"seed {seed}, {how}")
 

@@ -10,7 +10,7 @@ from rollmesh.config.schema import Machine
 from rollmesh.doctor import host
 from rollmesh.doctor.child import in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
-from rollmesh.doctor.tasks import Trial, check_endpoints, check_episodes, describe_machine
+from rollmesh.doctor.tasks import TaskTrial, check_endpoints, check_episodes, describe_machine
 from rollmesh.driver.preflight import preflight
 from rollmesh.errors import InputError
 from rollmesh.harness.host_lock import HostLock
@@ -81,19 +81,19 @@ class Examination:
         except InputError as error:
             self._show(Finding(Verdict.FAILED, "start-up checks", str(error), "Change the setting that this names."))
 
-    def _find_trials(self, reply: str, wait: float) -> list[Trial]:
+    def _find_trials(self, reply: str, wait: float) -> list[TaskTrial]:
         trials = []
         for name, task in self._config.tasks.items():
             try:
                 size_of(name, task)
                 machines: Sequence[Machine | None] = machines_of(name, task)
-                trials += [Trial(name, with_turn_limit(name, task), one, reply, wait) for one in machines or [None]]
+                trials += [TaskTrial(name, with_turn_limit(name, task), one, reply, wait) for one in machines or [None]]
             except InputError as error:
                 remedy = f"Correct tasks.{name}. Its `env` must be installed, or lie in the current folder."
                 self._show(Finding(Verdict.FAILED, f"task {name}", str(error).removeprefix(f"task {name}: "), remedy))
         return trials
 
-    async def _try(self, sharing: Sequence[Trial], lock: ClusterLock | None) -> None:
+    async def _try(self, sharing: Sequence[TaskTrial], lock: ClusterLock | None) -> None:
         """One after the other, since they share a machine."""
         for trial in sharing:
             async with self._slots:
@@ -113,7 +113,7 @@ class Examination:
             self._show(finding)
 
 
-def _machine(trial: Trial, lock: ClusterLock) -> Finding:
+def _machine(trial: TaskTrial, lock: ClusterLock) -> Finding:
     assert trial.machine
     try:
         return describe_machine(lock.machine, HostLock(trial.machine).view(), lock)

@@ -27,7 +27,7 @@ from rollmesh.harness.guard import GuardedEnv
 from rollmesh.harness.host_lock import HostLock, MachineBusy
 from rollmesh.harness.registry import find_env, size_of, with_turn_limit
 from rollmesh.harness.tagged_actions import Agent
-from rollmesh.types import Observation, Opening, Outcome
+from rollmesh.types import Observation, Outcome, ResetResult
 
 HANG_REMEDY = "Give each wait a deadline, and never exit the process. If it is only slow, raise the task's `timeouts`."
 _TURNS = 4
@@ -67,7 +67,7 @@ class Subject:
 class Played:
     """`stalls` has the longest time that each method kept the event loop waiting."""
 
-    opening: Opening
+    opening: ResetResult
     steps: list[Outcome] = field(default_factory=list)
     final: Outcome | None = None
     stalls: dict[str, float] = field(default_factory=dict)
@@ -87,7 +87,7 @@ class Played:
         return seen
 
 
-class Bench:
+class CheckRunner:
     """`fenced` says that a fault has left the machine leased, as it must stay until this process has gone."""
 
     def __init__(self, parent: Parent, subject: Subject) -> None:
@@ -170,7 +170,7 @@ class Bench:
             raise NoMachine(str(error), "The machine is unfit after an unclean lease: bring it back up.") from None
         return lock
 
-    def _reply(self, opening: Opening, text: str, as_answer: bool) -> str:
+    def _reply(self, opening: ResetResult, text: str, as_answer: bool) -> str:
         if self.layered and as_answer:  # or the agent layer would let none of it through
             return f"{'<think>.</think>' * opening.reply_prefix.startswith('<think>')}<answer>{text}</answer>"
         return (self.task.reply_prefix or opening.reply_prefix) + text + self.task.reply_suffix
@@ -179,7 +179,7 @@ class Bench:
 class Watched(GuardedEnv):
     """Raises `Defect` for a fault, and also for values that the guard would quietly convert into something else."""
 
-    def __init__(self, bench: Bench) -> None:
+    def __init__(self, bench: CheckRunner) -> None:
         super().__init__(bench.task, bench.machine)
         self.stalls: dict[str, float] = {}
         self._bench = bench

@@ -20,7 +20,7 @@ IDLE_REMEDY = (
 
 
 @dataclass(frozen=True)
-class Trial:
+class TaskTrial:
     """`reply` is the one action that is tried, and `wait` the seconds to wait for the machine."""
 
     name: str
@@ -54,7 +54,7 @@ def describe_machine(name: str, host: HostView, cluster: ClusterLock) -> Finding
     return Finding(verdict, f"machine {name}", "; ".join([*parts, *(troubles or ["its locks are healthy"])]))
 
 
-async def check_endpoints(parent: Parent, trial: Trial) -> None:
+async def check_endpoints(parent: Parent, trial: TaskTrial) -> None:
     """The environment's own checks, which need no lease."""
     env, config = find_env(trial.task.env), trial.machine.config if trial.machine else trial.task.config
     remedy = f"Check what {trial.task.env}.checks() talks to."
@@ -64,7 +64,7 @@ async def check_endpoints(parent: Parent, trial: Trial) -> None:
         parent.tell(Finding(verdict, f"task {trial.name}: {what}", str(problem or ""), str(remedy) if problem else ""))
 
 
-async def check_episodes(parent: Parent, trial: Trial) -> None:
+async def check_episodes(parent: Parent, trial: TaskTrial) -> None:
     """Under one lease: an episode of one step, then one of none. A fault keeps the lease until the process is gone."""
     task, machine = trial.task, trial.machine
     find_env(task.env)
@@ -97,7 +97,7 @@ async def check_episodes(parent: Parent, trial: Trial) -> None:
         lock.release(clean=True)
 
 
-async def _play(parent: Parent, trial: Trial, what: str, replies: list[str]) -> list[Outcome]:
+async def _play(parent: Parent, trial: TaskTrial, what: str, replies: list[str]) -> list[Outcome]:
     env, limits = GuardedEnv(trial.task, trial.machine), trial.task.timeouts
     remedy = f"Fix any endpoint that failed above. `rollmesh play --task {trial.name}` lets you try the task by hand."
 

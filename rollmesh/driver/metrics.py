@@ -7,7 +7,7 @@ from typing import Any
 
 from rollmesh.algorithms.rewards import all_equal
 from rollmesh.driver.diagnoses import SHORT_ANSWER, out_of_memory
-from rollmesh.types import Episode, Group, Metrics, Mishap, Span, Stop
+from rollmesh.types import Episode, FailureRecord, Group, Metrics, Span, Stop
 from rollmesh.utils.metric_keys import COMPONENT, by_task, components_of, pass_rates
 
 _PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
@@ -124,7 +124,7 @@ def _traffic(groups: Sequence[Group]) -> Metrics:
     tokens = sum(len(call.sampled) for group in groups for episode in group.episodes for call in episode.calls)
     metrics: Metrics = {"rollout/tokens": tokens} if tokens else {}
     attempts = (one for group in groups for one in (*group.episodes, *group.faults))
-    tried = [one for one in attempts if isinstance(one, Episode | Mishap) and one.spans]
+    tried = [one for one in attempts if isinstance(one, Episode | FailureRecord) and one.spans]
     spans = [span for one in tried for span in one.spans]
     if not spans or (seconds := _extent(spans)) <= 0:
         return metrics

@@ -14,13 +14,13 @@ from rollmesh.harness.registry import find_env, machines_of, size_of, with_turn_
 from rollmesh.harness.tagged_actions import Agent
 from rollmesh.models.info import ModelInfo, check_models, inspect_model, stand_in_model
 from rollmesh.rollout.history import opening_messages
-from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.pass_rates import locate, read_pass_rates
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.s3.client import shown
-from rollmesh.types import Observation, Opening
+from rollmesh.types import Observation, ResetResult
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import run_to_end
 
@@ -32,7 +32,7 @@ class Findings:
     model: ModelInfo
     schedule: Schedule
     machines: dict[str, list[Machine]]
-    server: ChatServer | None = None
+    server: OpenAIClient | None = None
 
 
 def preflight(config: Config, training: bool, console: Console | None = None) -> Findings:
@@ -71,7 +71,9 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
     renderer = Renderer(model)
     for name, task in tasks.items():
         # The environment's own text is not known before a reset, so this is a lower bound.
-        length = len(renderer.render(opening_messages(Opening(Observation(""), task.system_prompt)), task.reply_prefix))
+        length = len(
+            renderer.render(opening_messages(ResetResult(Observation(""), task.system_prompt)), task.reply_prefix)
+        )
         if length >= model.context:
             raise InputError(
                 f"the prompt of task {name} takes {length} tokens before any observation, and the context holds "
@@ -123,8 +125,8 @@ def _select_rows(config: Config, name: str, schedule: Schedule, console: Console
         config.tasks[name] = task.model_copy(update={"select": select.model_copy(update={"pass_rates": path})})
 
 
-def _meet_server(config: Config, url: str, console: Console) -> ChatServer:
-    server = ChatServer.at(url, config.model.path, config.faults.sample_timeout, config.model.chat_template_kwargs)
+def _meet_server(config: Config, url: str, console: Console) -> OpenAIClient:
+    server = OpenAIClient.at(url, config.model.path, config.faults.sample_timeout, config.model.chat_template_kwargs)
     temperature = config.data.eval[0].temperature
     run_to_end(server.meet(config.eval.temperature if temperature is None else temperature))
     if config.model.path not in (server.model, load_config().model.path):

@@ -53,7 +53,7 @@ def create_engine(config: EngineConfig, model: ModelInfo, gpu: bool, shared_gpu:
 
         return ScriptedEngine(config.replies, model)
 
-    from rollmesh.engines.deterministic import Forgetful, OneAtATime
+    from rollmesh.engines.deterministic import CacheResettable, OneAtATime
     from rollmesh.models.device import dtype_name, pick_device, pick_dtype
 
     device = pick_device(0 if gpu else None)
@@ -62,7 +62,7 @@ def create_engine(config: EngineConfig, model: ModelInfo, gpu: bool, shared_gpu:
         if config.name == "vllm" or config.tensor_parallel > 1:
             raise InputError("on GPUs vLLM runs LoRA only in bfloat16; set model.dtype, or engine.name=transformers")
         has_vllm = False
-    engine: Forgetful
+    engine: CacheResettable
     if config.name == "vllm" or (config.name == "auto" and (has_vllm or config.tensor_parallel > 1)):
         if not has_vllm:
             raise InputError(f"engine: the Policy runs on {device.type}, and no vLLM built for that is installed there")

@@ -13,7 +13,7 @@ from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
 
 
-class Forgetful(Engine, Protocol):
+class CacheResettable(Engine, Protocol):
     def forget(self) -> None:
         """Let nothing that earlier requests left in a cache serve the next."""
 
@@ -21,7 +21,7 @@ class Forgetful(Engine, Protocol):
 class OneAtATime:
     """An `Engine` that gives another its requests singly."""
 
-    def __init__(self, engine: Forgetful) -> None:
+    def __init__(self, engine: CacheResettable) -> None:
         self._engine = engine
         self._waiting: deque[tuple[str, Request]] = deque()
         self._busy = False

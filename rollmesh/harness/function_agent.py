@@ -45,7 +45,7 @@ def as_env(name: str, function: Callable[..., Any]) -> type[Env]:
         ) from None
     given = {key: getattr(function, key) for key in _CLASS_METHODS if hasattr(function, key)}
     methods = {key: staticmethod(one if callable(one) else lambda _, one=one: one) for key, one in given.items()}
-    return type("OwnAgent", (OwnAgent,), {"wrapped": staticmethod(function), **methods})
+    return type("FunctionAgent", (FunctionAgent,), {"wrapped": staticmethod(function), **methods})
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class _Waiting:
     answer: asyncio.Future[Answer]
 
 
-class OwnAgent(Env):
+class FunctionAgent(Env):
     """Requests are answered one at a time, in the order of their arrival. The reward is that of `finish`.
 
     A step whose reply the agent did not get says `unheard` in its `info`.

@@ -17,7 +17,7 @@ from rollmesh.harness.images import count_pixels, with_images_prepared
 from rollmesh.harness.registry import find_env, seed_for
 from rollmesh.harness.restore_hook import restore
 from rollmesh.harness.validate import as_observation, as_outcome, awaited, plain
-from rollmesh.types import Observation, Opening, Outcome, Progress, Transcript
+from rollmesh.types import Observation, Outcome, Progress, ResetResult, Transcript
 from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
@@ -48,8 +48,8 @@ class GuardedEnv:
             self.answered = False  # so that the machine keeps its mark, and its next holder probes it too
             raise EnvFault(f"{self._label('probe')} found the machine unfit")
 
-    async def reset(self, seed: int, progress: Progress | None = None) -> Opening:
-        async def start() -> Opening:
+    async def reset(self, seed: int, progress: Progress | None = None) -> ResetResult:
+        async def start() -> ResetResult:
             env = self._create(progress)
             observation = await self._prepared(as_observation(await awaited(env.reset(seed_for(self.task, seed)))))
             system, observation, prefill = _unframed(observation)
@@ -61,7 +61,7 @@ class GuardedEnv:
             self._refuse_excess("the system prompt", "characters", len(prompt or ""))
             if not isinstance(prefix := await awaited(env.reply_prefix()), str):
                 raise EnvFault(f"reply_prefix() should give text, not {type(prefix).__name__}")
-            return Opening(
+            return ResetResult(
                 observation,
                 prompt,
                 plain(await awaited(env.tools())),

@@ -40,7 +40,7 @@ def lock_folder() -> Path:
 
 
 @dataclass(frozen=True)
-class Claim:
+class HostClaim:
     """`silent` is the time since its last heartbeat, and `silence` the most that it may be."""
 
     arrival: int
@@ -61,8 +61,8 @@ class Claim:
 class HostView:
     """`rest` is the time that is left to settle, if nobody holds the machine and its last lease ended unclean."""
 
-    holder: Claim | None
-    queue: tuple[Claim, ...]
+    holder: HostClaim | None
+    queue: tuple[HostClaim, ...]
     rest: float | None
 
 
@@ -170,7 +170,7 @@ class HostLock:
         name = f"{self._path.stem}.{arrival}.{own.pid}.{own.started * 1000:.0f}.{self._silence * 1000:.0f}"
         return _Heartbeat(self._path.with_name(name), self._silence / BEATS, self._pulse)
 
-    def _claims(self) -> list[Claim]:
+    def _claims(self) -> list[HostClaim]:
         """Those of living processes, in order of arrival."""
         claims = []
         for path in self._path.parent.glob(f"{self._path.stem}.*.*"):
@@ -178,7 +178,9 @@ class HostLock:
                 arrival, pid, started, silence = map(int, match.groups())
                 with suppress(OSError):  # withdrawn meanwhile, or another user's to remove
                     if (process := LocalProcess(pid, started / 1000)).alive():
-                        claims.append(Claim(arrival, process, time.monotonic() - path.lstat().st_mtime, silence / 1000))
+                        claims.append(
+                            HostClaim(arrival, process, time.monotonic() - path.lstat().st_mtime, silence / 1000)
+                        )
                     else:
                         path.unlink()
         return sorted(claims, key=lambda claim: claim.arrival)

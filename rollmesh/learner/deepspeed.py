@@ -10,13 +10,13 @@ import torch
 
 from rollmesh.config.schema import LearnerConfig, OptimConfig
 from rollmesh.learner.backend import Backend, rank_and_size
-from rollmesh.learner.microbatches import Pass
+from rollmesh.learner.microbatches import MicroBatch
 from rollmesh.learner.network import Network
 
 _BUCKET = 2**24  # elements; DeepSpeed's default takes 2 GB for each buffer, whatever the model
 
 
-class Zero(Backend):
+class DeepSpeedBackend(Backend):
     """It needs a process group, also for one worker."""
 
     def __init__(self, network: Network, config: LearnerConfig, optim: OptimConfig, device: torch.device) -> None:
@@ -30,7 +30,7 @@ class Zero(Backend):
         self._engine, *_ = self._deepspeed.initialize(model=network, optimizer=self._adam, config=settings)
         self.forward = self._engine
         # DeepSpeed makes its master copy after casting, and gives access to Adam's state only after a step.
-        outputs = Pass.idle(device).through(self.forward)
+        outputs = MicroBatch.idle(device).through(self.forward)
         self.backward(0 * torch.stack([output.float().sum() for output in outputs]).sum())
         self.step([0.0, 0.0])
         for state in self._adam.state.values():

@@ -19,7 +19,7 @@ DEFAULT_BUDGET = {"cpu": 768, "cuda": 8192}
 
 
 @dataclass
-class Pass:
+class MicroBatch:
     """A tree, and the loss terms that hang on it.
 
     A slot is a node at a temperature: one distribution, however many calls sampled from it. A term is one sampled
@@ -36,7 +36,7 @@ class Pass:
     anchors: torch.Tensor | None = field(default=None, init=False)
 
     @classmethod
-    def idle(cls, device: torch.device) -> "Pass":
+    def idle(cls, device: torch.device) -> "MicroBatch":
         """One token and no terms: it takes part in the collectives and adds nothing to the gradient."""
         indices = torch.zeros(1, dtype=torch.long, device=device)
         return cls(Tree.of_one(), indices, torch.ones(1, device=device), indices[:0], indices[:0], indices[:0])
@@ -78,7 +78,7 @@ def split_minibatches(samples: Sequence[Sample], count: int, seed: int) -> list[
 
 def plan_passes(
     samples: Sequence[Sample], budget: int, branching: bool, rank: int, workers: int, device: torch.device
-) -> list[Pass]:
+) -> list[MicroBatch]:
     """This worker's passes. All workers get equally many, at least one, since each is a collective operation."""
     sequences = [sample.context + sample.sampled[:-1] for sample in samples]  # the last token predicts nothing
     trees = pack(sequences, budget, branching)
@@ -87,10 +87,10 @@ def plan_passes(
     hands = deal(trees, workers)
     starts = [0, *itertools.accumulate(len(sample.sampled) for sample in samples)]
     passes = [_pass(tree, samples, starts, device) for tree in hands[rank]]
-    return passes + [Pass.idle(device) for _ in range(len(passes), max(1, len(hands[0])))]
+    return passes + [MicroBatch.idle(device) for _ in range(len(passes), max(1, len(hands[0])))]
 
 
-def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: torch.device) -> Pass:
+def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: torch.device) -> MicroBatch:
     slots: dict[tuple[int, float], int] = {}
     terms = []
     for index, path in tree.paths.items():
@@ -100,4 +100,4 @@ def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: 
             terms.append((slots.setdefault((node, sample.temperature), len(slots)), token, place))
     columns = [*zip(*slots, strict=True), *zip(*sorted(terms), strict=True)]
     types = torch.long, torch.float32, torch.long, torch.long, torch.long
-    return Pass(tree, *(torch.tensor(c, dtype=t, device=device) for c, t in zip(columns, types, strict=True)))
+    return MicroBatch(tree, *(torch.tensor(c, dtype=t, device=device) for c, t in zip(columns, types, strict=True)))

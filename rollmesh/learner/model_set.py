@@ -10,7 +10,7 @@ from rollmesh.algorithms.registry import needs_reference
 from rollmesh.config import Config
 from rollmesh.errors import InputError
 from rollmesh.learner.backend import Backend, recompute_blocks
-from rollmesh.learner.deepspeed import Zero
+from rollmesh.learner.deepspeed import DeepSpeedBackend
 from rollmesh.learner.fsdp import Fsdp
 from rollmesh.learner.network import Network
 from rollmesh.models.device import pick_dtype
@@ -24,7 +24,7 @@ _CRITIC = "critic."
 Parameters = Mapping[str, torch.Tensor]
 
 
-class Team:
+class ModelSet:
     """With a value head on the policy, `critic` is `policy`."""
 
     def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
@@ -42,7 +42,7 @@ class Team:
                 network.add_value_head(keep_logits=head == "head")
             if learner.gradient_checkpointing and trained:
                 recompute_blocks(network.model)
-            backend = Zero if trained and learner.backend == "deepspeed" else Fsdp
+            backend = DeepSpeedBackend if trained and learner.backend == "deepspeed" else Fsdp
             self._all.append(backend(network, learner, config.optim, device))
             return self._all[-1]
 

@@ -8,24 +8,24 @@ from typing import NamedTuple
 
 import torch
 
-from rollmesh.algorithms.loss import Terms, divergence, importance, policy_loss, token_gradients, value_loss
+from rollmesh.algorithms.loss import LossInputs, divergence, importance, policy_loss, token_gradients, value_loss
 from rollmesh.algorithms.registry import find_loss
 from rollmesh.config import Config
 from rollmesh.config.schema import is_users
 from rollmesh.errors import Disagreement
 from rollmesh.learner.backend import rank_and_size, summed
-from rollmesh.learner.microbatches import DEFAULT_BUDGET, Pass, plan_passes, split_minibatches
-from rollmesh.learner.model_set import Team
+from rollmesh.learner.microbatches import DEFAULT_BUDGET, MicroBatch, plan_passes, split_minibatches
+from rollmesh.learner.model_set import ModelSet
 from rollmesh.models.device import dtype_name
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.weights import Chunk
-from rollmesh.types import Metrics, Reading, Sample
+from rollmesh.types import ForwardResult, Metrics, Sample
 
 
 @dataclass(frozen=True)
 class _Part:
-    passes: list[Pass]
-    terms: Terms
+    passes: list[MicroBatch]
+    terms: LossInputs
 
 
 class _Scores(NamedTuple):
@@ -55,7 +55,7 @@ class LearnerWorker:
     def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self._loss = find_loss(config.algorithm)
-        self.team = Team(model, config, device)
+        self.team = ModelSet(model, config, device)
 
     def describe(self) -> str:
         learner, layout = self.config.learner, "prefix trees" if self.team.branching else "flat rows"
@@ -63,11 +63,11 @@ class LearnerWorker:
         return f"{self.device.type}, {dtype_name(self.team.dtype)}, {backend}{layout}"
 
     @torch.no_grad()
-    def read(self, samples: Sequence[Sample]) -> list[Reading]:
+    def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         team, passes = self.team, self.plan(self.team.keyed(samples))
         lengths = [len(sample.sampled) for sample in samples]
 
-        def by_sample(measure: Callable[[Pass], torch.Tensor]) -> list[tuple[float, ...]]:
+        def by_sample(measure: Callable[[MicroBatch], torch.Tensor]) -> list[tuple[float, ...]]:
             found = torch.zeros(sum(lengths), device=self.device)
             for one in passes:
                 found[one.term_places] = measure(one)
@@ -80,7 +80,7 @@ class LearnerWorker:
         if team.has_reference:
             with team.as_reference() as frozen:
                 reference = by_sample(lambda one: one.through(frozen.forward)[0])
-        return list(map(Reading, values, reference))
+        return list(map(ForwardResult, values, reference))
 
     def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
         """Train on a batch. Some of it must come from the present weights, to show that the sampler has them."""
@@ -128,7 +128,7 @@ class LearnerWorker:
             "train/skipped_updates": sum(not math.isfinite(norm) for norm in norms + critic_norms),
         }
 
-    def plan(self, samples: Sequence[Sample]) -> list[Pass]:
+    def plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         budget = self.config.learner.token_budget or DEFAULT_BUDGET[self.device.type]
         return plan_passes(samples, budget, self.team.branching, *rank_and_size(), self.device)
 
@@ -155,7 +155,9 @@ class LearnerWorker:
         count = -(-episodes // algorithm.minibatch_episodes) if algorithm.minibatch_episodes else algorithm.minibatches
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
-            return _Part(self.plan(own), Terms.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale))
+            return _Part(
+                self.plan(own), LossInputs.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale)
+            )
 
         wholes = split_minibatches(trained, count, seed)
         minibatches = [part([one for one in whole if one.group in moving], whole) for whole in wholes]
@@ -198,7 +200,7 @@ class LearnerWorker:
             self._backward(loss, scores.values, one, terms, during)
 
     def _backward(
-        self, loss: torch.Tensor, values: list[torch.Tensor], one: Pass, terms: Terms, during: _Tally
+        self, loss: torch.Tensor, values: list[torch.Tensor], one: MicroBatch, terms: LossInputs, during: _Tally
     ) -> None:
         if values:
             loss = loss + self.config.critic.coef * self._value_loss(values[0], one, terms, during)
@@ -211,12 +213,12 @@ class LearnerWorker:
             (values,) = one.through(critic.forward)
             critic.backward(self._value_loss(values, one, part.terms[one.term_places], during) * rank_and_size()[1])
 
-    def _value_loss(self, values: torch.Tensor, one: Pass, terms: Terms, during: _Tally) -> torch.Tensor:
+    def _value_loss(self, values: torch.Tensor, one: MicroBatch, terms: LossInputs, during: _Tally) -> torch.Tensor:
         loss = value_loss(values[one.term_slots], terms, self.config.critic.clip) @ terms.share
         during.add(value_loss=loss)
         return loss
 
-    def _score(self, one: Pass, terms: Terms, before: _Tally) -> _Scores:
+    def _score(self, one: MicroBatch, terms: LossInputs, before: _Tally) -> _Scores:
         config = self.config
         entropy_grad = config.algorithm.entropy_coef != 0 or self._loss.takes("entropy")
         logprobs, entropy, *values = one.through(self.team.policy.forward, entropy_grad)

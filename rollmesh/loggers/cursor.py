@@ -24,14 +24,14 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class UploadCursor:
     """`starts` has, for each command that ran with W&B, where the rows ended when it began. The rest it did again."""
 
     id: str
     starts: list[Mark]
 
     @classmethod
-    def read(cls, folder: Path) -> "Ledger":
+    def read(cls, folder: Path) -> "UploadCursor":
         try:
             stored = read_versioned(folder / STARTS)
             return cls(str(stored["id"]), [Mark(*start) for start in stored["starts"]])
@@ -39,7 +39,7 @@ class Ledger:
             return cls(uuid.uuid4().hex[:12], [])
 
     @classmethod
-    def begin(cls, folder: Path, rows: Sequence[Mapping[str, Any]], resumes: bool) -> "Ledger":
+    def begin(cls, folder: Path, rows: Sequence[Mapping[str, Any]], resumes: bool) -> "UploadCursor":
         """In the driver, once the folder is rewound to its checkpoint."""
         if not resumes:
             (folder / STARTS).unlink(missing_ok=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from rollmesh.config import Config
-from rollmesh.loggers.cursor import STARTS, Ledger
+from rollmesh.loggers.cursor import STARTS, UploadCursor
 from rollmesh.loggers.job import Job
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import group_name, run_name
@@ -31,7 +31,7 @@ def logged(config: Config, folder: RunFolder, console: Console, training: bool =
     run, path = config.run, folder.path
     # Also without W&B this time: what is done again now must be sent again later.
     if "wandb" in run.loggers or (training and (path / STARTS).exists()):
-        Ledger.begin(path, folder.rows, resumes=training)
+        UploadCursor.begin(path, folder.rows, resumes=training)
     name = run_name(run.name or os.environ.get("WANDB_NAME"), path)
     group = run.group or os.environ.get("WANDB_RUN_GROUP") or group_name(path)
     job = Job(str(path), "train" if training else "eval", name, run.project, group, run.sample_episodes)

@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from rollmesh.errors import RunError
-from rollmesh.loggers.cursor import Ledger, Mark
+from rollmesh.loggers.cursor import Mark, UploadCursor
 from rollmesh.loggers.follow import Entry
 from rollmesh.loggers.job import Job, Unreachable
 from rollmesh.store.files import read_versioned
@@ -36,7 +36,7 @@ _CATCH_UP = "After that, the same `rollmesh train` sends what W&B lacks, even of
 class WandB:
     def __init__(self, job: Job) -> None:
         self._job, self._folder = job, Path(job.folder)
-        self._ledger = Ledger.read(self._folder)
+        self._ledger = UploadCursor.read(self._folder)
         for name, value in _QUIET_VARIABLES.items():
             os.environ.setdefault(name, value)
         try:

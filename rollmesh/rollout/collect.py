@@ -12,10 +12,10 @@ from rollmesh.config import Task
 from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
 from rollmesh.rollout.chat import Chat, Sampler
 from rollmesh.rollout.episode import Attempt, Session
-from rollmesh.rollout.openai_chat import ServerChat
-from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.openai_chat import OpenAIChat
+from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Completion, Episode, Group, GroupSpec, Mishap, Request, Transcript
+from rollmesh.types import Completion, Episode, FailureRecord, Group, GroupSpec, Request, Transcript
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class Collection:
         self,
         tasks: Mapping[str, Task],
         sessions: Sessions,
-        sampler: Sampler | ChatServer,
+        sampler: Sampler | OpenAIClient,
         renderer: Renderer,
         retries: int,
     ) -> None:
@@ -71,7 +71,7 @@ class Collection:
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         """Each replica's completion of a request that belongs to no episode."""
         sampler = self._sampler
-        assert not isinstance(sampler, ChatServer)
+        assert not isinstance(sampler, OpenAIClient)
 
         async def ask(replica: int) -> Completion:
             for _ in range(self._retries):
@@ -85,18 +85,20 @@ class Collection:
             raise RunError(f"the sampler could not be compared with the learner: {fault}") from None
 
     async def _group(self, spec: GroupSpec, version: int) -> Group:
-        faults: list[Mishap] = []
+        faults: list[FailureRecord] = []
         played = await _all([self._episode(spec, member, version, faults) for member in range(spec.n)])
         episodes = [episode for episode in played if episode]
         if any(episode.opening.scores_groups for episode in episodes):
             episodes = await self._scored_together(spec, episodes, faults)
         return Group(spec, tuple(episodes), tuple(faults))
 
-    async def _scored_together(self, spec: GroupSpec, episodes: list[Episode], faults: list[Mishap]) -> list[Episode]:
+    async def _scored_together(
+        self, spec: GroupSpec, episodes: list[Episode], faults: list[FailureRecord]
+    ) -> list[Episode]:
         """After a fault only the scoring is done again. If that never succeeds, the episodes are dropped."""
 
         def note(problem: str) -> None:
-            faults.append(Mishap(problem))
+            faults.append(FailureRecord(problem))
             self.faulted[spec.task] += 1
             log.warning("task %s, item %d: %s", spec.task, spec.item, problem)
 
@@ -119,7 +121,7 @@ class Collection:
             return [replace(one, final=final) for one, final in zip(episodes, finals, strict=True) if final]
         return []
 
-    async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[Mishap]) -> Episode | None:
+    async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[FailureRecord]) -> Episode | None:
         """One episode, retried with the same seeds. None if it had to be dropped."""
         task = self._tasks[spec.task]
         isolated = task.isolated
@@ -128,11 +130,11 @@ class Collection:
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
                 episode = await self._play(attempt, spec, isolated)
-                faults += map(Mishap, attempt.chat.setbacks)
+                faults += map(FailureRecord, attempt.chat.setbacks)
                 self.faulted[spec.task] += len(attempt.chat.setbacks)
                 return episode
             except Fault as fault:
-                faults += [*map(Mishap, attempt.chat.setbacks), attempt.timeline.mishap(str(fault))]
+                faults += [*map(FailureRecord, attempt.chat.setbacks), attempt.timeline.mishap(str(fault))]
                 self.faulted[spec.task] += len(attempt.chat.setbacks) + 1
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # A shared process may have died of a neighbour, so only a death alone can convict the action.
@@ -145,8 +147,8 @@ class Collection:
         return None
 
     def _chat(self, spec: GroupSpec, member: int, version: int) -> Chat:
-        if isinstance(self._sampler, ChatServer):
-            return ServerChat(self._sampler, spec, member)
+        if isinstance(self._sampler, OpenAIClient):
+            return OpenAIChat(self._sampler, spec, member)
         return Chat(self._sampler, self._renderer, spec, member, version)
 
     async def _play(self, attempt: Attempt, spec: GroupSpec, isolated: bool) -> Episode:

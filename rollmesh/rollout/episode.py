@@ -10,7 +10,7 @@ from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.conversation import Conversation
 from rollmesh.rollout.history import History
 from rollmesh.rollout.timeline import Timeline
-from rollmesh.types import Asked, Episode, Observation, Opening, Outcome, Progress, Stop, Transcript, Turn
+from rollmesh.types import Asked, Episode, Observation, Outcome, Progress, ResetResult, Stop, Transcript, Turn
 from rollmesh.web.openai.response import overflowed
 
 _NO_OUTCOME = Outcome(Observation(""))
@@ -19,7 +19,7 @@ _NO_OUTCOME = Outcome(Observation(""))
 class Session(Protocol):
     """One episode's environment, wherever it lives. Every method may raise `Fault`."""
 
-    async def reset(self, seed: int, progress: Progress | None = None) -> Opening: ...
+    async def reset(self, seed: int, progress: Progress | None = None) -> ResetResult: ...
     async def step(self, reply: str) -> Outcome: ...
     async def finish(self) -> Outcome | None: ...
     async def close(self) -> None: ...
@@ -47,7 +47,7 @@ class Attempt:
     def __init__(self, task: Task, chat: Chat) -> None:
         self.task = task
         self.chat = chat
-        self.opening = Opening(Observation(""))
+        self.opening = ResetResult(Observation(""))
         self.turns: list[Turn] = []
         self.timeline = Timeline()
         self._acting: Turn | None = None

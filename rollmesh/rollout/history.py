@@ -8,7 +8,7 @@ from typing import Any
 from rollmesh.config import Task
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.render import Message
-from rollmesh.types import Asked, Observation, Opening, Outcome
+from rollmesh.types import Asked, Observation, Outcome, ResetResult
 from rollmesh.web.openai.tools import introduce
 
 
@@ -17,7 +17,7 @@ class History:
 
     asked: Asked | None = None
 
-    def __init__(self, task: Task, chat: Chat, opening: Opening) -> None:
+    def __init__(self, task: Task, chat: Chat, opening: ResetResult) -> None:
         self._task, self._chat, self._opening = task, chat, opening
         self._messages: list[Message] = []
         self._kept = 0  # the messages of the opening, once that is shown
@@ -39,7 +39,7 @@ class History:
 
 
 def next_messages(
-    task: Task, opening: Opening, history: Sequence[Message], observation: Observation, takes_tools: bool
+    task: Task, opening: ResetResult, history: Sequence[Message], observation: Observation, takes_tools: bool
 ) -> tuple[list[Message], Sequence[Mapping[str, Any]] | None]:
     """The history with an observation added, and the tools to give the chat template."""
     messages = [*history, *map(_shown, observation.messages)] if history else opening_messages(opening)
@@ -49,7 +49,7 @@ def next_messages(
     return with_recent_images(messages, task.images.keep), tools
 
 
-def opening_prefix(task: Task, opening: Opening) -> str:
+def opening_prefix(task: Task, opening: ResetResult) -> str:
     return opening.prefill or task.reply_prefix or opening.reply_prefix
 
 
@@ -68,7 +68,7 @@ async def complete_truncating(
     return await chat.complete(messages, prefix, tools)
 
 
-def opening_messages(opening: Opening) -> list[Message]:
+def opening_messages(opening: ResetResult) -> list[Message]:
     system = [Message("system", opening.system_prompt)] if opening.system_prompt else []
     return [*system, *map(_shown, opening.observation.messages)]
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from rollmesh.errors import Fault
 from rollmesh.rollout.chat import Chat, Options
-from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.render import Message
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import BASE_VERSION, IMAGE_GONE, IMAGE_PLACE, Call, GroupSpec
@@ -24,8 +24,8 @@ class _Reply(Message):
     calling: Mapping[str, Any] | None = None
 
 
-class ServerChat(Chat):
-    def __init__(self, server: ChatServer, spec: GroupSpec, member: int) -> None:
+class OpenAIChat(Chat):
+    def __init__(self, server: OpenAIClient, spec: GroupSpec, member: int) -> None:
         self.calls, self.setbacks = [], []
         self._server, self._spec, self._member = server, spec, member
 

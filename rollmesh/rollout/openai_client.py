@@ -45,7 +45,7 @@ class Refused(Fault):
 
 
 @dataclass
-class ChatServer:
+class OpenAIClient:
     """A server, and its dialect: whether it `prefills` a reply, takes `seeds`, and how it names the token limit.
 
     With `raw_tools` it shows tools to the model, and hands back what the model writes without parsing it.
@@ -62,7 +62,7 @@ class ChatServer:
     raw_tools: bool = False
 
     @classmethod
-    def at(cls, url: str, model: str, timeout: float, template_kwargs: Mapping[str, Any]) -> "ChatServer":
+    def at(cls, url: str, model: str, timeout: float, template_kwargs: Mapping[str, Any]) -> "OpenAIClient":
         """The key is this process's OPENAI_API_KEY."""
         try:
             parsed = httpx.URL(url)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 
 from rollmesh.errors import Fault
-from rollmesh.types import Mishap, Opening, Span
+from rollmesh.types import FailureRecord, ResetResult, Span
 
 
 class Timeline:
@@ -24,7 +24,7 @@ class Timeline:
         finally:
             self.spans.append(Span(name, start, max(time.time() - start, 0)))
 
-    async def opened(self, resetting: Awaitable[Opening]) -> Opening:
+    async def opened(self, resetting: Awaitable[ResetResult]) -> ResetResult:
         """One call may both wait for a place and reset, so it is the far side that tells how long the reset took."""
         try:
             opening = await resetting
@@ -34,10 +34,10 @@ class Timeline:
         self._placed(opening.machine, opening.reset_seconds)
         return opening
 
-    def mishap(self, message: str) -> Mishap:
+    def mishap(self, message: str) -> FailureRecord:
         if not self.spans:
             self._placed(None, 0)
-        mishap = Mishap(message)
+        mishap = FailureRecord(message)
         mishap.machine, mishap.spans = self.machine, tuple(self.spans)
         return mishap
 

@@ -23,7 +23,7 @@ MOST_CALLS = 64
 """In one trip. If all episodes moved from process to process as one, only one process would ever be at work."""
 
 
-class Relay:
+class BatchedRpc:
     """The caller's side. If `send` itself fails, each unanswered call raises what `lost` makes of the error.
 
     A call waits a moment for company, unless it is the only one under way or calls always come `singly`.

@@ -24,8 +24,8 @@ from rollmesh.store.files import FORMAT
 from rollmesh.utils.redaction import describe
 from rollmesh.viewer import pages
 from rollmesh.viewer.markup import link, render
-from rollmesh.viewer.run import Run
-from rollmesh.viewer.run_index import Shelf
+from rollmesh.viewer.run import RunView
+from rollmesh.viewer.run_index import RunIndex
 from rollmesh.web.server import Access, Refusal, bearer_token
 
 TOKEN_VARIABLE = "ROLLMESH_VIEW_TOKEN"
@@ -44,10 +44,10 @@ _HEADERS = {
 }
 
 
-def make_app(shelf: Shelf, access: Access) -> ASGIApp:
+def make_app(shelf: RunIndex, access: Access) -> ASGIApp:
     files = {path.name: path for path in Path(__file__).with_name("static").iterdir()} | _plotly()
 
-    def chosen(request: Request) -> list[Run]:
+    def chosen(request: Request) -> list[RunView]:
         """Those that the request names, one by one or as a sweep."""
         sweep, names = request.query_params.get("sweep"), dict.fromkeys(request.query_params.getlist("run"))
         runs = [run for run in shelf.runs() if run.sweep == sweep] if sweep else []
@@ -74,7 +74,7 @@ def make_app(shelf: Shelf, access: Access) -> ASGIApp:
         shared = {"query": query, "watch": f"pulse?{query}", "pulse": _pulse(runs)}
         return _page("compare", shared | {"sweep": request.query_params.get("sweep")} | pages.compare(runs))
 
-    def of_a_run(page: Callable[[Run, pages.Params], pages.Page]) -> Route:
+    def of_a_run(page: Callable[[RunView, pages.Params], pages.Page]) -> Route:
         def endpoint(request: Request) -> Response:
             run = request.state.run = chosen(request)[0]
             params = {key: value for key, value in request.query_params.items() if value}  # a form sends empty fields
@@ -162,7 +162,7 @@ def _plotly() -> dict[str, Path]:
     return {path.name: path}
 
 
-def _pulse(runs: Sequence[Run]) -> str:
+def _pulse(runs: Sequence[RunView]) -> str:
     """Changes when any of the runs does."""
     return str(zlib.crc32(repr([(run.name, run.written, len(run.remote_files)) for run in runs]).encode()))
 

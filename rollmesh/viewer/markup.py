@@ -8,7 +8,7 @@ from urllib.parse import urlencode
 
 import jinja2
 
-from rollmesh.viewer.run import Batch, Curve, Run
+from rollmesh.viewer.run import Batch, Curve, RunView
 from rollmesh.viewer.timing import PHASES, Axis, phase_totals
 from rollmesh.viewer.transcript import scenes_of
 
@@ -20,9 +20,9 @@ def render(template: str, variables: dict[str, Any]) -> bytes:
     return _TEMPLATES.get_template(f"{template}.html").render(variables).encode(errors="backslashreplace")
 
 
-def link(page: str, runs: Run | list[Run] | None = None, batch: Batch | None = None, **params: Any) -> str:
+def link(page: str, runs: RunView | list[RunView] | None = None, batch: Batch | None = None, **params: Any) -> str:
     """Relative, so that the pages work behind a proxy's prefix too."""
-    names = [run.name for run in ([runs] if isinstance(runs, Run) else runs or [])]
+    names = [run.name for run in ([runs] if isinstance(runs, RunView) else runs or [])]
     query = {"run": names, **({"side": batch.side, "step": batch.step} if batch else {}), **params}
     given = {key: value for key, value in query.items() if value is not None}
     return f"{page}?{urlencode(given, doseq=True, errors='replace')}"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 from rollmesh.types import Stop
-from rollmesh.viewer.run import Batch, Run
+from rollmesh.viewer.run import Batch, RunView
 from rollmesh.viewer.search import Query, search
 from rollmesh.viewer.timing import Axis, Fleet
 from rollmesh.viewer.tokens import decode_calls, tokenizer_of
@@ -23,7 +23,7 @@ class Where(BaseModel):
     group: int = 0
     line: int = 1
 
-    def batch(self, run: Run) -> Batch:
+    def batch(self, run: RunView) -> Batch:
         """Of those that fit, the latest."""
         for batch in reversed(run.batches):
             if self.side in (None, batch.side) and self.step in (None, batch.step):
@@ -32,11 +32,11 @@ class Where(BaseModel):
         raise Refusal(404, "no_episodes", f"{run.name} has no episodes {at}")
 
 
-def overview(run: Run, _: Params) -> Page:
+def overview(run: RunView, _: Params) -> Page:
     return {"live": True}
 
 
-def episodes(run: Run, params: Params) -> Page:
+def episodes(run: RunView, params: Params) -> Page:
     query = Query.model_validate(params)
     found = search(run, query)
     filters = query.model_dump(exclude_defaults=True, exclude={"skip"})
@@ -45,7 +45,7 @@ def episodes(run: Run, params: Params) -> Page:
     return {"query": query, "found": found, "filters": filters, "more": more, "stops": list(Stop)}
 
 
-def episode(run: Run, params: Params) -> Page:
+def episode(run: RunView, params: Params) -> Page:
     where = Where.model_validate(params)
     entries = run.entries(batch := where.batch(run))
     _, shown = next(run.episodes(batch, [entry for entry in entries if entry.line == where.line]), (0, None))
@@ -64,7 +64,7 @@ def episode(run: Run, params: Params) -> Page:
     }
 
 
-def group(run: Run, params: Params) -> Page:
+def group(run: RunView, params: Params) -> Page:
     where = Where.model_validate(params)
     entries = run.entries(batch := where.batch(run))
     members = list(run.episodes(batch, [entry for entry in entries if entry.head.group == where.group]))
@@ -81,7 +81,7 @@ def group(run: Run, params: Params) -> Page:
     }
 
 
-def timeline(run: Run, params: Params) -> Page:
+def timeline(run: RunView, params: Params) -> Page:
     batch = Where.model_validate(params).batch(run)
     attempts = run.attempts(batch, run.entries(batch))
     lanes = sorted((one for one in attempts if one[1].spans), key=lambda one: (one[1].group, one[1].spans[0].start))
@@ -90,18 +90,18 @@ def timeline(run: Run, params: Params) -> Page:
     return {"batch": batch, "lanes": lanes, "spans": spans, "axis": Axis.over(spans), "neighbours": neighbours}
 
 
-def machines(run: Run, params: Params) -> Page:
+def machines(run: RunView, params: Params) -> Page:
     return {"fleet": Fleet.of(run, Where.model_validate(params).step), "live": True}
 
 
-def config(run: Run, _: Params) -> Page:
+def config(run: RunView, _: Params) -> Page:
     sections: dict[str, list[tuple[str, Any]]] = {}
     for key, value in run.settings.items():
         sections.setdefault(key.partition(".")[0], []).append((key, value))
     return {"sections": sections}
 
 
-def compare(runs: Sequence[Run]) -> Page:
+def compare(runs: Sequence[RunView]) -> Page:
     keys = dict.fromkeys(key for run in runs for key in run.settings if key != "run.dir")
     rows = {key: [json.dumps(run.settings[key]) if key in run.settings else "" for run in runs] for key in keys}
     return {"runs": runs, "differences": {key: row for key, row in rows.items() if len(set(row)) > 1}, "live": True}

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Span:
+class StoredSpan:
     name: str
     start: float
     seconds: float
@@ -22,23 +22,23 @@ class Span:
 
 
 @dataclass(slots=True)
-class Message:
+class StoredMessage:
     role: str
     content: str = ""
     images: list[str] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Request:
+class StoredRequest:
     """What a user's own agent sent: the conversation up to the reply of turn `after`, if any, and then `messages`."""
 
     after: int | None = None
-    messages: list[Message] = field(default_factory=list)
+    messages: list[StoredMessage] = field(default_factory=list)
     tools: list[Any] | None = None
 
 
 @dataclass(slots=True)
-class Turn:
+class StoredTurn:
     """Also the final scoring, which has no reply."""
 
     reply: str = ""
@@ -50,18 +50,18 @@ class Turn:
     success: bool = False
     valid: bool = True
     info: dict[str, Any] = field(default_factory=dict)
-    request: Request | None = None
-    earlier: list[Message] = field(default_factory=list)
+    request: StoredRequest | None = None
+    earlier: list[StoredMessage] = field(default_factory=list)
     components: dict[str, float | None] = field(default_factory=dict)
 
     @property
-    def messages(self) -> list[Message]:
+    def messages(self) -> list[StoredMessage]:
         """All that the environment showed."""
-        return [*self.earlier, Message(self.role, self.observation, self.images)]
+        return [*self.earlier, StoredMessage(self.role, self.observation, self.images)]
 
 
 @dataclass(slots=True)
-class Call:
+class StoredCall:
     parent: int | None = None
     shared: int = 0
     prompt: list[int] = field(default_factory=list)
@@ -88,19 +88,19 @@ class Head:
 
 
 @dataclass(slots=True)
-class Episode(Head):
+class StoredEpisode(Head):
     """No page relies on its calls and its turns pairing up."""
 
-    spans: list[Span] = field(default_factory=list)
+    spans: list[StoredSpan] = field(default_factory=list)
     system_prompt: str | None = None
     tools: list[Any] | None = None
     observation: str | None = None
     role: str = "user"
     images: list[str] = field(default_factory=list)
-    turns: list[Turn] = field(default_factory=list)
-    final: Turn | None = None
-    calls: list[Call] = field(default_factory=list)
-    earlier: list[Message] = field(default_factory=list)
+    turns: list[StoredTurn] = field(default_factory=list)
+    final: StoredTurn | None = None
+    calls: list[StoredCall] = field(default_factory=list)
+    earlier: list[StoredMessage] = field(default_factory=list)
     components: dict[str, float | None] = field(default_factory=dict)
 
     @property
@@ -119,17 +119,17 @@ class Episode(Head):
 
 
 @dataclass(slots=True)
-class Fault:
+class StoredFault:
     task: str
     item: int
     group: int
     message: str
     machine: str | None = None
-    spans: list[Span] = field(default_factory=list)
+    spans: list[StoredSpan] = field(default_factory=list)
 
 
 @dataclass(slots=True)
-class Diagnosis:
+class StoredDiagnosis:
     name: str
     message: str
     remedy: str | None = None
@@ -154,7 +154,7 @@ class Summary:
     success_rate: float | None = None
     eval: dict[str, Evaluated] = field(default_factory=dict)
     time: dict[str, float] = field(default_factory=dict)
-    diagnoses: list[Diagnosis] = field(default_factory=list)
+    diagnoses: list[StoredDiagnosis] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -164,14 +164,14 @@ class Marker:
 
 
 @dataclass(slots=True)
-class Trial:
+class StoredTrial:
     point: dict[str, Any]
     status: str
 
 
 @dataclass(slots=True)
 class Sweep:
-    trials: dict[str, Trial]
+    trials: dict[str, StoredTrial]
 
 
 def parse(kind: type[T], text: bytes) -> T | None:

@@ -14,7 +14,7 @@ import yaml
 from rollmesh.utils.metric_keys import split_component
 from rollmesh.utils.parsing import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
-from rollmesh.viewer.records import Episode, Fault, Head, Marker, Summary, Trial, parse, parse_head
+from rollmesh.viewer.records import Head, Marker, StoredEpisode, StoredFault, StoredTrial, Summary, parse, parse_head
 
 _BATCH = re.compile(r"(faults-)?(train|eval)-([0-9]{6,18})\.jsonl")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -50,14 +50,14 @@ class Curve(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Run:
+class RunView:
     """`trial` is its record in the sweep named `sweep`. `remote_files` are episode files that a bucket holds."""
 
     name: str
     folder: Folder
     marker: Marker
     sweep: str | None = None
-    trial: Trial | None = None
+    trial: StoredTrial | None = None
     remote_files: frozenset[str] = field(default=frozenset())
 
     @cached_property
@@ -125,18 +125,18 @@ class Run:
     def entries(self, batch: Batch) -> list[Entry]:
         return _entries(self.store, batch.file)
 
-    def episodes(self, batch: Batch, entries: Iterable[Entry]) -> Iterator[tuple[int, Episode]]:
+    def episodes(self, batch: Batch, entries: Iterable[Entry]) -> Iterator[tuple[int, StoredEpisode]]:
         """Each with its line's number. Damaged ones are left out."""
         with suppress(OSError), self.store.open(batch.file) as file:
             for entry in entries:
                 file.seek(entry.offset)
-                if episode := parse(Episode, file.read(entry.length)):
+                if episode := parse(StoredEpisode, file.read(entry.length)):
                     yield entry.line, episode
 
-    def faults(self, batch: Batch) -> list[Fault]:
+    def faults(self, batch: Batch) -> list[StoredFault]:
         return _faults(self.store, f"faults-{batch.file}") if batch in self._faulty else []
 
-    def attempts(self, batch: Batch, entries: Iterable[Entry]) -> list[tuple[int | None, Episode | Fault]]:
+    def attempts(self, batch: Batch, entries: Iterable[Entry]) -> list[tuple[int | None, StoredEpisode | StoredFault]]:
         """Those episodes, and the batch's faulty attempts, which have no line."""
         return [*self.episodes(batch, entries), *((None, fault) for fault in self.faults(batch))]
 
@@ -164,8 +164,8 @@ def _entries(lines: Iterator[bytes]) -> list[Entry]:
 
 
 @Digest(5_000)
-def _faults(lines: Iterator[bytes]) -> list[Fault]:
-    return [fault for line in lines if (fault := parse(Fault, line))]
+def _faults(lines: Iterator[bytes]) -> list[StoredFault]:
+    return [fault for line in lines if (fault := parse(StoredFault, line))]
 
 
 @Digest(500)

@@ -14,40 +14,40 @@ from rollmesh.store.s3.client import Bucket, is_url, shown, working_copy
 from rollmesh.store.s3.download import refresh
 from rollmesh.viewer.files import Folder
 from rollmesh.viewer.records import Marker, Sweep, parse
-from rollmesh.viewer.run import Run
+from rollmesh.viewer.run import RunView
 
 MAX_FOLDERS = 5_000
 """Looked into beneath each named folder, the nearest first, in case that is a whole home folder."""
 BUCKET_SECONDS = 15
 
 
-class Shelf:
+class RunIndex:
     def __init__(self, roots: Sequence[Folder]) -> None:
         self._roots = list(dict.fromkeys(roots))
         local = [root.path.parent for root in roots if not root.remote]
         self._base = Path(os.path.commonpath(local)) if local else Path()
-        self._known: dict[str, Run] = {}
+        self._known: dict[str, RunView] = {}
         self._refreshed: dict[Folder, tuple[float, frozenset[str]]] = {}
 
     @classmethod
-    def of(cls, places: Sequence[str]) -> "Shelf":
+    def of(cls, places: Sequence[str]) -> "RunIndex":
         return cls([_root(place) for place in places])
 
-    def runs(self) -> list[Run]:
-        known: dict[str, Run] = {}
+    def runs(self) -> list[RunView]:
+        known: dict[str, RunView] = {}
         for root in self._roots:
             for run in self._beneath(root):
                 known.setdefault(run.name, run)
         self._known = known
         return [self._afresh(known[name]) for name in sorted(known, key=lambda name: name.split("/"))]
 
-    def find(self, name: str) -> Run | None:
+    def find(self, name: str) -> RunView | None:
         if name not in self._known:
             self.runs()
         run = self._known.get(name)
         return self._afresh(run) if run else None
 
-    def _beneath(self, root: Folder) -> Iterator[Run]:
+    def _beneath(self, root: Folder) -> Iterator[RunView]:
         waiting: deque[tuple[Folder, Sweep | None]] = deque([(root, None)])
         for _ in range(MAX_FOLDERS):
             if not waiting:
@@ -56,7 +56,7 @@ class Shelf:
             if marker := parse(Marker, folder.read(MARKER)):
                 name = shown(folder.path) if root.remote else self._name(folder.path)
                 trial = sweep.trials.get(folder.path.name) if sweep else None
-                yield Run(name, folder, marker, self._name(folder.path.parent) if trial else None, trial)
+                yield RunView(name, folder, marker, self._name(folder.path.parent) if trial else None, trial)
                 folder = folder / "evals"
             if not root.remote:
                 sweep = parse(Sweep, folder.read(SWEEP_MARKER))
@@ -65,7 +65,7 @@ class Shelf:
     def _name(self, path: Path) -> str:
         return os.fsencode(path.relative_to(self._base)).decode(errors="backslashreplace")
 
-    def _afresh(self, run: Run) -> Run:
+    def _afresh(self, run: RunView) -> RunView:
         """A copy that has read nothing yet."""
         folder = run.folder
         if not (bucket := folder.remote and Bucket.behind(folder.path)):

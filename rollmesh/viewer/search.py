@@ -10,8 +10,8 @@ from typing import BinaryIO, Literal
 
 from pydantic import BaseModel, Field
 
-from rollmesh.viewer.records import Episode, Head, parse
-from rollmesh.viewer.run import Batch, Entry, Run
+from rollmesh.viewer.records import Head, StoredEpisode, parse
+from rollmesh.viewer.run import Batch, Entry, RunView
 
 PAGE = 50
 SECONDS = 1.0
@@ -50,7 +50,7 @@ class Query(BaseModel):
             and _within(head.reward, self.low, self.high)
         )
 
-    def matches(self, episode: Episode) -> bool:
+    def matches(self, episode: StoredEpisode) -> bool:
         if self.trouble and not getattr(episode, self.trouble):
             return False
         turns = [*episode.turns, *filter(None, [episode.final])]
@@ -65,12 +65,12 @@ class Query(BaseModel):
 class Found:
     """`more` is the `skip` of the next page. `paused` is where a search that ran out of time had got to."""
 
-    rows: list[tuple[Batch, int, Episode]] = field(default_factory=list)
+    rows: list[tuple[Batch, int, StoredEpisode]] = field(default_factory=list)
     more: int | None = None
     paused: Batch | None = None
 
 
-def search(run: Run, query: Query) -> Found:
+def search(run: RunView, query: Query) -> Found:
     found, deadline = Found(), None
     # Most lines fail on their bytes, which spares parsing them. JSON's escapes hide the case of all but ASCII.
     sign = _SIGNS.get(query.trouble or "", b"")
@@ -85,14 +85,14 @@ def search(run: Run, query: Query) -> Found:
                 continue
             line = lines.read(batch, entry)
             promising = sign in line and (not words or words in line.lower())
-            if promising and (episode := parse(Episode, line)) and query.matches(episode):
+            if promising and (episode := parse(StoredEpisode, line)) and query.matches(episode):
                 if len(found.rows) == PAGE:
                     return Found(found.rows, place)
                 found.rows.append((batch, entry.line, episode))
     return found
 
 
-def _ordered(run: Run, query: Query) -> Iterator[tuple[Batch, Entry]]:
+def _ordered(run: RunView, query: Query) -> Iterator[tuple[Batch, Entry]]:
     batches = filter(query.takes, run.batches if query.order == "oldest" else reversed(run.batches))
     entries = ((batch, entry) for batch in batches for entry in run.entries(batch))
     if query.order in ("best", "worst"):
@@ -103,7 +103,7 @@ def _ordered(run: Run, query: Query) -> Iterator[tuple[Batch, Entry]]:
 class _Lines(ExitStack):
     """Keeps the file that it last read from open."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunView) -> None:
         super().__init__()
         self._run = run
         self._open: tuple[Batch, BinaryIO] | None = None

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from rollmesh.viewer.records import Episode, Fault, Span
-from rollmesh.viewer.run import Batch, Run
+from rollmesh.viewer.records import StoredEpisode, StoredFault, StoredSpan
+from rollmesh.viewer.run import Batch, RunView
 
 PHASES = ("waiting", "resetting", "generating", "stepping", "scoring")
 WINDOW = 300
@@ -22,11 +22,11 @@ class Axis:
     seconds: float
 
     @classmethod
-    def over(cls, spans: Iterable[Span]) -> "Axis":
+    def over(cls, spans: Iterable[StoredSpan]) -> "Axis":
         ends = [moment for span in spans for moment in (span.start, span.end) if math.isfinite(moment)] or [0.0]
         return cls(min(ends), max(max(ends) - min(ends), 1e-6))
 
-    def place(self, span: Span) -> tuple[float, float]:
+    def place(self, span: StoredSpan) -> tuple[float, float]:
         """Its left edge and its width, in percent."""
         return 100 * (span.start - self.start) / self.seconds, 100 * max(span.seconds, 0) / self.seconds
 
@@ -41,28 +41,28 @@ class Axis:
         return [(100 * k * gap / length, f"{k * gap:g} {name}") for k in range(math.ceil(0.96 * length / gap))]
 
 
-def phase_totals(spans: Iterable[Span]) -> dict[str, float]:
+def phase_totals(spans: Iterable[StoredSpan]) -> dict[str, float]:
     totals = dict.fromkeys(PHASES, 0.0)
     for span in spans:
         totals[span.name] = totals.get(span.name, 0.0) + span.seconds
     return totals
 
 
-class Lease(NamedTuple):
+class LeaseSpan(NamedTuple):
     """`line` is that of the episode; a faulty attempt has none."""
 
-    span: Span
+    span: StoredSpan
     waited: float
     batch: Batch
     line: int | None
-    attempt: Episode | Fault
+    attempt: StoredEpisode | StoredFault
 
 
 @dataclass
-class Machine:
+class MachineUse:
     """`faults` counts those of the whole run."""
 
-    leases: list[Lease] = field(default_factory=list)
+    leases: list[LeaseSpan] = field(default_factory=list)
     faults: int = 0
 
     @property
@@ -75,7 +75,7 @@ class Machine:
 
     @property
     def success_rate(self) -> float | None:
-        scored = [lease.attempt.success for lease in self.leases if isinstance(lease.attempt, Episode)]
+        scored = [lease.attempt.success for lease in self.leases if isinstance(lease.attempt, StoredEpisode)]
         return statistics.fmean(scored) if scored else None
 
 
@@ -84,13 +84,13 @@ class Fleet:
     """The machines over the batches of `window`, and the whole run's faults, the newest first."""
 
     window: list[Batch]
-    machines: dict[str, Machine]
-    faults: list[tuple[Batch, Fault]]
+    machines: dict[str, MachineUse]
+    faults: list[tuple[Batch, StoredFault]]
 
     @classmethod
-    def of(cls, run: Run, last: int | None) -> "Fleet":
+    def of(cls, run: RunView, last: int | None) -> "Fleet":
         """The window ends with step `last`."""
-        machines = {name: Machine() for name in _configured(run)}
+        machines = {name: MachineUse() for name in _configured(run)}
         window: list[Batch] = []
         count = 0
         for batch in reversed([batch for batch in run.batches if last is None or batch.step <= last]):
@@ -100,11 +100,13 @@ class Fleet:
             count += len(entries := run.entries(batch))
             for line, attempt in run.attempts(batch, [entry for entry in entries if entry.head.machine]):
                 if attempt.machine and (lease := _lease(attempt.spans)):
-                    machines.setdefault(attempt.machine, Machine()).leases.append(Lease(*lease, batch, line, attempt))
+                    machines.setdefault(attempt.machine, MachineUse()).leases.append(
+                        LeaseSpan(*lease, batch, line, attempt)
+                    )
         faults = [(batch, fault) for batch in reversed(run.faulty_batches) for fault in reversed(run.faults(batch))]
         for name, number in Counter(fault.machine for _, fault in faults).items():
             if name:
-                machines.setdefault(name, Machine()).faults = number
+                machines.setdefault(name, MachineUse()).faults = number
         return cls(window, dict(sorted(machines.items())), faults)
 
     @property
@@ -116,16 +118,16 @@ class Fleet:
         return Counter(fault.message for _, fault in self.faults).most_common(10)
 
 
-def _lease(spans: Sequence[Span]) -> tuple[Span, float] | None:
+def _lease(spans: Sequence[StoredSpan]) -> tuple[StoredSpan, float] | None:
     """It lasts from the end of the wait to the end of the last phase. Also returns the wait."""
     if not spans:
         return None
     waits = [span for span in spans if span.name == "waiting"]
     start, end = waits[0].end if waits else spans[0].start, max(span.end for span in spans)
-    return Span("lease", start, end - start), sum(span.seconds for span in waits)
+    return StoredSpan("lease", start, end - start), sum(span.seconds for span in waits)
 
 
-def _configured(run: Run) -> list[str]:
+def _configured(run: RunView) -> list[str]:
     """So that a machine which never gets a lease shows too."""
     lists = [value for key, value in run.settings.items() if re.fullmatch(r"tasks\.[^.]+\.machines", key)]
     machines = [one for listed in lists if isinstance(listed, list) for one in listed]

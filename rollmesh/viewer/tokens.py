@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from rollmesh.viewer.records import Call, Episode
-from rollmesh.viewer.run import Batch, Run
+from rollmesh.viewer.records import StoredCall, StoredEpisode
+from rollmesh.viewer.run import Batch, RunView
 
 _SHADES = (0.9, 0.5, 0.2, 0.05)  # a token takes one more shade for each of these that its probability is below
 
@@ -26,14 +26,14 @@ class Token(NamedTuple):
 class Decoded:
     """`branches` says that it leaves its parent part-way, or is not the first to go on from there."""
 
-    call: Call
+    call: StoredCall
     context: str
     tokens: list[Token]
     branches: bool
     untrained: str | None
 
 
-def decode_calls(run: Run, batch: Batch, episode: Episode, tokenizer: Any | None) -> list[Decoded]:
+def decode_calls(run: RunView, batch: Batch, episode: StoredEpisode, tokenizer: Any | None) -> list[Decoded]:
     decoded, lengths, continued = [], {}, set()
     for number, call in enumerate(episode.calls):
         lengths[number] = call.shared + len(call.prompt) + len(call.sampled)
@@ -46,7 +46,7 @@ def decode_calls(run: Run, batch: Batch, episode: Episode, tokenizer: Any | None
     return decoded
 
 
-def tokenizer_of(run: Run) -> Any | None:
+def tokenizer_of(run: RunView) -> Any | None:
     """The one file that is read outside a run folder: the tokenizer.json of its model, if this host has that."""
     if run.dry:
         return _stand_in()
@@ -80,7 +80,7 @@ def _stand_in() -> Any:
     return Tokenizer.from_str(stand_in_model(ModelConfig.model_construct(max_context=None)).tokenizer)
 
 
-def _texts(tokenizer: Any | None, call: Call) -> tuple[str, list[str]]:
+def _texts(tokenizer: Any | None, call: StoredCall) -> tuple[str, list[str]]:
     """The new context, and a piece for each sampled token. Ids stand in where the tokenizer does not know them all."""
     if not tokenizer or not all(0 <= id < 2**32 and tokenizer.id_to_token(id) for id in {*call.prompt, *call.sampled}):
         return " ".join(map(str, call.prompt)), [f" {id}" for id in call.sampled]
@@ -95,7 +95,7 @@ def _texts(tokenizer: Any | None, call: Call) -> tuple[str, list[str]]:
     return tokenizer.decode(call.prompt, skip_special_tokens=False), pieces[len(pieces) - len(call.sampled) :]
 
 
-def _untrained(run: Run, batch: Batch, call: Call) -> str | None:
+def _untrained(run: RunView, batch: Batch, call: StoredCall) -> str | None:
     if batch.evaluation:
         return "evaluation is not trained on"
     if run.dry:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rollmesh.viewer.records import Episode, Turn
+from rollmesh.viewer.records import StoredEpisode, StoredTurn
 
 
 class Click(NamedTuple):
@@ -18,7 +18,7 @@ class Scene:
     """What the environment showed after turn `number`, where 0 is the opening. `clicks` go on its last image."""
 
     number: int
-    turn: Turn
+    turn: StoredTurn
     clicks: list[Click] = field(default_factory=list)
 
     @property
@@ -27,8 +27,8 @@ class Scene:
         return max((at for at, message in enumerate(self.turn.messages) if message.images), default=None)
 
 
-def scenes_of(episode: Episode) -> list[Scene]:
-    opening = Turn(
+def scenes_of(episode: StoredEpisode) -> list[Scene]:
+    opening = StoredTurn(
         role=episode.role, observation=episode.observation or "", images=episode.images, earlier=episode.earlier
     )
     scenes, screen = [], None

@@ -21,7 +21,7 @@ class Json(JSONResponse):
         return json.dumps(content).encode()  # escaped, since an environment's text need not be valid UTF-8
 
 
-class Gate:
+class AuthAndSizeMiddleware:
     """ASGI middleware. It reads the whole body first, so that the limits hold on every route."""
 
     def __init__(

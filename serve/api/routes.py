@@ -10,8 +10,8 @@ from starlette.exceptions import HTTPException
 
 from rollmesh.serve.api import schema
 from rollmesh.serve.api.auth import MAX_BODY_BYTES, TOKEN_VARIABLE, problem
-from rollmesh.serve.api.sessions import Progress, Seats
-from rollmesh.web.middleware import Gate, Json
+from rollmesh.serve.api.sessions import HttpSessions, SessionProgress
+from rollmesh.web.middleware import AuthAndSizeMiddleware, Json
 from rollmesh.web.server import Access, Refusal
 
 _DESCRIPTION = (
@@ -28,7 +28,7 @@ _PROBLEMS: dict[int | str, str] = {
 }
 
 
-def make_app(seats: Seats, access: Access) -> FastAPI:
+def make_app(seats: HttpSessions, access: Access) -> FastAPI:
     bearer = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")  # the Gate enforces it
     app = FastAPI(
         title="rollmesh EnvProxy",
@@ -41,7 +41,7 @@ def make_app(seats: Seats, access: Access) -> FastAPI:
         generate_unique_id_function=lambda route: route.name,
         exception_handlers=dict.fromkeys([Refusal, RequestValidationError, HTTPException], _as_problem),
     )
-    app.add_middleware(Gate, access=access, max_bytes=MAX_BODY_BYTES, problem=problem)
+    app.add_middleware(AuthAndSizeMiddleware, access=access, max_bytes=MAX_BODY_BYTES, problem=problem)
 
     @app.get("/tasks", responses=_problems())
     async def list_tasks() -> list[schema.Task]:
@@ -124,7 +124,7 @@ def make_app(seats: Seats, access: Access) -> FastAPI:
     return app
 
 
-def _stop(progress: Progress) -> Any:
+def _stop(progress: SessionProgress) -> Any:
     return progress.stop and progress.stop.value
 
 

@@ -16,7 +16,7 @@ from rollmesh.errors import EnvCrash, EnvTimeout, Fault, InputError, RunError
 from rollmesh.harness.registry import machines_of, size_of, with_turn_limit
 from rollmesh.rollout.collect import Sessions
 from rollmesh.rollout.episode import Session
-from rollmesh.types import Opening, Outcome, Stop
+from rollmesh.types import Outcome, ResetResult, Stop
 from rollmesh.web.server import Refusal
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Offered:
 
 
 @dataclass(frozen=True)
-class Progress:
+class SessionProgress:
     """An episode after some call. `outcome` is that of the call, and `reward` and `components` are the sums so far."""
 
     outcome: Outcome | None = None
@@ -49,19 +49,19 @@ class Progress:
     finished: bool = False
     components: dict[str, float] = field(default_factory=dict)
 
-    def plus(self, outcome: Outcome) -> "Progress":
+    def plus(self, outcome: Outcome) -> "SessionProgress":
         components = dict(self.components)
         for name, value in outcome.components.items():
             components[name] = components.get(name, 0.0) + value
         return replace(self, outcome=outcome, reward=self.reward + outcome.reward, components=components)
 
 
-class Seat:
+class HttpSession:
     """One episode. A single task makes all of its calls, so none overlaps another or ends with its HTTP request."""
 
     def __init__(self, offered: Offered, seed: int, idle: float, place: AbstractAsyncContextManager[Session]) -> None:
         self.id = secrets.token_urlsafe(24)
-        self.offered, self.seed, self.progress = offered, seed, Progress()
+        self.offered, self.seed, self.progress = offered, seed, SessionProgress()
         self.leaving = False
         self._idle, self._expires, self._deadline = idle, 0.0, 0.0
         self._placed = False
@@ -75,10 +75,10 @@ class Seat:
     def busy(self) -> bool:
         return not self._answer.done()
 
-    async def opened(self) -> Opening:
+    async def opened(self) -> ResetResult:
         return await self._answered()
 
-    async def step(self, turn: int, reply: str) -> tuple[Progress, bool]:
+    async def step(self, turn: int, reply: str) -> tuple[SessionProgress, bool]:
         """Also says whether this repeats the latest call, whose answer it then is."""
         if not (repeated := self._asked == (turn, reply)):
             self._require_free()
@@ -89,7 +89,7 @@ class Seat:
             self._ask(turn, reply)
         return await self._answered(), repeated
 
-    async def finish(self) -> Progress:
+    async def finish(self) -> SessionProgress:
         if self._asked != ("finish",):
             self._require_free()
             self._ask("finish")
@@ -166,7 +166,7 @@ class Seat:
                 self.leaving = True
         return not self.leaving
 
-    def _after_step(self, outcome: Outcome) -> Progress:
+    def _after_step(self, outcome: Outcome) -> SessionProgress:
         turn = self.progress.turn + 1
         ends = {
             Stop.DONE: outcome.done,
@@ -176,24 +176,24 @@ class Seat:
         stop = next((stop for stop, reached in ends.items() if reached), None)
         return replace(self.progress.plus(outcome), turn=turn, success=outcome.success, stop=stop)
 
-    def _after_finish(self, final: Outcome | None) -> Progress:
+    def _after_finish(self, final: Outcome | None) -> SessionProgress:
         before = replace(self.progress, outcome=final, finished=True)
         if final is None:
             return before
         return replace(before.plus(final), success=before.success or final.success)
 
 
-class Seats:
+class HttpSessions:
     """Every open session. One that hears nothing for `idle` seconds is closed."""
 
     def __init__(self, offered: Mapping[str, Offered], sessions: Sessions, idle: float) -> None:
         self.offered, self.idle = offered, idle
         self._sessions = sessions
         self._slots = {name: asyncio.Semaphore(one.task.max_concurrent) for name, one in offered.items()}
-        self._seats: dict[str, Seat] = {}
+        self._seats: dict[str, HttpSession] = {}
         self._stopping = False
 
-    def open(self, task: str, seed: int, wait: float | None) -> Seat:
+    def open(self, task: str, seed: int, wait: float | None) -> HttpSession:
         if self._stopping:
             raise Refusal(503, "closed", "the proxy is stopping")
         if not (offered := self.offered.get(task)):
@@ -201,12 +201,12 @@ class Seats:
         if offered.size is not None and seed >= offered.size:
             raise Refusal(422, "invalid", f"seed: task {task} has rows 0 to {offered.size - 1}")
         limit = offered.task.timeouts.lease
-        seat = Seat(offered, seed, self.idle, self._place(task, min(wait or limit, limit)))
+        seat = HttpSession(offered, seed, self.idle, self._place(task, min(wait or limit, limit)))
         self._seats[seat.id] = seat
         seat.life.add_done_callback(lambda _: self._seats.pop(seat.id))
         return seat
 
-    def find(self, session: str) -> Seat:
+    def find(self, session: str) -> HttpSession:
         seat = self._seats.get(session)
         if seat is None or seat.leaving:
             raise Refusal(404, "no_session", f"no such session; it may be closed, or was idle for {self.idle:g} s")

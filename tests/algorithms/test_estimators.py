@@ -8,9 +8,9 @@ import pytest
 from rollmesh.algorithms.overlong import with_length_penalty
 from rollmesh.algorithms.rewards import chosen
 from rollmesh.config import load_config
-from rollmesh.types import Observation, Outcome, Reading
+from rollmesh.types import ForwardResult, Observation, Outcome
 from tests.algorithms.test_rewards import penalised
-from tests.support.scored import advantages, credited, episode, group
+from tests.support.scored import advantages, episode, estimated, group
 
 LENGTHS = [[[2, 3], [1], [4, 1, 2]], [[5], [2, 2]]]  # by group, episode and turn
 
@@ -50,7 +50,7 @@ def test_each_estimator_matches_float64(name, gamma, discount, whiten, coef):
         for lengths in members:
             earned, references = draw.normal(size=len(lengths)), [-draw.exponential(size=n) for n in lengths]
             episodes.append(episode(earned.tolist(), lengths))
-            readings += [Reading(reference=tuple(one)) for one in references]
+            readings += [ForwardResult(reference=tuple(one)) for one in references]
             rewards[-1].append([-coef * (-1 - one) for one in references])
             for tokens, reward in zip(rewards[-1][-1], earned, strict=True):
                 tokens[-1] += reward
@@ -60,7 +60,7 @@ def test_each_estimator_matches_float64(name, gamma, discount, whiten, coef):
         expected = (expected - expected.mean()) / expected.std(ddof=1)
 
     settings = f"algorithm={{name: {name}, gamma: {gamma}, whiten: {whiten}}}", f"reward.turn_discount={discount}"
-    samples, _ = credited(groups, *settings, f"kl={{coef: {coef}, where: reward, estimator: kl}}", readings=readings)
+    samples, _ = estimated(groups, *settings, f"kl={{coef: {coef}, where: reward, estimator: kl}}", readings=readings)
     found = np.concatenate([np.broadcast_to(one.advantage, len(one.sampled)) for one in samples])
     assert found == pytest.approx(expected, rel=1e-5)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from rollmesh.types import Call, Episode, Image, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Call, Episode, Image, Observation, Outcome, ResetResult, Stop, Turn
 from tests.support import scored
 
 
@@ -11,7 +11,7 @@ def advantages(walks, *settings):
         seen = [one if isinstance(one, Observation) else Observation(one) for one, _ in [*steps, ("end", 0)]]
         turns = tuple(Turn("", Outcome(after, reward)) for after, (_, reward) in zip(seen[1:], steps, strict=True))
         calls = (Call(None, 0, (), (1,), (0.0,), 0, 1.0),) * len(turns)
-        episodes.append(Episode(Opening(seen[0]), calls, turns, Stop.DONE, Outcome(seen[-1], final)))
+        episodes.append(Episode(ResetResult(seen[0]), calls, turns, Stop.DONE, Outcome(seen[-1], final)))
     return scored.advantages([scored.group(*episodes)], *(f"algorithm.{one}" for one in ("name=gigpo", *settings)))
 
 

@@ -4,21 +4,23 @@ import numpy as np
 import pytest
 import torch
 
-from rollmesh.algorithms.loss import Terms, policy_loss, value_loss
+from rollmesh.algorithms.loss import LossInputs, policy_loss, value_loss
 from rollmesh.config import load_config
-from rollmesh.types import Reading, Sample
+from rollmesh.types import ForwardResult, Sample
 
 BASE = "algorithm={clip_low: 0.2, clip_high: 0.3, entropy_coef: 0.1}"
 
 
 def terms_of(*samples, mean="token"):
-    return Terms.of(samples, samples, mean, torch.device("cpu"))
+    return LossInputs.of(samples, samples, mean, torch.device("cpu"))
 
 
 def one_token(logprob, anchor, advantage, *settings, behaviour=0.0, reference=0.0, stale=False):
     """The loss less the entropy bonus, its gradient, and whether it was clipped."""
     config, logprobs = load_config([], [BASE, *settings]), torch.tensor([logprob], requires_grad=True)
-    terms = terms_of(Sample((), (1,), (behaviour,), 1.0, advantage, reading=Reading((), (reference,)), stale=stale))
+    terms = terms_of(
+        Sample((), (1,), (behaviour,), 1.0, advantage, reading=ForwardResult((), (reference,)), stale=stale)
+    )
     loss, clipped = policy_loss(
         logprobs, torch.tensor([anchor]), torch.tensor([2.0]), terms, config.algorithm, config.kl
     )
@@ -77,7 +79,7 @@ def test_the_losses_match_float64(mean, estimator):
 
     calls = np.split(np.stack([behaviour, advantage, old_value, reference, target]), np.cumsum(lengths)[:-1], axis=1)
     samples = [
-        Sample((), (1,) * len(b), b, 1.0, a, 0, member, reading=Reading(v, r), returns=t, stale=number in (0, 2))
+        Sample((), (1,) * len(b), b, 1.0, a, 0, member, reading=ForwardResult(v, r), returns=t, stale=number in (0, 2))
         for number, (member, call) in enumerate(zip(episodes, calls, strict=True))
         for b, a, v, r, t in [map(tuple, call)]
     ]

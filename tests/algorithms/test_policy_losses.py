@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from rollmesh.algorithms.loss import Terms, policy_loss
+from rollmesh.algorithms.loss import LossInputs, policy_loss
 from rollmesh.config import load_config
 from rollmesh.types import Sample
 
@@ -47,7 +47,7 @@ def test_loss_gradient_and_clipping_match_float64(name, dual, mean):
     ]
     settings = f"algorithm={{loss: {name}, clip_high: 0.3, dual_clip: {dual or 'null'}, loss_mean: {mean}}}"
     config = load_config([], [settings, "tasks.maze.max_tokens=50"])
-    terms = Terms.of(samples, samples, mean, torch.device("cpu"), config.loss_scale)
+    terms = LossInputs.of(samples, samples, mean, torch.device("cpu"), config.loss_scale)
     logprobs, anchors = torch.tensor(new).float().requires_grad_(), torch.tensor(old).float()
     found, flags = policy_loss(logprobs, anchors, torch.zeros_like(anchors), terms, config.algorithm, config.kl)
     (loss := found @ terms.share).backward()
@@ -59,7 +59,7 @@ def test_loss_gradient_and_clipping_match_float64(name, dual, mean):
 @pytest.mark.parametrize("name", ["clip", "gspo", "cispo"])
 def test_a_ratio_that_would_overflow_stays_finite(name):
     config, samples = load_config([], [f"algorithm.loss={name}"]), [Sample((), (1, 1), (0.0, 0.0), 1.0, (0.0, -1.0))]
-    logprobs, terms = torch.zeros(2, requires_grad=True), Terms.of(samples, samples, "token", torch.device("cpu"))
+    logprobs, terms = torch.zeros(2, requires_grad=True), LossInputs.of(samples, samples, "token", torch.device("cpu"))
     losses, _ = policy_loss(logprobs, torch.full((2,), -200.0), torch.zeros(2), terms, config.algorithm, config.kl)
     losses.sum().backward()
     assert losses.isfinite().all() and logprobs.grad.isfinite().all()

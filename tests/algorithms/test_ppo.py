@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmesh.types import Reading
-from tests.support.scored import advantages, credited, episode, group
+from rollmesh.types import ForwardResult
+from tests.support.scored import advantages, episode, estimated, group
 
 PPO = "algorithm.name=ppo"
 RAW = PPO, "algorithm.whiten=false"
@@ -32,16 +32,16 @@ def test_gae_matches_float64(played, final, gamma, lam, coef):
     expected = textbook_gae(rewards, values, gammas, lambdas)
 
     settings = f"algorithm={{gamma: {gamma}, lam: {lam}}}", f"kl={{coef: {coef}, where: reward, estimator: kl}}"
-    readings = [Reading(*zip(*own, strict=True)) for _, own in played]
+    readings = [ForwardResult(*zip(*own, strict=True)) for _, own in played]
     groups = [group(episode([reward for reward, _ in played], lengths, final))]
-    samples, _ = credited(groups, *RAW, *settings, readings=readings)
+    samples, _ = estimated(groups, *RAW, *settings, readings=readings)
     assert np.concatenate([one.advantage for one in samples]) == pytest.approx(expected, abs=1e-9)
     assert np.concatenate([one.returns for one in samples]) == pytest.approx(expected + values, abs=1e-9)
 
 
 def test_whitening_is_over_the_batchs_tokens_and_leaves_the_targets():
     groups = [group(episode([1], [3])), group(episode([5], [1]))]
-    samples, stored = credited(groups, PPO, readings=[Reading((0, 1, 2)), Reading((1,))])
+    samples, stored = estimated(groups, PPO, readings=[ForwardResult((0, 1, 2)), ForwardResult((1,))])
     raw = np.array([1, 0, -1, 4])
     expected = (raw - raw.mean()) / raw.std(ddof=1)
     assert np.concatenate([one.advantage for one in samples]) == pytest.approx(expected, abs=1e-5)
@@ -51,17 +51,19 @@ def test_whitening_is_over_the_batchs_tokens_and_leaves_the_targets():
 
 @pytest.mark.parametrize("reward", [1, -1])
 def test_one_rollout_keeps_the_sign_of_its_outcome(reward):
-    found = advantages([group(episode([0, 0, reward]))], PPO, "rollout={n: 1, groups: 1}", readings=[Reading((0,))] * 3)
+    found = advantages(
+        [group(episode([0, 0, reward]))], PPO, "rollout={n: 1, groups: 1}", readings=[ForwardResult((0,))] * 3
+    )
     assert all(value * reward > 0.8 for (value,) in found)
 
 
 def test_rounding_is_not_whitened_into_a_signal():
     groups = [group(episode([0.1 + 0.2 + 0.3]), episode([0.3 + 0.2 + 0.1]))]
-    assert advantages(groups, PPO, readings=[Reading((0,))] * 2) == [(0,), (0,)]
+    assert advantages(groups, PPO, readings=[ForwardResult((0,))] * 2) == [(0,), (0,)]
 
 
 def test_kl_alone_is_not_whitened_into_a_signal():
-    readings = [Reading((0,), (-1.01,)), Reading((0,), (-0.99,))]
+    readings = [ForwardResult((0,), (-1.01,)), ForwardResult((0,), (-0.99,))]
     found = advantages([group(0, 0)], PPO, "kl={coef: 0.1, where: reward, estimator: kl}", readings=readings)
     assert [value for (value,) in found] == pytest.approx([-1e-3, 1e-3])
 
@@ -71,11 +73,13 @@ def test_kl_alone_is_not_whitened_into_a_signal():
 )
 def test_a_normalised_score_goes_to_the_last_turn(method, expected):
     settings = "algorithm={gamma: 0.5, lam: 1}", f"reward.normalize={method}"
-    found = advantages([group(episode([2, 0]), episode([0, 3]))], *RAW, *settings, readings=[Reading((0,))] * 4)
+    found = advantages([group(episode([2, 0]), episode([0, 3]))], *RAW, *settings, readings=[ForwardResult((0,))] * 4)
     assert [value for (value,) in found] == expected
 
 
 def test_filtered_groups_enter_no_whitening():
-    samples, stored = credited([group(9, 9), group(0, 2)], PPO, "filter.drop_equal=true", readings=[Reading((0,))] * 2)
+    samples, stored = estimated(
+        [group(9, 9), group(0, 2)], PPO, "filter.drop_equal=true", readings=[ForwardResult((0,))] * 2
+    )
     assert [one.advantage[0] for one in samples] == pytest.approx([-(0.5**0.5), 0.5**0.5], abs=1e-5)
     assert stored[0] is None

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from rollmesh.algorithms import registry
-from rollmesh.algorithms.loss import Terms, policy_loss
+from rollmesh.algorithms.loss import LossInputs, policy_loss
 from rollmesh.config import load_config
 from rollmesh.errors import InputError, RunError
-from rollmesh.types import Reading, Sample
+from rollmesh.types import ForwardResult, Sample
 from rollmesh.utils.functions import forget, give
 from tests.support.scored import advantages, episode, group
 
@@ -89,7 +89,7 @@ def test_an_advantage_function_that_raises_is_named(naming):
 
 def test_kl_in_the_reward_and_the_turn_discount_apply_to_a_users_advantages(naming):
     settings = "kl={coef: 0.5, where: reward, estimator: kl}", "reward.turn_discount=0.5"
-    readings = [Reading(reference=(-2,)), Reading(reference=(-4,))]
+    readings = [ForwardResult(reference=(-2,)), ForwardResult(reference=(-4,))]
     found = advantages([group(episode([0, 0]))], naming("name", returning([10])), *settings, readings=readings)
     assert found == [4, 8]
 
@@ -97,7 +97,7 @@ def test_kl_in_the_reward_and_the_turn_discount_apply_to_a_users_advantages(nami
 @pytest.mark.parametrize("name", registry.ESTIMATORS)
 def test_a_built_in_estimator_gives_the_same_under_its_path(name):
     function, groups = registry.ESTIMATORS[name], [group(episode([0, 1]), 3, 0), group(2, 1)]
-    readings = [Reading(values=(0.5,))] * 6
+    readings = [ForwardResult(values=(0.5,))] * 6
     by_path = advantages(groups, f"algorithm.name={function.__module__}:{function.__name__}", readings=readings)
     assert by_path == advantages(groups, f"algorithm.name={name}", readings=readings)
     assert np.any(by_path)
@@ -159,7 +159,7 @@ def test_only_a_loss_that_names_the_reference_has_one_loaded(naming, function, n
 )
 def test_stale_tokens_are_weighted_unless_the_loss_takes_the_samplers_logprobs(naming, function, weight):
     config, samples = load_config([], [naming("loss", function)]), [Sample((), (1,), (-1.0,), 1.0, 1.0, stale=True)]
-    terms, zero = Terms.of(samples, samples, "token", torch.device("cpu")), torch.zeros(1)
+    terms, zero = LossInputs.of(samples, samples, "token", torch.device("cpu")), torch.zeros(1)
     assert policy_loss(zero, zero, zero, terms, config.algorithm, config.kl)[0].item() == pytest.approx(weight)
 
 

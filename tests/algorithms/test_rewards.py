@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from rollmesh.algorithms.rewards import chosen
 from rollmesh.config import load_config
-from rollmesh.types import Reading
-from tests.support.scored import advantages, credited, episode, group
+from rollmesh.types import ForwardResult
+from tests.support.scored import advantages, episode, estimated, group
 
 rewards = st.lists(st.integers(-500, 500).map(lambda hundredths: hundredths / 100), max_size=14)
 batches = st.lists(st.tuples(st.sampled_from("ab"), rewards), min_size=1, max_size=5)
@@ -46,7 +46,7 @@ def test_earlier_turns_get_a_discounted_share():
 @pytest.mark.parametrize(("estimator", "cost"), [("kl", 2), ("low_var_kl", math.exp(-2) + 1)])
 def test_kl_in_the_reward_keeps_its_size_in_an_equal_group(name, estimator, cost):
     settings = f"algorithm.name={name}", f"kl={{coef: 0.1, estimator: {estimator}}}"
-    readings = [Reading(reference=(-3, -3)), Reading(reference=(-1,))]
+    readings = [ForwardResult(reference=(-3, -3)), ForwardResult(reference=(-1,))]
     groups = [group(episode([1], [2]), episode([1]))]
     assert advantages(groups, *settings, "kl.where=reward", readings=readings) == pytest.approx([-0.2 * cost, 0])
     assert advantages(groups, *settings, "kl.where=loss", readings=readings) == [0, 0]
@@ -71,7 +71,7 @@ def test_each_task_keeps_its_share_of_groups(setting, kept):
 
 def test_a_filtered_group_gives_no_samples_and_still_counts_in_the_batchs_baseline():
     settings = "filter.drop_equal=true", "reward={normalize: mean, grouping: batch}"
-    samples, stored = credited([group(5, 5), group(0, 2)], *settings)
+    samples, stored = estimated([group(5, 5), group(0, 2)], *settings)
     assert ([(one.group, one.advantage) for one in samples], stored) == ([(1, -3), (1, -1)], [None, [[-3], [-1]]])
 
 
@@ -95,7 +95,7 @@ def penalised(reward, penalty):
 )
 def test_a_penalty_is_added_after_normalising(settings, expected):
     groups = [group(penalised(0, -0.25), 10, 20)]
-    found = advantages(groups, *settings, readings=[Reading(values=(0.0,))] * 3)
+    found = advantages(groups, *settings, readings=[ForwardResult(values=(0.0,))] * 3)
     assert np.ravel(found) == pytest.approx(expected, abs=1e-5)
     assert groups[0].episodes[0].reward == -0.25
 

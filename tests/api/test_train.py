@@ -1,4 +1,4 @@
-"""`rollmesh.train` and `rollmesh.evaluate` in local mode. tests/cluster/test_notebook.py has them on Ray."""
+"""`rollmesh.train` and `rollmesh.evaluate` in local mode. tests/e2e/test_notebook.py has them on Ray."""
 
 import asyncio
 import gc

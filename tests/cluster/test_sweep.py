@@ -1,145 +1,188 @@
-"""Whole sweeps, on a head with two CPUs and on a private cluster."""
+"""What a sweep tries, how it ranks, what it resumes and when it has room: all without a cluster."""
 
 import csv
-import json
-import os
-import shutil
-import signal
-from contextlib import contextmanager
+import math
+import statistics
 
 import pytest
 
+from rollmesh.cluster.plan import Node, Plan
+from rollmesh.cluster.sweep.capacity import fits
+from rollmesh.cluster.sweep.folder import SweepFolder
+from rollmesh.cluster.sweep.results import LeaderboardRow, Objective, TrialStatus, as_csv, rank
+from rollmesh.cluster.sweep.space import make_points, resolve_points
+from rollmesh.cluster.sweep.tune import Halving, Judge
 from rollmesh.config import load_config
+from rollmesh.errors import InputError
+from rollmesh.store.files import to_lines
 from rollmesh.store.folder import RunFolder
-from tests.support import fixed_rewards
-from tests.support.commands import DRY, LOOPBACK, ROOT, Cluster, Command, rows_of, run, summary_of
-from tests.support.processes import listening, running, titled, wait_for
 
-pytestmark = pytest.mark.slow
-
-HOLD = """
-import ray, time
-ray.init()
-ray.get(ray.util.placement_group([{"CPU": 1.9}]).ready())
-print("holding")
-time.sleep(400)
-"""
-ALL_FREE = """
-import ray, time
-ray.init()
-def held():
-    free, total = ray.available_resources(), ray.cluster_resources()
-    groups = [one for one in ray.util.placement_group_table().values() if one["state"] != "REMOVED"]
-    return groups + [name for name in ("CPU", "memory") if free.get(name) != total[name]]
-deadline = time.time() + 30
-while held():
-    assert time.time() < deadline, held()
-    time.sleep(0.2)
-"""
+REWARD = Objective("train/reward_mean")
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with Cluster().started(jobs=True) as started:
-        yield started
+def candidates(*grid, overrides=()):
+    return resolve_points(make_points(grid, []), [], overrides)
 
 
-def assert_all_free(cluster):
-    cluster.wait_until_clean()
-    wait_for(lambda: not titled(cluster.processes(), "ImplicitFunc"), 30)  # Tune's actors
-    run("python", "-c", ALL_FREE, RAY_ADDRESS=cluster.address, **LOOPBACK)
+def play(folder, trial, status, rewards):
+    """Leave what a trial leaves."""
+    with folder.claimed(), RunFolder(trial.folder).claimed("train", trial.config):
+        trial.status = status
+        folder.record([trial])
+        folder.write_config(trial)
+        rows = [{"step": step, REWARD.metric: reward} for step, reward in enumerate(rewards, 1)]
+        (trial.folder / "metrics.jsonl").write_text(to_lines(rows))
 
 
-@contextmanager
-def room_for_one(cluster):
-    with Command("python", "-c", HOLD, RAY_ADDRESS=cluster.address, **LOOPBACK) as holder:
-        holder.wait_to_say("holding")
-        yield
+def test_the_default_grid():
+    tried = [(one.config.optim.lr, one.config.rollout.n) for one in candidates()]
+    assert tried == [(1e-6, 4), (1e-6, 8), (2e-5, 4), (2e-5, 8)]
 
 
-def wage(module, gate, pays, held, after, **task):
-    """Arguments for trials of four steps, in which the one that pays `held` hangs after step `after`."""
-    gate.write_text("")
-    task |= {"env": f"{module}:Wage", "config": {"held": held, "gate": str(gate), "after": 2 * after}}
-    settings = [*DRY, f"tasks.wage={json.dumps(task)}", "rollout={n: 2, groups: 1}", "run.steps=4"]
-    return [*settings, "--grid", f"tasks.wage.config.pay={pays}"]
+def test_values_may_be_lists_and_text_with_commas():
+    prompts = "tasks.maze.system_prompt=Don't stop, 'Go, it''s late', \"a \\\", b\""
+    configs = [one.config for one in candidates("optim.betas=[0.9,0.99],[0.8, 0.9]", prompts)]
+    assert [config.optim.betas for config in configs[::3]] == [(0.9, 0.99), (0.8, 0.9)]
+    assert [config.tasks["maze"].system_prompt for config in configs[:3]] == ["Don't stop", "Go, it's late", 'a ", b']
 
 
-def table_of(folder, *columns):
-    rows = csv.DictReader((folder / "results.csv").read_text().splitlines())
-    return [tuple(row[column] for column in columns) for row in rows]
+def test_points_with_the_same_config_run_once():
+    assert [one.point["optim.lr"] for one in candidates("optim.lr=1e-6,0.000001,2e-6")] == ["1e-6", "2e-6"]
 
 
-def test_three_trials_with_room_for_one_and_one_stopped_early_give_everything_back(cluster, tmp_path):
-    work, folder = tmp_path / "work", tmp_path / "sweep"
-    shutil.copytree(ROOT / "jobs", work / "jobs")
-    shutil.copy(fixed_rewards.__file__, work / "my_envs.py")
-    arguments = [*wage("my_envs", tmp_path / "gate", "0.5,0.1,0.9", 0.1, 2), f"run.dir={folder}"]
-    script = ["python", "jobs/sweep.py", *arguments, "--asha", "--grace=2", "--concurrency=3"]
-    with room_for_one(cluster), cluster.job("submit", "--working-dir=.", "--", *script, cwd=work) as job:
-        assert job.status() == 0
-        said = job.output
-    assert_all_free(cluster)
+def test_draws_follow_their_distributions_and_their_seed():
+    draws = ["a=loguniform:1e-6:1e-2", "b=uniform:0.999:1", "c=int:2:4", "d=choice:x,[1,2]"]
+    points = make_points([], draws, 600, seed=3)
+    exponents, near_one = [math.log10(float(one["a"])) for one in points], [float(one["b"]) for one in points]
+    assert -6 <= min(exponents) < max(exponents) <= -2 and statistics.median(exponents) == pytest.approx(-4, abs=0.3)
+    assert 0.999 <= min(near_one) < max(near_one) <= 1 and len(set(near_one)) > 300
+    assert {(one["c"], one["d"]) for one in points} == {(c, d) for c in "234" for d in ("x", "[1,2]")}
+    assert make_points([], draws[::-1], 5, seed=3) == points[:5] != make_points([], draws, 5, seed=4)
+    crossed = make_points(["e=1,2"], draws, 2, seed=3)
+    assert crossed == [{"e": e, **point} for point in points[:2] for e in "12"]
 
-    assert table_of(folder, "trial", "train/reward_mean", "steps", "status") == [
-        ("trial-002", "0.9", "4", "finished"),
-        ("trial-000", "0.5", "4", "finished"),
-        ("trial-001", "0.1", "2", "stopped early"),
+
+@pytest.mark.parametrize(
+    ("grid", "draws", "samples", "message"),
+    [
+        (["optim.lr"], [], None, "give a key and its values"),
+        (["optim.lr=1,,2"], [], None, "is empty"),
+        (["optim.betas=[1,2"], [], None, "has no partner"),
+        (["a=1"], ["a=int:1:2"], None, "a is swept twice"),
+        (["run.dir=a,b"], [], None, "cannot be swept"),
+        (["a=1"], [], 3, "needs --random"),
+        ([], ["a=unifrom:0:1"], None, "did you mean uniform?"),
+        ([], ["a=uniform:1:0"], None, "the lower first"),
+        ([], ["a=uniform:0:inf"], None, "the lower first"),
+        ([], ["a=int:1:2.5"], None, "whole numbers"),
+        ([], ["a=loguniform:0:1"], None, "above 0"),
+        (["b=1,2"], ["a=int:1:9"], 501, "1002 trials"),
+    ],
+)
+def test_a_space_that_cannot_be_meant(grid, draws, samples, message):
+    with pytest.raises(InputError, match=message):
+        make_points(grid, draws, samples)
+
+
+def test_the_default_metric_is_held_out_success_over_all_tasks_if_every_trial_has_it():
+    evaluated, blind = (one.config for one in candidates("eval.every=5,0"))
+    assert Objective.choose(None, True, [evaluated, blind]) == REWARD
+    rows = [
+        {"step": 0, "eval/a/success_rate": 1},
+        {"step": 1, "train/success_rate": 1},
+        {"step": 2, "eval/a/success_rate": 0.5, "eval/b/success_rate": 1, "eval/b/reward_mean": 7},
+        {"step": 3, "eval/a/success_rate": None},
     ]
-    assert said.index("trial-001 stopped early") < said.index("trial-002 started")
-    assert "Trial" not in said and "Traceback" not in said
-    assert (folder / "trial-001/checkpoints/step-000002").is_dir()
-    assert load_config([str(folder / "best.yaml")]).tasks["wage"].config["pay"] == 0.9
+    assert Objective.choose(None, True, [evaluated]).curve(rows) == {2: 0.75}
 
 
-def test_a_killed_sweep_resumes_past_a_failed_trial_and_saves_on_ctrl_c(cluster, tmp_path):
-    gate, folder = tmp_path / "gate", tmp_path / "sweep"
-    reached = gate.with_suffix(".reached")
+def test_ranking_goes_by_status_then_the_last_score_then_the_mean(tmp_path):
+    folder = SweepFolder(tmp_path)
+    trials = folder.trials(candidates("run.seed=0,1,2,3,4,5"))
+    play(folder, trials[0], TrialStatus.FAILED, [9])
+    play(folder, trials[1], TrialStatus.STOPPED_EARLY, [5])
+    play(folder, trials[2], TrialStatus.FINISHED, [0, 1])
+    play(folder, trials[3], TrialStatus.FINISHED, [1, 1])
+    play(folder, trials[4], TrialStatus.FINISHED, [4, 0])
 
-    def sweep(pays, held, *options, **variables):
-        arguments = wage("tests.support.fixed_rewards", gate, pays, held, 1, machines=[{"name": "vm", "settle": 0}])
-        arguments += [f"run.dir={folder}", "run.save_every=1", *options]
-        return Command("rollmesh", "sweep", *arguments, **variables)
+    def table(objective):
+        ranking = rank([LeaderboardRow.of(trial, objective) for trial in trials], objective)
+        return [(row["rank"], row["run.seed"]) for row in csv.DictReader(as_csv(ranking, objective).splitlines())]
 
-    with sweep("0.1,0.5", 0.1, RAY_ADDRESS=cluster.address) as command:
-        command.wait_until(reached.exists)
-        family = command.family()
-        command.process.kill()
-        wait_for(lambda: not running(family), 10)
-    assert_all_free(cluster)
-    assert table_of(folder, "trial", "status") == [("trial-000", "unfinished"), ("trial-001", "waiting")]
-
-    reached.unlink()
-    blocked = RunFolder(folder / "trial-001").claimed("train", load_config())
-    with blocked, sweep("0.5,0.1,0.9", 0.9) as command:  # in a private cluster
-        command.wait_until(reached.exists)
-        family = command.family()
-        assert listening(family) == {"127.0.0.1"}
-        os.killpg(command.process.pid, signal.SIGINT)
-        assert command.status() == 1
-        assert "the same command goes on" in command.output
-        wait_for(lambda: not running(family), 10)
-    assert table_of(folder, "trial", "status", "note") == [
-        ("trial-000", "finished", ""),
-        ("trial-002", "unfinished", ""),
-        ("trial-001", "failed", f"run.dir: another command is running in {folder}/trial-001"),
-    ]
-    assert summary_of(folder / "trial-002")["status"] == "stopped"
-    assert "resuming from" in (folder / "logs/trial-000.log").read_text()
-    assert [row["step"] for row in rows_of(folder / "trial-000")] == [1, 2, 3, 4]
-
-    with sweep("0.1", 0.9) as command:
-        assert command.status() == 0
-        assert "best: trial-000" in command.output and "Ray" not in command.output
-    with sweep("0.1", 0.9, "--metric=train/rewards_mean") as command:
-        assert command.status() == 2
-        assert "did you mean train/reward_mean?" in command.output
+    assert table(REWARD) == [("1", "3"), ("2", "2"), ("3", "4"), ("4", "1"), ("", "0"), ("", "5")]
+    assert [seed for _, seed in table(Objective(REWARD.metric, maximise=False))] == list("423105")
 
 
-def test_a_sweep_that_finds_no_room_gives_up_with_status_1(cluster, tmp_path):
-    arguments = [*DRY, "engine.replicas=2", "cluster.start_timeout=1", f"run.dir={tmp_path}"]
-    with room_for_one(cluster):
-        assert "no trial finished" in run("rollmesh", "sweep", *arguments, status=1, RAY_ADDRESS=cluster.address)
-    note = "no room for 2 Policy replica(s) on CPUs within 1 s (cluster.start_timeout)"
-    assert table_of(tmp_path, "status", "note") == [("failed", note)] * 4
-    assert not (tmp_path / "best.yaml").exists()
+@pytest.fixture
+def earlier(tmp_path):
+    folder = SweepFolder(tmp_path)
+    statuses = TrialStatus.FINISHED, TrialStatus.STOPPED_EARLY, TrialStatus.FAILED
+    for trial, status in zip(folder.trials(candidates("rollout.n=2,3,4")), statuses, strict=True):
+        play(folder, trial, status, [1])
+    return SweepFolder(tmp_path)
+
+
+def test_trials_keep_their_names_and_results_in_a_wider_grid(earlier):
+    trials = earlier.trials(candidates("rollout.n=5,4,3,2"))
+    assert [(trial.name[-1], trial.settled) for trial in trials] == [("3", 0), ("2", 0), ("1", 1), ("0", 1)]
+
+
+def test_finished_trials_go_on_when_the_run_gets_longer(earlier):
+    trials = earlier.trials(candidates("rollout.n=2,3", overrides=["run.steps=99"]))
+    assert [trial.status for trial in trials] == [TrialStatus.UNFINISHED, TrialStatus.STOPPED_EARLY]
+
+
+def test_resources_may_change_between_commands_but_not_what_is_learned(earlier):
+    warnings = []
+    (trial,) = earlier.trials(candidates("rollout.n=2", overrides=["learner.workers=2"]), warnings.append)
+    assert trial.settled and "learner.workers changed" in warnings[0]
+    with pytest.raises(InputError, match=r"trial-000 ran with rollout\.groups=4, not 9"):
+        earlier.trials(candidates("rollout.n=2", overrides=["rollout.groups=9"]))
+    with pytest.raises(InputError, match=r"ran with engine\.name=auto, not scripted"):
+        earlier.trials(candidates("rollout.n=2", overrides=["engine={name: scripted, replies: [a]}"]))
+
+
+def test_the_best_config_trains_in_a_folder_of_its_own_and_keeps_an_edited_one(earlier):
+    (trial,) = earlier.trials(candidates("rollout.n=2"))
+    (earlier.path / "best.yaml").write_text("# mine")
+    best = load_config([str(earlier.write_best(trial))])
+    assert best.run.dir == str(earlier.path / "best-trial-000")
+    assert best.model_dump(exclude={"run": {"dir"}}) == trial.config.model_dump(exclude={"run": {"dir"}})
+    assert (earlier.path / "best.earlier-1.yaml").read_text() == "# mine"
+
+
+def test_one_command_at_a_time(earlier):
+    with earlier.claimed(), pytest.raises(InputError, match="another command"), SweepFolder(earlier.path).claimed():
+        pass
+
+
+PAIR, SHARED, WIDE = Plan("apart", 1, 1, 1, 8), Plan("colocated", 2, 2, 1, 8), Plan("apart", 1, 1, 2, 8)
+
+
+@pytest.mark.parametrize(
+    ("plan", "free", "starting", "room"),
+    [
+        (PAIR, [Node(8, 1)], [], False),  # the Policy alone would fit
+        (PAIR, [Node(8, 1), Node(8, 1)], [], True),
+        (PAIR, [Node(8, 3)], [PAIR], False),
+        (PAIR, [Node(8, 4)], [PAIR], True),
+        (PAIR, [Node(0, 2), Node(8)], [], False),
+        (SHARED, [Node(8, 2)], [], True),
+        (WIDE, [Node(8, 1)] * 4, [], False),
+        (WIDE, [Node(8, 2), Node(8, 1)], [], True),
+        (PAIR, [Node(8, 2)] * 3, [WIDE], False),  # its two GPUs and a worker could break up every node
+        (Plan("cpu", 2, 1, 1, 2), [Node(0.3)], [], True),
+        (Plan("cpu", 2, 1, 1, 2), [Node(0.15), Node(0.15)], [], False),
+    ],
+)
+def test_a_trial_starts_only_when_all_of_it_fits(plan, free, starting, room):
+    assert fits(plan, free, starting) == room
+
+
+def test_asha_remembers_earlier_commands_and_spares_a_last_step():
+    halving, history = Halving(2, 2, dict.fromkeys("abcd", 4)), {"a": {2: 0.5, 4: 0.9}, "b": {2: 0.7}, "c": {}, "d": {}}
+    judge = Judge(halving, REWARD, history)
+    assert [judge.stops("c", step, 0.55) for step in (1, 2)] == [False, True]
+    assert [judge.stops("b", step, 0.1) for step in (3, 4)] == [False, False]
+    assert Judge(halving, Objective(REWARD.metric, maximise=False), history).stops("d", 2, 0.8)
+    assert not Judge(halving, REWARD, history).stops("d", 2, 0.8)

@@ -11,7 +11,7 @@ from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.doctor import contract
 from rollmesh.doctor.conformance import check_env, subject_for
-from rollmesh.doctor.contract import CHECKS, Result, run_checks
+from rollmesh.doctor.contract import CHECKS, CheckResult, run_checks
 from rollmesh.doctor.findings import Verdict
 from rollmesh.errors import InputError
 from rollmesh.harness.host_lock import HostLock
@@ -34,7 +34,7 @@ class Listener(list):
 async def found(env, *names, wait=1, **keys):
     subject = subject_for("it", Task(env=f"tests.support.flawed:{env}", **keys), (), wait)
     await run_checks(told := Listener(), subject, [check for check in CHECKS if check.name in names or not names])
-    return [one.finding for one in told if isinstance(one, Result)]
+    return [one.finding for one in told if isinstance(one, CheckResult)]
 
 
 @pytest.fixture(autouse=True)

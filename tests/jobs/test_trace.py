@@ -7,7 +7,7 @@ from rollmesh.errors import EnvFault, Outage
 from rollmesh.store.files import read_lines
 from rollmesh.store.trace import write_trace
 from rollmesh.utils import tracing
-from rollmesh.utils.batched_rpc import Relay, answer
+from rollmesh.utils.batched_rpc import BatchedRpc, answer
 from tests.support.rig import Counter as Learner
 from tests.support.rig import Rig, configure, first
 from tests.support.terminal import rollmesh
@@ -77,6 +77,6 @@ async def test_a_callee_s_events_reach_the_caller_with_its_answers(monkeypatch):
             in_transit.extend(tracing.drain())
             yield answers
 
-    relay = Relay(send, EnvFault)
+    relay = BatchedRpc(send, EnvFault)
     assert await asyncio.gather(relay.call(1), relay.call(2)) == [2, 4]
     assert not in_transit and [event[4]["number"] for event in tracing.drain()] == [1, 2]

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from rollmesh.cluster.sweep.folder import SweepFolder
 from rollmesh.loggers import __main__ as process
-from rollmesh.loggers.cursor import Ledger, Mark
+from rollmesh.loggers.cursor import Mark, UploadCursor
 from rollmesh.loggers.follow import Entry, Follower
 from rollmesh.loggers.job import Job, Unreachable
 from rollmesh.store.files import to_lines
@@ -32,7 +32,7 @@ def test_each_figure_comes_once_and_a_half_written_line_waits(tmp_path):
 def test_whatever_earlier_commands_lost_or_did_again_a_clean_one_leaves_the_service_right(tmp_path_factory, commands):
     folder, rows, service = tmp_path_factory.mktemp("run"), [], {}
     for number, (checkpoint, steps, ending) in enumerate([*commands, (9, 0, "clean")]):
-        ledger = Ledger.begin(folder, rows := rows[:checkpoint], resumes=True)
+        ledger = UploadCursor.begin(folder, rows := rows[:checkpoint], resumes=True)
         if rows and steps % 2:
             rows[-1].setdefault("eval", number)
         rows += [{"step": len(rows) + 1 + step, "train": number} for step in range(steps)]

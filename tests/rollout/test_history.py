@@ -6,7 +6,7 @@ import pytest
 from rollmesh import Observation, Outcome
 from rollmesh.rollout.chat import ContextFull
 from rollmesh.rollout.history import complete_truncating
-from rollmesh.rollout.openai_chat import ServerChat
+from rollmesh.rollout.openai_chat import OpenAIChat
 from rollmesh.rollout.render import Message
 from rollmesh.types import Stop
 from tests.support.rig import Rig, configure
@@ -57,7 +57,7 @@ async def test_an_image_leaves_with_its_turn():
 
 async def test_a_server_is_asked_again_with_less():
     class Server:
-        cramped = ServerChat.cramped
+        cramped = OpenAIChat.cramped
 
         async def complete(self, messages, prefix, tools):
             if len(messages) > 3:

@@ -8,7 +8,7 @@ import pytest
 from rollmesh.driver.preflight import preflight
 from rollmesh.errors import InputError
 from rollmesh.rollout.pass_rates import FILE, write_pass_rates
-from rollmesh.types import Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop
+from rollmesh.types import Episode, Group, GroupSpec, Observation, Outcome, ResetResult, Stop
 from rollmesh.utils.console import Console
 from tests.support.rig import configure
 
@@ -21,7 +21,7 @@ COUNTS = {0: (0, 4), 1: (1, 4), 2: (2, 4), 3: (4, 4), 4: (1, 2), 5: (0, 0)}
 def rates(tmp_path):
     def group(item, successes, scored):
         finals = [Outcome(Observation(""), success=index < successes) for index in range(scored)]
-        episodes = tuple(Episode(Opening(Observation("")), (), (), Stop.DONE, final) for final in finals)
+        episodes = tuple(Episode(ResetResult(Observation("")), (), (), Stop.DONE, final) for final in finals)
         return Group(GroupSpec("walk", item, 0, 4, 1, 1.0), episodes)
 
     groups = [group(item, *counts) for item, counts in COUNTS.items()]

@@ -23,7 +23,7 @@ from rollmesh.harness.registry import find_env
 from rollmesh.jobs.cli.proxy import proxy as proxy_command
 from rollmesh.serve.api.auth import MAX_BODY_BYTES, TOKEN_VARIABLE, proxy_access
 from rollmesh.serve.api.routes import make_app
-from rollmesh.serve.api.sessions import Offered, Seats
+from rollmesh.serve.api.sessions import HttpSessions, Offered
 from rollmesh.web import middleware
 from rollmesh.web.server import Access, serving
 from tests.support.components import PICTURES, few_shot_episode
@@ -109,7 +109,7 @@ async def start(monkeypatch):
         async def started(name="till", idle=60, token="", **keys):
             offered = Offered.of(name, Task(**{"env": f"{__name__}:Till", "config": {"key": "secret"}, **keys}))
             access, machine = Access(token=token, variable=TOKEN_VARIABLE), OneMachine(offered.task)
-            seats, listener = Seats({name: offered}, machine, idle), stack.enter_context(access.listen(0))
+            seats, listener = HttpSessions({name: offered}, machine, idle), stack.enter_context(access.listen(0))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
             await stack.enter_async_context(serving(make_app(seats, access), listener))
             stack.push_async_callback(seats.stop, 0, 5)

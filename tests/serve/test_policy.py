@@ -18,7 +18,9 @@ async def test_an_engine_that_hangs_fails_the_health_check(monkeypatch):
     for name in ("OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.setenv(name, "")  # so that the replica's own values are undone afterwards
     config = load_config(["dry_run"])
-    replica = policy.Policy(config.engine, stand_in_model(config.model), policy.Site("Policy", 1), None, "", 0.01)
+    replica = policy.Policy(
+        config.engine, stand_in_model(config.model), policy.ReplicaPlacement("Policy", 1), None, "", 0.01
+    )
     await replica.ready()
     await asyncio.sleep(0.02)
     await replica.check_health()  # being idle is no hang

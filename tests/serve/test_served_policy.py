@@ -36,7 +36,9 @@ async def lend(tiny, monkeypatch):
         config = load_config([], [*settings, *overrides])
         lock = SimpleNamespace(source=SimpleNamespace(remote=stores.get))
         replicas.append(
-            served_policy.ServedPolicy(config, inspect_model(config.model), policy.Site("P", 1), lock, "", [])
+            served_policy.ServedPolicy(
+                config, inspect_model(config.model), policy.ReplicaPlacement("P", 1), lock, "", []
+            )
         )
         await replicas[-1].ready()
         return replicas[-1]

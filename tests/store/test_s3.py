@@ -266,7 +266,7 @@ def test_a_second_command_is_refused_and_the_first_goes_on(s3, host, url, monkey
 
 def test_of_two_that_start_together_one_is_refused(url):
     bucket = Bucket(url.removeprefix("s3://"))
-    first, second = writer_lease.Claim.after(bucket, None), writer_lease.Claim.after(bucket, None)
+    first, second = writer_lease.WriterLease.after(bucket, None), writer_lease.WriterLease.after(bucket, None)
     first.take()
     with pytest.raises(InputError, match="another command"):
         second.take()
@@ -276,7 +276,7 @@ def test_of_two_that_start_together_one_is_refused(url):
 def test_a_command_that_was_taken_for_dead_stops_without_writing(s3, url):
     def displace():
         bucket = Bucket(url.removeprefix("s3://"))
-        writer_lease.Claim.after(bucket, writer_lease.last_claim(bucket)).take()
+        writer_lease.WriterLease.after(bucket, writer_lease.last_claim(bucket)).take()
         before.update(s3.contents(url))
 
     before = {}
@@ -417,7 +417,7 @@ def test_the_viewer_follows_a_run_in_a_bucket_and_fetches_only_what_it_shows(hos
     gallery = "tasks.walk.env=tests.support.chats:Gallery"
     asyncio.run(rig_for(url, gallery, "run.steps=2").train())
     host("b")
-    pages = TestClient(make_app(run_index.Shelf.of([url]), Access()), base_url="http://localhost")
+    pages = TestClient(make_app(run_index.RunIndex.of([url]), Access()), base_url="http://localhost")
     pages.params = {"run": url}
     image = re.search("name=([0-9a-f]+)", pages.get("/episode").text)[1]
     assert pages.get("/image", params={"run": url, "name": image}).content.startswith(b"\x89PNG")
@@ -428,4 +428,4 @@ def test_the_viewer_follows_a_run_in_a_bucket_and_fetches_only_what_it_shows(hos
     assert pages.get("/curves").json()[0]["curves"]["train/reward_mean"][0] == [1, 2, 3]
     assert "Train step 3" in pages.get("/episode").text
     with pytest.raises(InputError, match="name each run"):
-        run_index.Shelf.of([url.rpartition("/")[0]])
+        run_index.RunIndex.of([url.rpartition("/")[0]])

@@ -6,7 +6,7 @@ from rollmesh.config.schema import Images
 from rollmesh.driver.metrics import batch_metrics, eval_metrics, totals
 from rollmesh.harness.images import prepare_image
 from rollmesh.store.folder import RunFolder
-from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Outcome, ResetResult, Stop, Turn
 from tests.support.rig import configure
 
 MARKUP = '<img src=x onerror="document.title = `ran`">'
@@ -28,7 +28,7 @@ def few_shot_episode(exact):
     final = Outcome(verdict, exact, success=bool(exact), components=scores)
     calls = (Call(None, 0, (1,), (2,), (-0.5,), 0, 1.0),) * 2
     turns = Turn("I call both.", called), Turn("Teal.", answered)
-    return Episode(Opening(Observation("And this?", earlier=example), "Be brief."), calls, turns, Stop.DONE, final)
+    return Episode(ResetResult(Observation("And this?", earlier=example), "Be brief."), calls, turns, Stop.DONE, final)
 
 
 def few_shot_run(path, tasks=("quiz",), steps=1):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from rollmesh.learner.microbatches import split_minibatches
-from rollmesh.types import Reading
+from rollmesh.types import ForwardResult
 from tests.support.learning import make_batch, make_worker, tensors
 from tests.support.models import load_model, reference_logits
 
@@ -53,7 +53,7 @@ class Plain:
     @torch.no_grad()
     def reading(self, sample):
         reference = self._policy(sample, {})[0].log_prob(torch.tensor(sample.sampled))
-        return Reading(tuple(self._values(sample).tolist()), tuple(reference.tolist()))
+        return ForwardResult(tuple(self._values(sample).tolist()), tuple(reference.tolist()))
 
     def gradient(self, samples):
         lengths, total = Counter(), 0
@@ -98,7 +98,7 @@ def read_and_differentiate(folder, settings, chunks, samples):
     worker = make_worker(folder, *settings)
     for chunk in chunks:
         worker.restore(chunk)
-    readings = worker.read([replace(one, reading=Reading()) for one in samples])
+    readings = worker.read([replace(one, reading=ForwardResult()) for one in samples])
     worker.update(samples, lr=0.0, seed=0)
     state = tensors([*worker.state("optimizer"), *worker.state("critic")])
     return readings, {name.removesuffix("/exp_avg"): v * 10 for name, v in state.items() if name.endswith("/exp_avg")}

@@ -6,14 +6,14 @@ from functools import cache
 from rollmesh.algorithms import estimate, to_samples
 from rollmesh.algorithms.rewards import chosen
 from rollmesh.config import load_config
-from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Opening, Outcome, Stop, Turn
+from rollmesh.types import Call, Episode, Group, GroupSpec, Observation, Outcome, ResetResult, Stop, Turn
 
 
 def episode(rewards, lengths=None, final=None):
     """Every sampled token has the log-prob -1."""
     turns = tuple(Turn("", Outcome(Observation(str(index)), reward)) for index, reward in enumerate(rewards))
     calls = tuple(Call(None, 0, (9,), (1,) * n, (-1.0,) * n, 0, 1.0) for n in lengths or [1] * len(rewards))
-    return Episode(Opening(Observation("")), calls, turns, Stop.DONE, final and Outcome(Observation(""), final))
+    return Episode(ResetResult(Observation("")), calls, turns, Stop.DONE, final and Outcome(Observation(""), final))
 
 
 def group(*episodes, task="task"):
@@ -27,7 +27,7 @@ def _config(settings):
     return load_config([], settings)
 
 
-def credited(groups, *settings, readings=None):
+def estimated(groups, *settings, readings=None):
     """The samples, and the advantages as they are stored."""
     config = _config(settings)
     samples = to_samples(groups, chosen(groups, config.filter), version=0)
@@ -37,4 +37,4 @@ def credited(groups, *settings, readings=None):
 
 
 def advantages(groups, *settings, readings=None):
-    return [sample.advantage for sample in credited(groups, *settings, readings=readings)[0]]
+    return [sample.advantage for sample in estimated(groups, *settings, readings=readings)[0]]

@@ -13,7 +13,7 @@ from rollmesh import Env, EnvFault, Observation, Outcome
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.store.episodes import episode_records
 from rollmesh.store.files import FORMAT, to_json, to_lines
-from rollmesh.types import Call, Episode, Group, GroupSpec, Opening, Span, Stop, Turn
+from rollmesh.types import Call, Episode, Group, GroupSpec, ResetResult, Span, Stop, Turn
 from tests.support.namespaces import lacking
 
 SCRIPT = '<script>document.title = "ran"</script><img src=x onerror="document.title = `ran`">'
@@ -97,7 +97,7 @@ def _episode(rng, success, turns, tokens):
     outcome = Outcome(seen, round(rng.random(), 3) * success, success=success, valid=success)
     spans = tuple(Span(name, 1.7e9 + place, 1.0) for place, name in enumerate(["generating", "stepping"] * turns))
     said = Turn("I go north" if success else "Ich gehe nach SÜDEN", outcome)
-    return Episode(Opening(seen), tuple(map(call, range(turns))), (said,) * turns, Stop.DONE, spans=spans)
+    return Episode(ResetResult(seen), tuple(map(call, range(turns))), (said,) * turns, Stop.DONE, spans=spans)
 
 
 def rewrite(path, line=1, **fields):

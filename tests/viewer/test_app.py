@@ -17,7 +17,7 @@ from rollmesh.jobs.cli.view import view
 from rollmesh.models.info import stand_in_model
 from rollmesh.viewer import pages, search
 from rollmesh.viewer.app import TOKEN_VARIABLE, make_app
-from rollmesh.viewer.run_index import Shelf
+from rollmesh.viewer.run_index import RunIndex
 from rollmesh.web.server import Access
 from tests.support.components import MARKUP, PICTURES, few_shot_run
 from tests.support.viewing import SCRIPT, made_up_run, rewrite
@@ -32,7 +32,7 @@ def run(tmp_path):
 
 
 def client(*folders, access=None):
-    return TestClient(make_app(Shelf.of(list(map(str, folders))), access or Access()), base_url="http://localhost")
+    return TestClient(make_app(RunIndex.of(list(map(str, folders))), access or Access()), base_url="http://localhost")
 
 
 @pytest.fixture
@@ -55,7 +55,7 @@ def test_runs_trials_and_evaluations_are_found_and_named_apart(run, tmp_path):
         made_up_run(path)
     trials = {"trial-000": {"point": {"optim.lr": "0.1"}, "status": "stopped early"}}
     (run.parent / "search" / "sweep.json").write_text(json.dumps({"format": 1, "trials": trials}))
-    found = Shelf.of([str(run.parent), str(run), str(tmp_path / "other" / "a")]).runs()
+    found = RunIndex.of([str(run.parent), str(run), str(tmp_path / "other" / "a")]).runs()
     assert [one.name for one in found] == ["other/a", "runs/a", "runs/a/evals/1", "runs/search/trial-000"]
     assert (found[-1].sweep, found[-1].point, found[-1].status) == ("runs/search", "optim.lr=0.1", "stopped early")
     assert client(tmp_path / "other" / "a").get("/").url.path == "/overview"

@@ -14,7 +14,7 @@ _TEXT = TypeAdapter(str)
 
 
 @dataclass(frozen=True)
-class State:
+class ServerState:
     """`score` is what the whole episode is worth if it ends here."""
 
     text: str
@@ -77,16 +77,16 @@ class Dialect:
         line = actions[0].lstrip().partition("\n")[0]
         return " ".join(re.sub(r"[^A-Za-z0-9, ]", "", line).split()) or None
 
-    def started(self, answer: Any) -> State:
+    def started(self, answer: Any) -> ServerState:
         start = _Start.model_validate(answer)
-        return State(start.observation, start.score)
+        return ServerState(start.observation, start.score)
 
-    def observed(self, answer: Any) -> State:
-        return State(_TEXT.validate_python(answer))
+    def observed(self, answer: Any) -> ServerState:
+        return ServerState(_TEXT.validate_python(answer))
 
-    def stepped(self, answer: Any) -> State:
+    def stepped(self, answer: Any) -> ServerState:
         step = _Step.model_validate(answer)
-        return State(step.observation, step.reward, step.done, success=step.done and step.reward >= 1)
+        return ServerState(step.observation, step.reward, step.done, success=step.done and step.reward >= 1)
 
     def closed(self, answer: Any) -> bool:
         """Whether the instance is gone. An answer of `false` means that it already was."""
@@ -101,10 +101,10 @@ class TextCraft(Dialect):
     turns = 30
     prompt = prompts.TEXTCRAFT
 
-    def stepped(self, answer: Any) -> State:
+    def stepped(self, answer: Any) -> ServerState:
         state = super().stepped(answer)
         known = not state.text.startswith(("Could not execute", "Wrong item format"))
-        return State(state.text, state.score, state.done, state.success, known)
+        return ServerState(state.text, state.score, state.done, state.success, known)
 
 
 class BabyAI(Dialect):
@@ -112,10 +112,10 @@ class BabyAI(Dialect):
     turns = 20
     prompt = prompts.BABYAI
 
-    def stepped(self, answer: Any) -> State:
+    def stepped(self, answer: Any) -> ServerState:
         step = _ScoredStep.model_validate(answer)
         known = not step.observation.startswith("The action is not recognized")
-        return State(step.observation, step.score, step.done, step.done and step.reward > 0, known)
+        return ServerState(step.observation, step.score, step.done, step.done and step.reward > 0, known)
 
 
 class SciWorld(Dialect):
@@ -128,14 +128,14 @@ class SciWorld(Dialect):
         _, marker, action = reply.rpartition("Action:")
         return (marker and action.strip()) or None
 
-    def started(self, answer: Any) -> State:
+    def started(self, answer: Any) -> ServerState:
         start = _DescribedStart.model_validate(answer)
-        return State(f"{start.task_description}\n{start.observation}", start.score)
+        return ServerState(f"{start.task_description}\n{start.observation}", start.score)
 
-    def stepped(self, answer: Any) -> State:
+    def stepped(self, answer: Any) -> ServerState:
         step = _ScoredStep.model_validate(answer)
         known = not step.observation.startswith("No known action")
-        return State(step.observation, step.score, step.done, step.score >= 100, known)
+        return ServerState(step.observation, step.score, step.done, step.score >= 100, known)
 
 
 class WebArena(Dialect):
@@ -156,21 +156,21 @@ class WebArena(Dialect):
         parts = reply.split("```", 2)
         return reply if len(parts) == 3 and parts[1].strip() else None
 
-    def started(self, answer: Any) -> State:
+    def started(self, answer: Any) -> ServerState:
         if (state := super().started(answer)).text == "TimeoutError":
             raise ValueError("TimeoutError, which it says of any failed reset")
         return state
 
-    def stepped(self, answer: Any) -> State:
+    def stepped(self, answer: Any) -> ServerState:
         step = _BrowserStep.model_validate(answer)
         if step.terminated:
-            return State(step.observation, step.reward, done=True, success=step.reward >= 1)
+            return ServerState(step.observation, step.reward, done=True, success=step.reward >= 1)
         if step.info is None and not step.reward:
             if not self._BAD_ACTION.match(step.observation):
                 raise ValueError(step.observation or "an exception without a message")
-            return State(f"{step.observation}\n{self.reminder}", valid=False)
+            return ServerState(f"{step.observation}\n{self.reminder}", valid=False)
         # Until `stop`, the reward only says whether the browser carried the action out.
-        return State(step.observation, done=step.truncated, valid=not (step.info or {}).get("fail_error"))
+        return ServerState(step.observation, done=step.truncated, valid=not (step.info or {}).get("fail_error"))
 
     def closed(self, answer: Any) -> bool:
         return not (isinstance(answer, dict) and str(answer.get("closed")).startswith("Close Env"))
@@ -189,7 +189,7 @@ class SearchQA(Dialect):
         tagged = any(f"</{tag}>" in reply.partition(f"<{tag}>")[2] for tag in ("search", "answer"))
         return reply if tagged else None
 
-    def started(self, answer: Any) -> State:
+    def started(self, answer: Any) -> ServerState:
         return self.observed(answer)
 
 

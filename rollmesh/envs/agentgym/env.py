@@ -9,9 +9,9 @@ from typing import Any
 
 import httpx
 
-from rollmesh.envs.agentgym.dialects import DIALECTS, State
-from rollmesh.envs.agentgym.instances import Ledger
-from rollmesh.envs.agentgym.session import Visit
+from rollmesh.envs.agentgym.dialects import DIALECTS, ServerState
+from rollmesh.envs.agentgym.instances import InstanceRegistry
+from rollmesh.envs.agentgym.session import ServerSession
 from rollmesh.envs.agentgym.settings import Settings
 from rollmesh.errors import EnvFault
 from rollmesh.harness.env import Check, Env
@@ -27,7 +27,7 @@ class AgentGym(Env):
         super().__init__(config)
         self._settings = Settings.of(config)
         self._dialect = self._settings.dialect
-        self._visits: list[Visit] = []
+        self._visits: list[ServerSession] = []
         self._paid = 0.0
 
     async def reset(self, seed: int) -> Observation:
@@ -35,7 +35,7 @@ class AgentGym(Env):
         self._item = seed if rows is None else rows[seed % len(rows)]
         unanswered = []
         for url, ledger in self._servers(seed):
-            self._visits.append(visit := Visit(url, self._settings, ledger))
+            self._visits.append(visit := ServerSession(url, self._settings, ledger))
             try:
                 state = await self._watched(visit.reset(self._item))
             except Refusal:
@@ -49,9 +49,9 @@ class AgentGym(Env):
 
     async def step(self, reply: str) -> Outcome:
         if len(reply) > MAX_REPLY_CHARACTERS:
-            state = State(TOO_LONG, self._score, valid=False)
+            state = ServerState(TOO_LONG, self._score, valid=False)
         elif (action := self._dialect.action(reply)) is None:
-            state = State(self._dialect.reminder, self._score, valid=False)
+            state = ServerState(self._dialect.reminder, self._score, valid=False)
         else:
             state = await self._watched(self._visits[-1].step(action))
         reward = state.score - self._paid
@@ -66,14 +66,14 @@ class AgentGym(Env):
     def system_prompt(self) -> str:
         return self._dialect.prompt
 
-    def _servers(self, seed: int) -> list[tuple[str, Ledger]]:
+    def _servers(self, seed: int) -> list[tuple[str, InstanceRegistry]]:
         """In the order in which to try them: by turns, but those that have just failed come last."""
         urls = self._settings.url
         first = (next(_episodes) if self._dialect.same_everywhere else seed) % len(urls)
-        servers = [(url, Ledger(f"{self._settings.name} {name_of(httpx.URL(url))}")) for url in urls]
+        servers = [(url, InstanceRegistry(f"{self._settings.name} {name_of(httpx.URL(url))}")) for url in urls]
         return sorted(servers[first:] + servers[:first], key=lambda server: server[1].last_failure(self._item))
 
-    async def _watched(self, call: Awaitable[State]) -> State:
+    async def _watched(self, call: Awaitable[ServerState]) -> ServerState:
         ledger = self._visits[-1].ledger
         try:
             return await call

@@ -24,7 +24,7 @@ REST_SECONDS = 600
 """How long a server may go on working on a request that nobody waits for."""
 
 
-class Status(StrEnum):
+class InstanceStatus(StrEnum):
     """Of an instance that nobody holds."""
 
     ABANDONED = ""  # its holder died
@@ -46,7 +46,7 @@ class Record:
         """Whether the server has since given the id out again, as it does after a restart."""
         return not self._path.exists()
 
-    def write(self, status: Status) -> None:
+    def write(self, status: InstanceStatus) -> None:
         os.ftruncate(self._fd, 0)
         os.pwrite(self._fd, status.encode(), 0)
 
@@ -57,7 +57,7 @@ class Record:
         os.close(self._fd)
 
 
-class Ledger:
+class InstanceRegistry:
     def __init__(self, server: str) -> None:
         self._folder = _private_folder()
         self._key = hashlib.sha256(server.encode()).hexdigest()[:24]

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rollmesh.envs.agentgym.dialects import State
-from rollmesh.envs.agentgym.instances import Ledger, Record, Status
+from rollmesh.envs.agentgym.dialects import ServerState
+from rollmesh.envs.agentgym.instances import InstanceRegistry, InstanceStatus, Record
 from rollmesh.envs.agentgym.settings import Settings
 from rollmesh.errors import EnvFault
 from rollmesh.harness.http_client import JsonServer, Refusal
@@ -30,8 +30,8 @@ def _detached(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
     return task
 
 
-class Visit:
-    def __init__(self, url: str, settings: Settings, ledger: Ledger) -> None:
+class ServerSession:
+    def __init__(self, url: str, settings: Settings, ledger: InstanceRegistry) -> None:
         self.ledger = ledger
         self._server = JsonServer(url, settings.max_response_bytes)
         self._dialect, self._reclaim = settings.dialect, settings.reclaim
@@ -40,7 +40,7 @@ class Visit:
         self._creating: asyncio.Task[None] | None = None
         self._answered = True
 
-    async def reset(self, item: int) -> State:
+    async def reset(self, item: int) -> ServerState:
         if self._reclaim and self._take_over():
             try:
                 return await self._reset(item)
@@ -54,7 +54,7 @@ class Visit:
             self._chores.append(_detached(self._dispose(self._records.pop(0), quiet=True, keep=False)))
         return state
 
-    async def step(self, action: str) -> State:
+    async def step(self, action: str) -> ServerState:
         return await self._exchange("/step", {"action": action}, self._dialect.stepped)
 
     def leave(self) -> asyncio.Task[None]:
@@ -63,11 +63,13 @@ class Visit:
     def _take_over(self) -> bool:
         """Take an idle instance if there is one, and start closing those that were left behind."""
         for record in self.ledger.unheld():
-            if record.status == Status.IDLE and not self._records:
-                record.write(Status.ABANDONED)
+            if record.status == InstanceStatus.IDLE and not self._records:
+                record.write(InstanceStatus.ABANDONED)
                 self._records.append(record)
-            elif record.status == Status.ABANDONED or (record.status == Status.RESTING and record.rested):
-                self._chores.append(_detached(self._dispose(record, quiet=record.status == Status.RESTING)))
+            elif record.status == InstanceStatus.ABANDONED or (
+                record.status == InstanceStatus.RESTING and record.rested
+            ):
+                self._chores.append(_detached(self._dispose(record, quiet=record.status == InstanceStatus.RESTING)))
             else:
                 record.close()
         return bool(self._records)
@@ -79,12 +81,14 @@ class Visit:
             raise Refusal(f"{self._server.name} answered /create with no {self._dialect.id_key}: {answer!r:.200}")
         self._records.append(self.ledger.add(instance))
 
-    async def _reset(self, item: int) -> State:
+    async def _reset(self, item: int) -> ServerState:
         dialect = self._dialect
         state = await self._exchange("/reset", {**dialect.reset_body, dialect.item_key: item}, dialect.started)
         return await self._exchange("/observation", None, dialect.observed) if dialect.opens_with_observation else state
 
-    async def _exchange(self, path: str, body: dict[str, Any] | None, read: Callable[[Any], State]) -> State:
+    async def _exchange(
+        self, path: str, body: dict[str, Any] | None, read: Callable[[Any], ServerState]
+    ) -> ServerState:
         key, instance = self._dialect.id_key, self._own().id
         self._answered = False
         try:
@@ -131,6 +135,6 @@ class Visit:
                 problem, quiet = f"{self._server.name} answered /close with {answer!r:.200}", False
             log.info("instance %d stays open: %s", record.id, problem)
             if keep:
-                record.write(Status.IDLE if quiet else Status.RESTING)
+                record.write(InstanceStatus.IDLE if quiet else InstanceStatus.RESTING)
             else:
                 record.remove()

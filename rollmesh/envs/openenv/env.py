@@ -12,7 +12,7 @@ import httpx
 from pydantic import BeforeValidator, JsonValue, field_validator
 
 from rollmesh.config.schema import Count, Name, NonNegative, Number
-from rollmesh.envs.openenv.socket import Result, ServerError, Socket
+from rollmesh.envs.openenv.socket import ServerError, Socket, StepReply
 from rollmesh.envs.openenv.text import Actions, complaint, render
 from rollmesh.errors import EnvCrash, EnvFault
 from rollmesh.harness.env import Check, Env
@@ -96,7 +96,7 @@ class OpenEnv(Env):
     def system_prompt(self) -> str:
         return self._actions.instructions()
 
-    def _shown(self, result: Result) -> Observation:
+    def _shown(self, result: StepReply) -> Observation:
         return Observation(render(result.observation, self._settings.observation_fields))
 
     @classmethod

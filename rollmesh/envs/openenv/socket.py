@@ -19,7 +19,7 @@ from rollmesh.web.addresses import is_loopback, name_of
 _GOODBYE_SECONDS = 10
 
 
-class Result(BaseModel):
+class StepReply(BaseModel):
     observation: dict[str, Any]
     reward: Annotated[float, Field(allow_inf_nan=False)] | None = None
     done: bool = False
@@ -61,7 +61,7 @@ class Socket:
             raise EnvFault(f"cannot open a WebSocket to {name_of(url)}: {describe(error)}") from None
         return cls(name_of(url), connection, max_bytes)
 
-    async def ask(self, kind: str, data: Mapping[str, Any]) -> Result:
+    async def ask(self, kind: str, data: Mapping[str, Any]) -> StepReply:
         self._waiting = True
         with suppress(ConnectionClosed):  # a server that turns us away says why, and hangs up without listening
             await self._connection.send(json.dumps({"type": kind, "data": data}))
@@ -77,7 +77,7 @@ class Socket:
         try:
             message = _Message.model_validate_json(text)
             if message.type == "observation":
-                return Result.model_validate(message.data)
+                return StepReply.model_validate(message.data)
         except ValidationError:
             raise EnvFault(f"{self.name} answered {kind} with no observation: {text[:200]!r}") from None
         error_text = f"{message.data.get('code')}: {message.data.get('message')}"

@@ -13,7 +13,7 @@ from pydantic import Field
 from rollmesh.config.schema import Count, Name, Positive
 from rollmesh.data.sources import SAMPLES, Source, once
 from rollmesh.data.tables import Columns, Row
-from rollmesh.envs.text.bird_database import Database, Query, Result, Runner
+from rollmesh.envs.text.bird_database import Database, Query, QueryResult, Runner
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.env import Check
 from rollmesh.harness.rules import Rules
@@ -98,7 +98,7 @@ class Bird(Rules):
 
 
 @once
-def _gold_result(query: Query) -> Result:
+def _gold_result(query: Query) -> QueryResult:
     return Runner().run(query)
 
 

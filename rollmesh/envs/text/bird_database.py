@@ -44,7 +44,7 @@ class Database:
 
 
 @dataclass(frozen=True)
-class Result:
+class QueryResult:
     """Two results have the same `rows` if they hold the same rows as often, in any order."""
 
     rows: str | None = None
@@ -66,7 +66,7 @@ class Runner:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
 
-    def run(self, query: Query) -> Result:
+    def run(self, query: Query) -> QueryResult:
         """What the query is not to blame for raises EnvFault."""
         database, limits = query.database, (query.seconds, query.max_rows, query.max_memory_mb)
         request = marshal.dumps((os.getpid(), database.uri, database.script, query.sql, *limits))
@@ -81,14 +81,14 @@ class Runner:
         except (OSError, subprocess.TimeoutExpired) as error:
             raise EnvFault(f"cannot run a query on {database.path}: {error}") from None
         if process.returncode == -signal.SIGALRM:
-            return Result(error=f"the query took more than {query.seconds:g} s")
+            return QueryResult(error=f"the query took more than {query.seconds:g} s")
         if process.returncode:
             cause = complaint.decode(errors="replace").strip().rpartition("\n")[2] or f"status {process.returncode}"
             raise EnvFault(f"the process for a query on {database.path} failed: {cause}")
         kind, text = marshal.loads(answer)
         if kind == "fault":
             raise EnvFault(f"{database.path}: {text}")
-        return Result(rows=text) if kind == "rows" else Result(error=text)
+        return QueryResult(rows=text) if kind == "rows" else QueryResult(error=text)
 
     def stop(self) -> None:
         if self._process:

@@ -27,7 +27,7 @@ _SMALL = re.compile(rf"[^/]+\.(json|jsonl|yaml)|checkpoints/step-\d+/{MANIFEST}"
 
 
 @dataclass(frozen=True)
-class State:
+class CopyState:
     """The claims under which a copy was last written, and whether it may hold what the bucket lacks."""
 
     claims: tuple[str, ...] = ()
@@ -39,14 +39,14 @@ class WorkingCopy:
         self.path, self.bucket, self._warn = path, bucket, warn
 
     @property
-    def state(self) -> State:
+    def state(self) -> CopyState:
         try:
-            return State(**json.loads((self.path / _STATE).read_bytes()))
+            return CopyState(**json.loads((self.path / _STATE).read_bytes()))
         except (OSError, ValueError, TypeError):
-            return State()
+            return CopyState()
 
     @state.setter
-    def state(self, state: State) -> None:
+    def state(self, state: CopyState) -> None:
         write_atomically(self.path / _STATE, to_json(asdict(state)))
 
     @contextmanager
@@ -101,7 +101,7 @@ class WorkingCopy:
         for name in names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (self.path / name).rename(target / name)
-        self.state = State()
+        self.state = CopyState()
         self._warn(
             f"{self.bucket.url} has changed since this host's last command there was cut short. "
             f"The bucket counts; that command's files are now in {target}"

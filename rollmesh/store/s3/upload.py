@@ -11,8 +11,8 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.store.files import MANIFEST, MARKER
 from rollmesh.store.s3 import writer_lease
 from rollmesh.store.s3.client import BucketError, Stamp, advice, in_turn
-from rollmesh.store.s3.download import AT_ONCE, State, WorkingCopy, fetch
-from rollmesh.store.s3.writer_lease import Claim, Displaced
+from rollmesh.store.s3.download import AT_ONCE, CopyState, WorkingCopy, fetch
+from rollmesh.store.s3.writer_lease import Displaced, WriterLease
 
 SEND_EVERY = 10.0
 
@@ -78,10 +78,10 @@ class Mirror:
     def _take(self) -> bool:
         """Whether the last to write there was this copy. Its command is then dead, since we hold its lock."""
         state, previous = self._copy.state, writer_lease.last_claim(self._bucket)
-        self._claim = Claim.after(self._bucket, previous)
+        self._claim = WriterLease.after(self._bucket, previous)
         wrote_last = previous in state.claims
         if previous and wrote_last:  # noted first, so that it stays true if we are killed here
-            self._copy.state = State((previous, self._claim.name), state.ahead)
+            self._copy.state = CopyState((previous, self._claim.name), state.ahead)
         elif previous:
             writer_lease.await_silence(self._bucket, previous)
         self._claim.take()
@@ -96,13 +96,13 @@ class Mirror:
         for appended_to in ("logs", "traces"):
             fetch(self._copy.path / appended_to)
         self._sent = self._copy.remote_files()
-        self._copy.state = State((self._claim.name,), ahead=True)
+        self._copy.state = CopyState((self._claim.name,), ahead=True)
 
     def _finish(self, patience: float, beating: threading.Thread) -> None:
         self.flush(patience)
         self._closing.set()
         beating.join(writer_lease.SILENCE)
-        self._copy.state = State((self._claim.name,))
+        self._copy.state = CopyState((self._claim.name,))
         with suppress(BucketError):  # the next command then waits for the claim's silence
             self._claim.release()
 

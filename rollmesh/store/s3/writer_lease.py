@@ -23,12 +23,12 @@ class Displaced(RunError):
 
 
 @dataclass(frozen=True)
-class Claim:
+class WriterLease:
     bucket: Bucket
     name: str
 
     @classmethod
-    def after(cls, bucket: Bucket, previous: str | None) -> "Claim":
+    def after(cls, bucket: Bucket, previous: str | None) -> "WriterLease":
         return cls(bucket, f"{CLAIMS}/{_number(previous) + 1 if previous else 1:06d}-{uuid.uuid4().hex}")
 
     def take(self) -> None:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from rollmesh.web.middleware import Gate, Json
+from rollmesh.web.middleware import AuthAndSizeMiddleware, Json
 from rollmesh.web.openai.request import ChatRequest, parse_request
 from rollmesh.web.openai.response import Answer, events, refused
 from rollmesh.web.server import Access, Refusal
@@ -65,4 +65,4 @@ def make_app(
         Route(f"{root}/v1/models/{{name:path}}", models),
     ]
     app = Starlette(routes=routes, exception_handlers={Refusal: failed, HTTPException: failed})
-    return Gate(app, access, MAX_BODY_BYTES, problem)
+    return AuthAndSizeMiddleware(app, access, MAX_BODY_BYTES, problem)

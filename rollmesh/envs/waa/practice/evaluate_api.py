@@ -9,7 +9,7 @@ from typing import Any
 from rollmesh.envs.waa.practice import tasks
 from rollmesh.envs.waa.practice.script import Refused, sleep
 from rollmesh.envs.waa.practice.tasks import Json
-from rollmesh.envs.waa.practice.wire import Reply, Request
+from rollmesh.envs.waa.practice.wire import Reply, WireRequest
 
 # A step's type: the in-VM route that does it, and the parameter that it cannot do without.
 STEPS = {
@@ -25,10 +25,10 @@ POST_STEPS = ("sleep", "activate_window", "open")
 
 
 class EvaluateApi:
-    def __init__(self, vm: Callable[[Request], Reply]) -> None:
+    def __init__(self, vm: Callable[[WireRequest], Reply]) -> None:
         self._vm = vm
 
-    def __call__(self, request: Request) -> Reply:
+    def __call__(self, request: WireRequest) -> Reply:
         try:
             match request.method, request.path.split("/")[1:]:
                 case "GET", ["probe"]:
@@ -84,7 +84,7 @@ class EvaluateApi:
         return status == 200 and reply["output"] == expected.get("rules", {}).get("expected")
 
     def _post(self, path: str, body: Json) -> tuple[int, Any]:
-        return self._vm(Request("POST", path, {}, json.dumps(body).encode()))
+        return self._vm(WireRequest("POST", path, {}, json.dumps(body).encode()))
 
 
 def _verdict(score: float, reason: str) -> Json:

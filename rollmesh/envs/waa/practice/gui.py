@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from rollmesh.envs.waa.practice.devices import LEFT, MIDDLE, RIGHT, WHEEL_DOWN, WHEEL_UP, Devices
-from rollmesh.envs.waa.practice.machine import Machine
+from rollmesh.envs.waa.practice.machine import PracticeMachine
 
 FAIL_SAFE = (
     "PyAutoGUI fail-safe triggered from mouse moving to a corner of the screen. To disable this fail-safe, "
@@ -29,7 +29,7 @@ class Gui:
         *("write", "typewrite", "press", "hotkey", "keyDown", "keyUp"),
     )
 
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: PracticeMachine) -> None:
         self.machine = machine
         self.fail_safe = True
 

@@ -17,7 +17,7 @@ from rollmesh.envs.waa.practice.window import Window
 PARKED = (0.95, 0.015)  # in the title bar, where the pointer hides nothing
 
 
-class Machine:
+class PracticeMachine:
     """Safe for threads. Like a real one, it does nothing to keep two clients' requests apart."""
 
     def __init__(self, display: Display) -> None:

@@ -6,7 +6,7 @@ from pathlib import PureWindowsPath
 
 from rollmesh.envs.waa.practice.apps import Board, Colours, Editor, Folders, Rows, Sign
 from rollmesh.envs.waa.practice.gui import Gui
-from rollmesh.envs.waa.practice.machine import Machine
+from rollmesh.envs.waa.practice.machine import PracticeMachine
 from rollmesh.envs.waa.practice.script import Refused, interpret
 
 APPS = {"colours": Colours, "sign": Sign, "folders": Folders, "rows": Rows, "board": Board}
@@ -19,7 +19,7 @@ class Finished:
     returncode: int = 0
 
 
-def run(machine: Machine, command: str | list[str]) -> Finished:
+def run(machine: PracticeMachine, command: str | list[str]) -> Finished:
     words = shlex.split(command) if isinstance(command, str) else command
     match words:
         case ["python" | "python3" | "pythonw", "-c", source]:
@@ -44,12 +44,12 @@ def run(machine: Machine, command: str | list[str]) -> Finished:
     return Finished()
 
 
-def open_editor(machine: Machine, path: str, text: str = "") -> None:
+def open_editor(machine: PracticeMachine, path: str, text: str = "") -> None:
     name = " ".join(PureWindowsPath(path).name.split())[:60]  # one short line, for the title
     machine.show(Editor(name, text, lambda saved: machine.files.update({path: saved.encode()})))
 
 
-def _python(machine: Machine, source: str) -> Finished:
+def _python(machine: PracticeMachine, source: str) -> Finished:
     try:
         return Finished(interpret(source, Gui(machine)))  # as in a new process, the fail-safe starts switched on
     except Refused:

@@ -9,7 +9,7 @@ from typing import NoReturn, TextIO
 from Xlib.error import ConnectionClosedError
 
 from rollmesh.envs.waa.practice.evaluate_api import EvaluateApi
-from rollmesh.envs.waa.practice.machine import Machine
+from rollmesh.envs.waa.practice.machine import PracticeMachine
 from rollmesh.envs.waa.practice.vm_api import VmApi
 from rollmesh.envs.waa.practice.wire import Log, Port
 from rollmesh.envs.waa.practice.xserver import private_display
@@ -25,7 +25,7 @@ def serve(
         vm = stack.enter_context(Port("vm", port, "--port", log))
         evaluate = stack.enter_context(Port("evaluate", evaluate_port, "--evaluate-port", log))
         display = stack.enter_context(private_display(size))
-        machine = Machine(display)
+        machine = PracticeMachine(display)
         vm.open(api := VmApi(machine))
         evaluate.open(EvaluateApi(api))
         name = display.get_display_name().removeprefix("unix/")

@@ -6,9 +6,9 @@ from urllib.parse import parse_qs
 
 from rollmesh.envs.waa.practice import programs
 from rollmesh.envs.waa.practice.gui import Gui
-from rollmesh.envs.waa.practice.machine import Machine
+from rollmesh.envs.waa.practice.machine import PracticeMachine
 from rollmesh.envs.waa.practice.script import interpret
-from rollmesh.envs.waa.practice.wire import Reply, Request
+from rollmesh.envs.waa.practice.wire import Reply, WireRequest
 
 NOT_FOUND = (
     "404 Not Found: The requested URL was not found on the server. "
@@ -22,10 +22,10 @@ BROKEN = (
 
 
 class VmApi:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: PracticeMachine) -> None:
         self._machine, self._gui = machine, Gui(machine)
         width, height = machine.size
-        self._routes: dict[str, tuple[str, Callable[[Request], Reply]]] = {
+        self._routes: dict[str, tuple[str, Callable[[WireRequest], Reply]]] = {
             "/probe": ("GET", lambda _: (200, {"status": "Probe successful", "message": "Service is operational"})),
             "/platform": ("GET", lambda _: (200, "Linux")),
             "/screenshot": ("GET", lambda _: (200, machine.screenshot())),
@@ -47,7 +47,7 @@ class VmApi:
             "/restore": ("POST", self._restore),  # not WAA's: it stands in for a hypervisor
         }
 
-    def __call__(self, request: Request) -> Reply:
+    def __call__(self, request: WireRequest) -> Reply:
         if request.path not in self._routes:
             return _error(NOT_FOUND)
         method, handler = self._routes[request.path]
@@ -60,54 +60,54 @@ class VmApi:
         except Exception as error:
             return _error(str(error))
 
-    def _accessibility(self, request: Request) -> Reply:
+    def _accessibility(self, request: WireRequest) -> Reply:
         if request.query.get("backend", "win32") not in ("uia", "win32"):
             return _error("backend must be uia or win32", 400)
         return 200, {"AT": self._machine.accessibility()}
 
-    def _execute_windows(self, request: Request) -> Reply:
+    def _execute_windows(self, request: WireRequest) -> Reply:
         printed = interpret(request.json["command"], self._gui)
         return _error(printed) if "error" in printed.lower() else (200, {"status": "success"})
 
-    def _execute(self, request: Request) -> Reply:
+    def _execute(self, request: WireRequest) -> Reply:
         return 200, {"status": "success", **asdict(programs.run(self._machine, request.json["command"]))}
 
-    def _file(self, request: Request) -> Reply:
+    def _file(self, request: WireRequest) -> Reply:
         path = parse_qs(request.body.decode()).get("file_path", [""])[0]
         content = self._machine.files.get(path)
         return (404, {"error": "File not found"}) if content is None else (200, content)
 
-    def _launch(self, request: Request) -> Reply:
+    def _launch(self, request: WireRequest) -> Reply:
         programs.run(self._machine, command := request.json["command"])
         return 200, f"{command} launched successfully"
 
-    def _open_file(self, request: Request) -> Reply:
+    def _open_file(self, request: WireRequest) -> Reply:
         path = request.json["path"]
         if path not in self._machine.files:
             return 404, f"File not found: {path}"
         programs.open_editor(self._machine, path, self._machine.files[path].decode(errors="replace"))
         return 200, "File opened successfully"
 
-    def _activate_window(self, request: Request) -> Reply:
+    def _activate_window(self, request: WireRequest) -> Reply:
         name, app = request.json["window_name"], self._machine.app
         if app and (name == app.title if request.json.get("strict") else name.lower() in app.title.lower()):
             return 200, "Window activated successfully"
         return 404, f"Window {name} not found"
 
-    def _create_file(self, request: Request) -> Reply:
+    def _create_file(self, request: WireRequest) -> Reply:
         self._machine.files[request.json["path"]] = request.json.get("content", "").encode()
         return _done("File created")
 
-    def _recycle(self, request: Request) -> Reply:
+    def _recycle(self, request: WireRequest) -> Reply:
         if self._machine.files.pop(request.json["path"], None) is None:
             return _error("File not found", 400)
         return _done("File recycled")
 
-    def _close_all(self, request: Request) -> Reply:
+    def _close_all(self, request: WireRequest) -> Reply:
         self._machine.show(None)
         return _done("All windows closed")
 
-    def _restore(self, request: Request) -> Reply:
+    def _restore(self, request: WireRequest) -> Reply:
         self._machine.restore()
         self._gui.fail_safe = True
         return _done("Machine restored")

@@ -21,7 +21,7 @@ Reply = tuple[int, dict[str, Any] | str | bytes]  # a status, with JSON, text or
 
 
 @dataclass(frozen=True)
-class Request:
+class WireRequest:
     method: str
     path: str
     query: dict[str, str]
@@ -55,7 +55,7 @@ class Port(ThreadingTCPServer):
 
     allow_reuse_address = daemon_threads = True
     request_queue_size = 128
-    answer: Callable[[Request], Reply]
+    answer: Callable[[WireRequest], Reply]
 
     def __init__(self, name: str, number: int, option: str, log: Log) -> None:
         self.name, self.log = name, log
@@ -66,7 +66,7 @@ class Port(ThreadingTCPServer):
             raise InputError(f"port {number} {cause}; choose another with {option}, or 0 for any free one") from None
         self.url = f"http://{HOST}:{self.server_address[1]}"
 
-    def open(self, answer: Callable[[Request], Reply]) -> None:
+    def open(self, answer: Callable[[WireRequest], Reply]) -> None:
         self.answer = answer
         threading.Thread(target=self.serve_forever, args=[None], daemon=True).start()
 
@@ -86,7 +86,7 @@ class _Handler(BaseHTTPRequestHandler):
         if "Transfer-Encoding" in self.headers or not length.isdecimal() or int(length) > MAX_BODY:
             self.send_error(400, f"a request needs a Content-Length of at most {MAX_BODY}")
             return
-        request = Request(self.command, unquote(url.path), dict(parse_qsl(url.query)), self.rfile.read(int(length)))
+        request = WireRequest(self.command, unquote(url.path), dict(parse_qsl(url.query)), self.rfile.read(int(length)))
         if len(request.body) < int(length):  # its sender died
             self.close_connection = True
             return

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rollmesh.errors import EnvFault, InputError, SessionLost
-from rollmesh.utils.batched_rpc import MOST_CALLS, Relay, answer
+from rollmesh.utils.batched_rpc import MOST_CALLS, BatchedRpc, answer
 from rollmesh.utils.redaction import describe
 
 
@@ -18,7 +18,7 @@ class Line:
 
     def __init__(self):
         self.batches = []
-        self.call = Relay(self._send, lost).call
+        self.call = BatchedRpc(self._send, lost).call
 
     def _send(self, calls):
         self.batches.append(calls)
@@ -99,7 +99,7 @@ async def test_a_lost_connection_fails_only_the_unanswered_calls(error, cause):
         if error:
             raise error
 
-    relay = Relay(send, lost)
+    relay = BatchedRpc(send, lost)
     assert await outcomes(relay.call, 1, 2) == ["answered", f"SessionLost('{cause}')"]
     assert await relay.call(3) == "answered"
 

@@ -8,7 +8,7 @@ from rollmesh.store.checkpoints import PARTS, Checkpoint
 from rollmesh.store.files import FORMAT, read_lines
 from rollmesh.viewer import pages
 from rollmesh.viewer.app import make_app
-from rollmesh.viewer.run_index import Shelf
+from rollmesh.viewer.run_index import RunIndex
 from rollmesh.web.server import Access
 from tests.support.learning import tensors
 from tests.support.local import LocalMesh
@@ -42,7 +42,7 @@ async def test_it_resumes_with_its_history_its_schedule_its_weights_and_its_opti
 
 
 def test_it_is_viewed(run):
-    client = TestClient(make_app(Shelf.of([str(run)]), Access()), base_url="http://localhost")
+    client = TestClient(make_app(RunIndex.of([str(run)]), Access()), base_url="http://localhost")
 
     def get(route):
         response = client.get(f"/{route}", params={"run": "run", "side": "train", "step": 1})

@@ -7,7 +7,7 @@ from unittest.mock import Mock, call
 import pytest
 
 from rollmesh.actors.telemetry import Meter
-from rollmesh.cluster.sweep.results import Objective, Standing, Trial
+from rollmesh.cluster.sweep.results import LeaderboardRow, Objective, Trial
 from rollmesh.config import load_config
 from rollmesh.driver.metrics import batch_metrics, eval_metrics, totals
 from rollmesh.errors import InputError
@@ -71,7 +71,7 @@ def test_no_name_of_a_component_changes_another_figure(task, tmp_path):
     assert folder.best_step([1, 2, 3]) == 2
     for side in ("train", "eval"):
         assert Objective(f"{side}/*/success_rate").curve(rows) == {1: 0, 2: 0.5, 3: 0}
-    standing = Standing.of(Trial({}, None, tmp_path), Objective("eval/*/reward_mean"))
+    standing = LeaderboardRow.of(Trial({}, None, tmp_path), Objective("eval/*/reward_mean"))
     assert (standing.score, standing.note) == (0.5, "")
     meter = Meter("run")
     meter.set = Mock()

@@ -56,7 +56,7 @@ def place(address, overrides):
 
     from rollmesh.actors.common import this_node
     from rollmesh.cluster.plan import CPU_RESERVATION, cluster_nodes, make_plan
-    from rollmesh.cluster.serve_app import App
+    from rollmesh.cluster.serve_app import ServeApp
     from rollmesh.config import load_config
     from rollmesh.models.info import stand_in_model
     from rollmesh.serve.env_proxy import share_home
@@ -75,7 +75,7 @@ def place(address, overrides):
         config = load_config([], ["engine.name=scripted", "engine.replies=[x]"])
         taken = start_workers() if plan.placement == "colocated" else []
         sites = plan.sites(taken)
-        App("placed", config, stand_in_model(config.model), {}, None, share_home(), this_node(), "").deploy(sites)
+        ServeApp("placed", config, stand_in_model(config.model), {}, None, share_home(), this_node(), "").deploy(sites)
         taken = taken or start_workers()
         controller = serve.context._get_global_client()
         deployments = controller.get_serve_details()["applications"]["placed"]["deployments"]

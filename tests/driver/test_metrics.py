@@ -7,14 +7,26 @@ from statistics import fmean
 import pytest
 
 from rollmesh.driver.metrics import batch_metrics, eval_metrics, totals
-from rollmesh.types import Call, Episode, Group, GroupSpec, Mishap, Observation, Opening, Outcome, Span, Stop, Turn
+from rollmesh.types import (
+    Call,
+    Episode,
+    FailureRecord,
+    Group,
+    GroupSpec,
+    Observation,
+    Outcome,
+    ResetResult,
+    Span,
+    Stop,
+    Turn,
+)
 
 
 def episode(reward, success=False, invalid_turns=0):
     outcomes = [Outcome(Observation(""), valid=False)] * invalid_turns
     outcomes.append(Outcome(Observation(""), reward, True, success))
     calls = tuple(Call(None, 0, (1,), (2,), (0.0,), 0, 1.0, cut=not outcome.valid) for outcome in outcomes)
-    return Episode(Opening(Observation("")), calls, tuple(Turn("go", outcome) for outcome in outcomes), Stop.DONE)
+    return Episode(ResetResult(Observation("")), calls, tuple(Turn("go", outcome) for outcome in outcomes), Stop.DONE)
 
 
 def group(task, n, *episodes, faults=0):
@@ -24,9 +36,9 @@ def group(task, n, *episodes, faults=0):
 def test_queues_and_machines_are_measured_over_every_attempt():
     def played(machine, waited, held):
         spans = Span("waiting", 100, waited), Span("stepping", 100 + waited, held)
-        return replace(episode(1), opening=Opening(Observation(""), machine=machine), spans=spans)
+        return replace(episode(1), opening=ResetResult(Observation(""), machine=machine), spans=spans)
 
-    fault = Mishap("down")
+    fault = FailureRecord("down")
     fault.machine, fault.spans = "b", played("b", 0, 2).spans
     batch = replace(group("a", 3, played("a", 0, 6), played("a", 6, 4), played(None, 1, 1)), faults=(fault,))
     figures = {"tokens_per_second": 3 / 10, "queue_depth": 7 / 10, "lease_wait": 2, "machine_use": 12 / 20}

@@ -20,7 +20,7 @@ from rollmesh.errors import EnvFault, Fault, InputError
 from rollmesh.harness import function_agent
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.rollout.collect import Collection
-from rollmesh.rollout.openai_client import ChatServer
+from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.play import Player, play
 from rollmesh.store.chats import write_chats
 from rollmesh.types import Stop
@@ -391,7 +391,7 @@ async def test_an_agent_is_evaluated_on_another_server():
 
     rig = AgentRig(with_client(body))
     with chat_server(lambda _: completion(None, tool_calls=calls)) as server:
-        remote = ChatServer.at(server.url, "only", 60, {})
+        remote = OpenAIClient.at(server.url, "only", 60, {})
         rig.collection = Collection(rig.config.tasks, rig, remote, rig.renderer, 0)
         assert (await rig.episode()).success
         await remote.close()

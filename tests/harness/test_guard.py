@@ -13,7 +13,7 @@ from rollmesh import Env, EnvFault, Observation, Outcome
 from rollmesh.config.schema import Machine, Task
 from rollmesh.errors import EnvCrash, EnvTimeout
 from rollmesh.harness.guard import GuardedEnv
-from rollmesh.types import Opening
+from rollmesh.types import ResetResult
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def guarded(monkeypatch):
 @pytest.mark.parametrize(("given", "used"), [(None, "its own"), ("the task's", "the task's"), ("", "")])
 async def test_the_tasks_system_prompt_takes_precedence(guarded, given, used):
     env = guarded({"system_prompt": given}, system_prompt=lambda self: "its own", tools=lambda self: ({"name": "ls"},))
-    assert await env.reset(0) == Opening(Observation("hi"), used, [{"name": "ls"}])
+    assert await env.reset(0) == ResetResult(Observation("hi"), used, [{"name": "ls"}])
     assert (await env.finish(), await env.close(), env.answered) == (None, None, True)
 
 
