@@ -72,15 +72,15 @@ class PolicyLock:
 
     async def in_the_way(self, key: str) -> list[str]:
         await self._forget_dead()
-        return [one.who for one in self._claims.values() if one.key != key]
+        return [claim.who for claim in self._claims.values() if claim.key != key]
 
     async def holders(self) -> list[str]:
         await self._forget_dead()
-        return [one.who for one in self._claims.values()]
+        return [claim.who for claim in self._claims.values()]
 
     async def source(self, key: str) -> StoredWeights | None:
         await self._forget_dead()
-        return self._kept.get(key) or next((one.weights for one in self._claims.values() if one.key == key), None)
+        return self._kept.get(key) or next((claim.weights for claim in self._claims.values() if claim.key == key), None)
 
     async def _forget_dead(self) -> None:
         async def check(ticket: str, claim: Claim) -> None:
@@ -92,4 +92,4 @@ class PolicyLock:
             except (RayError, TimeoutError):  # busy or unreachable, which is not dead
                 pass
 
-        await asyncio.gather(*(check(*one) for one in self._claims.items()))
+        await asyncio.gather(*(check(*claim) for claim in self._claims.items()))

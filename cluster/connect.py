@@ -128,7 +128,7 @@ def connected(address: str | None, name: str | None = None, dashboard: bool = Fa
                 "With RAY_ADDRESS=local a run starts a private cluster instead"
             ) from None
     own = ray._private.worker._global_node.all_processes.values()
-    reaper = start_reaper(one.process.pid for kind in own for one in kind) if address is None else None
+    reaper = start_reaper(process.process.pid for kind in own for process in kind) if address is None else None
     if context.dashboard_url:  # it costs an actor, and only the dashboard's Train page reads it
         os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")
     try:

@@ -68,7 +68,7 @@ async def _seats(
     name, node, limit = logs.parent.name, this_node(), config.close_limit
     # It stays empty: it is the actor of the driver's whose death the janitor waits for.
     weights = StoredWeights(WeightStore.options(**on_node(node)).remote())  # type: ignore[attr-defined]
-    machines = {task: one.machines for task, one in offered.items()}
+    machines = {task: offer.machines for task, offer in offered.items()}
     app = ServeApp(name, config, stand_in_model(config.model), machines, weights, share_home(), node, str(logs))
 
     async def start() -> EnvProxyClient:

@@ -225,7 +225,7 @@ class Mesh:
         assert self._trainer
         if to_learner:
             limit = self._config.faults.sample_timeout
-            await asyncio.gather(*(reply_of("Policy", one.sleep.remote(), limit) for one in self._policies))
+            await asyncio.gather(*(reply_of("Policy", policy.sleep.remote(), limit) for policy in self._policies))
         self._learner_has_gpus = to_learner
         await self._trainer.offload(away=not to_learner)
 

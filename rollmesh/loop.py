@@ -53,7 +53,7 @@ class Training:
         self._learner: Learner | None = None
         self._callbacks = Callbacks(self.config.run.callbacks)
         self._estimator = find_estimator(self.config.algorithm)
-        self._reads = self.config.algorithm.name == "ppo" or needs_reference(self.config)
+        self._reads = self.config.algorithm.has_critic or needs_reference(self.config)
         self._savable = False  # whether the learner is known to hold exactly the state after `step`
         self.folder.rewind(self.step)
 
@@ -173,10 +173,14 @@ class Training:
         config = self.config
         metrics: Metrics = {}
         if config.filter.drop_equal or config.filter.keep < 1:
-            metrics["rollout/filtered"] = sum(len(one.episodes) for one, on in zip(groups, kept, strict=True) if not on)
+            metrics["rollout/filtered"] = sum(
+                len(group.episodes) for group, on in zip(groups, kept, strict=True) if not on
+            )
         if config.filter.refill:
             metrics["rollout/refills"] = refills
-        lags = [self._version - call.version for one in groups for episode in one.episodes for call in episode.calls]
+        lags = [
+            self._version - call.version for group in groups for episode in group.episodes for call in episode.calls
+        ]
         if config.rollout.max_staleness and lags:
             metrics["rollout/staleness"] = statistics.fmean(lags)
         if groups[0].spec.max_turns:
@@ -188,7 +192,7 @@ class Training:
             return {}
         config = self.config
         lr, seed = learning_rate(config.optim, step, self.steps), derive_seed(config.run.seed, "minibatches", step)
-        critic_only = config.algorithm.name == "ppo" and step <= config.critic.warmup_steps
+        critic_only = config.algorithm.has_critic and step <= config.critic.warmup_steps
         try:
             return await learner.update(samples, lr, seed, critic_only)
         except Disagreement:

@@ -90,7 +90,7 @@ class MachineScheduler:
             waiter.done.set()
 
     def report(self) -> None:
-        self._meter.set("queue_depth", sum(not one.place.done() for one in self._waiters), queue="lease")
+        self._meter.set("queue_depth", sum(not waiter.place.done() for waiter in self._waiters), queue="lease")
         for name in {name for own in self._machines.values() for name in own}:
             self._meter.set("machine_busy", int(name in self._lent), machine=name)
 
@@ -101,7 +101,7 @@ class MachineScheduler:
         await asyncio.gather(*self._serving.values(), return_exceptions=True)
 
     def _waiting_for(self, name: str) -> list[_Waiter]:
-        return [one for one in self._waiters if not one.place.done() and name in self._machines[one.task]]
+        return [waiter for waiter in self._waiters if not waiter.place.done() and name in self._machines[waiter.task]]
 
     async def _serve(self, name: str) -> None:
         losses = 0

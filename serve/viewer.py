@@ -63,8 +63,8 @@ def _serve(folder: Path, listener: socket.socket, _held: socket.socket, ending: 
 
     try:
         with listener, ending, selectors.DefaultSelector() as selector:
-            for one in (listener, ending):
-                selector.register(one, selectors.EVENT_READ)
+            for owned in (listener, ending):
+                selector.register(owned, selectors.EVENT_READ)
             if ending not in [key.fileobj for key, _ in selector.select()]:  # unless looked at, it imports nothing
                 asyncio.run(main())
     except Exception:

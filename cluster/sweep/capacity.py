@@ -25,8 +25,8 @@ def fits(plan: Plan, free: Sequence[Node], starting: Sequence[Plan]) -> bool:
         return False
     usable = [node for node in free if node.gpus or not plan.gpus]
     places = sum(int(node.cpus / CPU_RESERVATION + 1e-6) for node in usable)
-    parts = sum(one.replicas + one.workers for one in plans)
-    return parts <= places and sum(one.gpus for one in plans) <= sum(node.gpus for node in free)
+    parts = sum(plan.replicas + plan.workers for plan in plans)
+    return parts <= places and sum(plan.gpus for plan in plans) <= sum(node.gpus for node in free)
 
 
 def free_nodes() -> list[Node]:

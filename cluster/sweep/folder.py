@@ -105,7 +105,7 @@ class SweepFolder:
         if not path.exists() or path.read_bytes() == dump_config(trial.config).encode():
             return set()
         earlier = load_config([str(path)])
-        old, new = (dict(_leaves(secrets.concealed(one.model_dump())[0])) for one in (earlier, trial.config))
+        old, new = (dict(_leaves(secrets.concealed(config.model_dump())[0])) for config in (earlier, trial.config))
         changed = {key for key in old | new if old.get(key) != new.get(key)} - {"run.dir"}
         for key in sorted(changed):
             if not _MAY_CHANGE.fullmatch(key) or (key == "engine.name" and earlier.dry_run != trial.config.dry_run):
@@ -130,8 +130,8 @@ class SweepFolder:
             stored = read_versioned(self.path / MARKER) if names else {"trials": {}}
             records, self._id = stored["trials"], stored.get("id", self._id)
             return {
-                name: {"point": dict(one["point"]), "status": TrialStatus(one["status"])}
-                for name, one in records.items()
+                name: {"point": dict(record["point"]), "status": TrialStatus(record["status"])}
+                for name, record in records.items()
             }
         except (OSError, ValueError, KeyError, TypeError, AttributeError):
             raise InputError(f"run.dir: {self.path / MARKER} is damaged, or is not rollmesh's") from None

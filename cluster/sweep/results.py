@@ -151,11 +151,11 @@ def as_csv(standings: Sequence[LeaderboardRow], objective: Objective) -> str:
 def _cells(standings: Sequence[LeaderboardRow], objective: Objective, form: str, blank: str) -> list[list[str]]:
     keys = list(standings[0].trial.point)
     rows = [["rank", "trial", *keys, objective.metric, "mean", "steps", "status", "note"]]
-    for place, one in enumerate(standings, 1):
-        trial = one.trial
-        scores = [blank if value is None else form.format(value) for value in (one.score, one.mean)]
-        head = [str(place) if one.ranked else blank, trial.name, *(trial.point[key] for key in keys)]
-        rows.append([*head, *scores, str(one.steps), trial.status, one.note])
+    for place, row in enumerate(standings, 1):
+        trial = row.trial
+        scores = [blank if value is None else form.format(value) for value in (row.score, row.mean)]
+        head = [str(place) if row.ranked else blank, trial.name, *(trial.point[key] for key in keys)]
+        rows.append([*head, *scores, str(row.steps), trial.status, row.note])
     return rows
 
 

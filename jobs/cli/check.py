@@ -30,8 +30,8 @@ def check(
     from rollmesh.rollout.play import choose_task
 
     check_wait(wait)
-    envs = [one for one in arguments or () if "=" not in one]
-    overrides = [one for one in arguments or () if "=" in one]
+    envs = [argument for argument in arguments or () if "=" not in argument]
+    overrides = [argument for argument in arguments or () if "=" in argument]
     if envs and task:
         raise InputError(f"give {envs[0]} or --task, not both")
     named = {task_name(env): {"env": env} for env in envs}
@@ -39,7 +39,7 @@ def check(
         raise InputError("two of these environments have the same name; check them one at a time")
     resolved = resolve(config, [f"tasks={json.dumps(named)}", *overrides] if named else overrides, print_config)
     tasks = dict([choose_task(resolved, task)]) if task else {name: resolved.tasks[name] for name in named}
-    subjects = [subject_for(name, one, reply or (), wait) for name, one in (tasks or resolved.tasks).items()]
+    subjects = [subject_for(name, task, reply or (), wait) for name, task in (tasks or resolved.tasks).items()]
     report = Report()
 
     async def run() -> None:

@@ -26,7 +26,7 @@ def dataset(
     from rollmesh.utils.parsing import parse_yaml
 
     config = {}
-    for key, equals, value in (one.partition("=") for one in keys or ()):
+    for key, equals, value in (key.partition("=") for key in keys or ()):
         if not equals:
             raise InputError(f"give one source, and then KEY=VALUE; not {key!r}")
         try:

@@ -80,7 +80,7 @@ def _advantages(
             for value, discount in zip(values, discounts, strict=True)
         ]
 
-    return [[finished(one, next(episodes)) for one in members] for members in scored]
+    return [[finished(member, next(episodes)) for member in members] for members in scored]
 
 
 def _scored(episode: Episode, samples: Sequence[Sample], kl: KlConfig) -> Scored:

@@ -20,7 +20,7 @@ def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored
 
 
 def _add_turn_terms(values: list[list[float]], members: Sequence[Scored], config: AlgorithmConfig) -> None:
-    returns = [_returns(one, config.gamma) for one in members]
+    returns = [_returns(member, config.gamma) for member in members]
     visits: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
     for member, one in enumerate(members):
         seen = [one.episode.opening.observation, *(turn.outcome.observation for turn in one.episode.turns)]

@@ -47,8 +47,8 @@ class LossInputs:
         `scale` is the further divisor of the mean "constant".
         """
         lengths: Counter[tuple[int, int]] = Counter()
-        for one in minibatch:
-            lengths[one.group, one.episode] += len(one.sampled)
+        for sample in minibatch:
+            lengths[sample.group, sample.episode] += len(sample.sampled)
         numbers = {key: number for number, key in enumerate(lengths)}
         divisors = {"token": lengths.total(), "sequence_sum": len(lengths), "constant": len(lengths) * scale}
 

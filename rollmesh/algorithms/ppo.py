@@ -17,9 +17,9 @@ from rollmesh.types import Group
 
 
 def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
-    rewards = [[turn_rewards(one.episode) for one in own] for own in scored]
+    rewards = [[turn_rewards(member.episode) for member in own] for own in scored]
     if config.reward.normalize != "auto":  # a normalised score belongs to the episode, and so to its last turn
-        totals = scores(groups, [[one.episode.reward for one in own] for own in scored], config)
+        totals = scores(groups, [[member.episode.reward for member in own] for own in scored], config)
         rewards = [
             [[0.0] * (len(turns) - 1) + [total] if turns else [] for turns, total in zip(*pair, strict=True)]
             for pair in zip(rewards, totals, strict=True)
@@ -27,7 +27,7 @@ def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored
 
     def estimated(charged: bool) -> BatchAdvantages:
         return [
-            [_gae(one, turns, config.algorithm, charged) for one, turns in zip(*pair, strict=True)]
+            [_gae(member, turns, config.algorithm, charged) for member, turns in zip(*pair, strict=True)]
             for pair in zip(scored, rewards, strict=True)
         ]
 

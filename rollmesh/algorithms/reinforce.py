@@ -14,7 +14,7 @@ def compute_advantages(scored: Sequence[Sequence[Scored]], config: Config) -> Ba
     """A token's return is what was earned from it on. Gamma acts from one turn to the next, as under PPO."""
 
     def returns(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
-        return [_returns(one, config.algorithm.gamma, charged) for one in members]
+        return [_returns(member, config.algorithm.gamma, charged) for member in members]
 
     return _over_batch(returns, scored, config)
 
@@ -23,11 +23,13 @@ def compute_advantages_with_baseline(scored: Sequence[Sequence[Scored]], config:
     """Every token starts from its episode's reward, less the group's mean."""
 
     def centred(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
-        totals = [one.episode.reward - one.episode.penalty - (one.cost if charged else 0.0) for one in members]
+        totals = [
+            member.episode.reward - member.episode.penalty - (member.cost if charged else 0.0) for member in members
+        ]
         found = []
-        for one, total in zip(members, normalise(totals, scale_by_std=False), strict=True):
-            values = by_turn(total + one.episode.penalty, one.episode, config.reward.turn_discount)
-            calls = zip(values, one.episode.calls, strict=True)
+        for member, total in zip(members, normalise(totals, scale_by_std=False), strict=True):
+            values = by_turn(total + member.episode.penalty, member.episode, config.reward.turn_discount)
+            calls = zip(values, member.episode.calls, strict=True)
             found.append([Advantage((value,) * len(call.sampled)) for value, call in calls])
         return found
 
@@ -54,10 +56,10 @@ def _over_batch(
     def estimated(charged: bool) -> BatchAdvantages:
         found = []
         for members in scored:
-            if any(one.trained for one in members):
+            if any(member.trained for member in members):
                 found.append(of_group(members, charged))
             else:
-                found.append([[Advantage(0.0)] * len(one.episode.calls) for one in members])
+                found.append([[Advantage(0.0)] * len(member.episode.calls) for member in members])
         return found
 
     return whitened(estimated(True), estimated(False)) if config.algorithm.whiten else estimated(True)

@@ -10,7 +10,7 @@ def advantages(scored: Sequence[Sequence[Scored]]) -> list[list[float]]:
     """KL is part of the reward here, since nothing scales it up. An episode alone in its group gets 0."""
     found = []
     for members in scored:
-        centred = normalise([one.episode.reward - one.episode.penalty - one.cost for one in members], False)
+        centred = normalise([member.episode.reward - member.episode.penalty - member.cost for member in members], False)
         factor = len(members) / max(len(members) - 1, 1)
-        found.append([value * factor + one.episode.penalty for value, one in zip(centred, members, strict=True)])
+        found.append([value * factor + member.episode.penalty for value, member in zip(centred, members, strict=True)])
     return found

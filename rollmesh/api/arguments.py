@@ -127,7 +127,7 @@ class Arguments:
             return "", {}
         others: list[str] = []
         with suppress(InputError):  # the config may be whole only with the arguments
-            others = [name for name, one in load_config(layers, training=False).tasks.items() if one.env == _DATASET]
+            others = [name for name, task in load_config(layers, training=False).tasks.items() if task.env == _DATASET]
         if len(others) > 1 and _DATASET not in others:
             raise InputError(f"the config has several data sets ({', '.join(others)}); give their rewards there")
         config = {**task.get("config", {}), **self._data}

@@ -38,7 +38,7 @@ def idle_keys(config: Config, defaults: Mapping[str, Any]) -> dict[str, str]:
     discounted = name in ("grpo", "rloo", "reinforce_pp_baseline")
     scaling = f"{name} does not scale by a group's deviation" if name in _OWN_BASELINE else "reward.normalize decides"
     unread = {
-        f"{name} has no critic": name != "ppo" and of_a_critic,
+        f"{name} has no critic": not config.algorithm.has_critic and of_a_critic,
         f"{name} does not whiten": built_in and name not in _WHITENING and ["algorithm.whiten"],
         f"{name} discounts by reward.turn_discount": discounted and ["algorithm.gamma"],
         "it is for gigpo": built_in and name != "gigpo" and ["algorithm.step_weight"],
@@ -147,7 +147,7 @@ def _sampling(config: Config) -> Iterator[str]:
 
 def _objective(config: Config) -> Iterator[str]:
     algorithm, reward, critic = config.algorithm, config.reward, config.critic
-    ppo = algorithm.name == "ppo"
+    ppo = algorithm.has_critic
     centred = _centred(config)
     sizes = []
     for entry in config.data.train:

@@ -285,6 +285,10 @@ class AlgorithmConfig(Section):
     importance_cap: Annotated[Number, Field(ge=1)]
     over_cap: Literal["mask", "clamp"]
 
+    @property
+    def has_critic(self) -> bool:
+        return self.name == "ppo"
+
 
 class KlConfig(Section):
     coef: NonNegative

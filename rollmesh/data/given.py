@@ -21,7 +21,7 @@ def as_path(data: Any, key: str, cache: Path) -> str | list[str]:
     if isinstance(data, str | os.PathLike):
         return os.fspath(data)
     listed = isinstance(data, list | tuple)
-    if listed and data and all(isinstance(one, str | os.PathLike) for one in data):
+    if listed and data and all(isinstance(item, str | os.PathLike) for item in data):
         return list(map(os.fspath, data))
     import datasets
 

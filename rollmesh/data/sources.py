@@ -116,7 +116,7 @@ class Source(EnvSettings):
         if not names:
             raise InputError(f"dataset_path: {self.dataset_path} holds no Parquet, JSON or CSV file")
         subsets, default = _by_card(folder / "README.md", names) or _by_names(names)
-        subset = self.subset or default or next((one for one in ("default", "main") if one in subsets), None)
+        subset = self.subset or default or next((subset for subset in ("default", "main") if subset in subsets), None)
         if subset is None and len(subsets) > 1:
             raise InputError(f"{self.dataset_path} has several subsets; set subset to one of {', '.join(subsets)}")
         if (subset := subset or next(iter(subsets))) not in subsets:

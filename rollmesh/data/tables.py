@@ -49,7 +49,9 @@ class Columns:
         for place, name in enumerate(names):
             places.setdefault(_plain(name), []).append(place)
         found = {column: places[_plain(alias)] for alias, column in self.aliases.items() if _plain(alias) in places}
-        return found | {one: places[_plain(one)] for one in (*self.required, *self.optional) if _plain(one) in places}
+        return found | {
+            item: places[_plain(item)] for item in (*self.required, *self.optional) if _plain(item) in places
+        }
 
     def place(self, names: Sequence[str], where: str) -> dict[str, int]:
         found = self.find(names)
@@ -232,12 +234,12 @@ def _unwrapped(value: Any, columns: Columns) -> Iterable[Any] | None:
     if not isinstance(value, _Object):
         return None
     if not (found := columns.find(value.names)).keys() >= set(columns.required):
-        lists = [one for one in value.values() if isinstance(one, list) and one and isinstance(one[0], _Object)]
+        lists = [item for item in value.values() if isinstance(item, list) and item and isinstance(item[0], _Object)]
         return lists[0] if len(lists) == 1 else None
     required = [value[value.names[found[name][0]]] for name in columns.required]
-    if not all(isinstance(one, dict | list) and not _is_chat(one) for one in required):
+    if not all(isinstance(item, dict | list) and not _is_chat(item) for item in required):
         return None
-    table = {name: dict(enumerate(one)) if isinstance(one, list) else one for name, one in value.items()}
+    table = {name: dict(enumerate(item)) if isinstance(item, list) else item for name, item in value.items()}
     table = {name: cells for name, cells in table.items() if isinstance(cells, dict)}
     keys = dict.fromkeys(key for cells in table.values() for key in cells)
     return (_Object([(name, cells.get(key)) for name, cells in table.items()]) for key in keys)
@@ -245,7 +247,7 @@ def _unwrapped(value: Any, columns: Columns) -> Iterable[Any] | None:
 
 def _is_chat(value: Any) -> bool:
     """A message or a list of them is one row's value, and no column."""
-    return "role" in value if isinstance(value, dict) else all(isinstance(one, dict) for one in value)
+    return "role" in value if isinstance(value, dict) else all(isinstance(item, dict) for item in value)
 
 
 class _Object(dict[str, Any]):

@@ -68,7 +68,7 @@ async def examine(subject: Subject) -> AsyncIterator[Finding]:
     while checks:
         # Fixed, so that a verdict can be repeated; and unlike that of the process which repeats the episodes.
         told = await _run(subject, checks, hash_seed=1)
-        reference = next((one for one in told if isinstance(one, Reference)), reference)
+        reference = next((message for message in told if isinstance(message, Reference)), reference)
         for finding, final in _results(subject, told)[: len(checks)]:
             yield finding
             essential = checks.pop(0).essential
@@ -92,8 +92,8 @@ async def _run(subject: Subject, checks: Sequence[Check], hash_seed: int) -> lis
 
 def _results(subject: Subject, told: Sequence[Any]) -> list[CheckResult]:
     """A bare finding tells of the process's end, which an environment may also bring about with status 0."""
-    results = [one for one in told if isinstance(one, CheckResult)]
-    ends = [CheckResult(one, one.detail == "interrupted") for one in told if isinstance(one, Finding)]
+    results = [message for message in told if isinstance(message, CheckResult)]
+    ends = [CheckResult(message, message.detail == "interrupted") for message in told if isinstance(message, Finding)]
     return results + ends or [CheckResult(Finding(Verdict.FAILED, subject.name, "it ended its process", HANG_REMEDY))]
 
 

@@ -109,9 +109,9 @@ async def _size(bench: CheckRunner) -> Passed:
 
 async def _rewards(bench: CheckRunner) -> Passed:
     episodes = [await _saying(f"on seed {seed}", bench.play(seed)) for seed in bench.seeds]
-    totals = [sum(one.reward for one in played.outcomes) for played in episodes]
+    totals = [sum(outcome.reward for outcome in played.outcomes) for played in episodes]
     detail = f"finite; {len(totals)} episode(s) scored from {min(totals):g} to {max(totals):g}"
-    if any(one.valid for played in episodes for one in played.steps):
+    if any(step.valid for played in episodes for step in played.steps):
         return Passed(detail)
     return Passed(f"{detail}, but no reply was valid", Verdict.NOTE, "Give real actions with --reply, to check more.")
 
@@ -166,7 +166,7 @@ async def _finish(bench: CheckRunner) -> Passed:
         detail = f"an episode without a step scored {idle.reward:g}" + ", as a success" * idle.success
         raise Defect(detail, IDLE_REMEDY)
     played = await bench.play(0)
-    if played.final and played.final.reward and played.final.reward == sum(one.reward for one in played.steps):
+    if played.final and played.final.reward and played.final.reward == sum(step.reward for step in played.steps):
         detail = f"finish() gave {played.final.reward:g}, as the steps had, and the two are added"
         return Passed(detail, Verdict.NOTE, "Unless you mean that, give each reward once.")
     return Passed("it works before any step, and pays nothing then")

@@ -51,8 +51,8 @@ class Examination:
         for trial in trials:
             by_machine[trial.machine and trial.machine.name].append(trial)
         surveyed = await self._survey(config, len(gpus), [name for name in by_machine if name])
-        self._show_all(one for one in surveyed if isinstance(one, Finding))
-        locks = {one.machine: one for one in surveyed if isinstance(one, ClusterLock)}
+        self._show_all(finding for finding in surveyed if isinstance(finding, Finding))
+        locks = {finding.machine: finding for finding in surveyed if isinstance(finding, ClusterLock)}
         for name, sharing in by_machine.items():
             if name:
                 self._show(_machine(sharing[0], locks.get(name, ClusterLock(name))))
@@ -87,7 +87,9 @@ class Examination:
             try:
                 size_of(name, task)
                 machines: Sequence[Machine | None] = machines_of(name, task)
-                trials += [TaskTrial(name, with_turn_limit(name, task), one, reply, wait) for one in machines or [None]]
+                trials += [
+                    TaskTrial(name, with_turn_limit(name, task), machine, reply, wait) for machine in machines or [None]
+                ]
             except InputError as error:
                 remedy = f"Correct tasks.{name}. Its `env` must be installed, or lie in the current folder."
                 self._show(Finding(Verdict.FAILED, f"task {name}", str(error).removeprefix(f"task {name}: "), remedy))

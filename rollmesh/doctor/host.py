@@ -95,7 +95,9 @@ def find_gpus() -> tuple[list[Gpu], Finding]:
     if not gpus:
         return [], Finding(Verdict.NOTE, "GPUs", "none is visible; see CUDA_VISIBLE_DEVICES")
     kinds = [gpu.name + (f" ({gpu.bytes / _GIB:.0f} GiB)" if gpu.bytes else "") for gpu in gpus]
-    return gpus, Finding(Verdict.OK, "GPUs", ", ".join(f"{kinds.count(one)} x {one}" for one in dict.fromkeys(kinds)))
+    return gpus, Finding(
+        Verdict.OK, "GPUs", ", ".join(f"{kinds.count(kind)} x {kind}" for kind in dict.fromkeys(kinds))
+    )
 
 
 def check_gpu_use(config: Config, gpus: Sequence[Gpu], size: Size) -> Iterator[Finding]:

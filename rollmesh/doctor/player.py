@@ -78,7 +78,7 @@ class Played:
 
     def transcript(self, images: bool = True) -> Transcript:
         """`info` is left out, since it may hold times and ids."""
-        parts = {"reset": vars(self.opening), **{f"step {n}": vars(one) for n, one in enumerate(self.steps, 1)}}
+        parts = {"reset": vars(self.opening), **{f"step {n}": vars(step) for n, step in enumerate(self.steps, 1)}}
         seen: Transcript = {}
         for call, fields in (parts | {"finish": vars(self.final or Outcome(Observation("")))}).items():
             shown = fields["observation"]

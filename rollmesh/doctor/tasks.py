@@ -83,11 +83,11 @@ async def check_episodes(parent: Parent, trial: TaskTrial) -> None:
 
     outcomes = await _play(parent, trial, "reset, step, score", [trial.reply])
     taken = "" if outcomes[0].valid else " (an invalid action there; --reply sets another)"
-    detail = f"the reply {trial.reply!r}{taken} scored {sum(one.reward for one in outcomes):g}"
+    detail = f"the reply {trial.reply!r}{taken} scored {sum(outcome.reward for outcome in outcomes):g}"
     parent.tell(Finding(Verdict.OK, parent.stage.what, detail))
 
     outcomes = await _play(parent, trial, "idle episode", [])
-    reward, success = sum(one.reward for one in outcomes), any(one.success for one in outcomes)
+    reward, success = sum(outcome.reward for outcome in outcomes), any(outcome.success for outcome in outcomes)
     detail = f"scored {reward:g}" + ", as a success" * success
     if reward > 0 or success:
         parent.tell(Finding(Verdict.FAILED, parent.stage.what, detail, IDLE_REMEDY))

@@ -27,7 +27,7 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
             seconds = sum(span.seconds for episode in episodes for span in episode.spans if span.name in phases)
             metrics[f"time/episode_{name}"] = seconds / len(episodes)
     if compared := [[episode.reward for episode in group.episodes] for group in groups if len(group.episodes) > 1]:
-        metrics["train/varied_groups"] = statistics.fmean(not all_equal(one) for one in compared)
+        metrics["train/varied_groups"] = statistics.fmean(not all_equal(item) for item in compared)
     if count := sum(out_of_memory(fault) for group in groups for fault in group.faults):
         metrics["rollout/out_of_memory"] = count
     if turns := [turn for episode in episodes for turn in episode.turns]:
@@ -46,8 +46,8 @@ def task_metrics(side: str, groups: Sequence[Group]) -> Metrics:
     for task, own in _split_by_task(groups).items():
         metrics |= _scores(f"{side}/{task}", own)
         components = [episode.components for group in own for episode in group.episodes]
-        for name in sorted({name for one in components for name in one}):
-            values = [one[name] for one in components if name in one]
+        for name in sorted({name for component in components for name in component}):
+            values = [component[name] for component in components if name in component]
             metrics[f"{side}/{task}{COMPONENT}{name}"] = statistics.fmean(values)
     return metrics
 
@@ -123,18 +123,18 @@ def _traffic(groups: Sequence[Group]) -> Metrics:
     """Rates and shares are over the time in which the batch was played. Faulty attempts queue and lease too."""
     tokens = sum(len(call.sampled) for group in groups for episode in group.episodes for call in episode.calls)
     metrics: Metrics = {"rollout/tokens": tokens} if tokens else {}
-    attempts = (one for group in groups for one in (*group.episodes, *group.faults))
-    tried = [one for one in attempts if isinstance(one, Episode | FailureRecord) and one.spans]
-    spans = [span for one in tried for span in one.spans]
+    attempts = (attempt for group in groups for attempt in (*group.episodes, *group.faults))
+    tried = [attempt for attempt in attempts if isinstance(attempt, Episode | FailureRecord) and attempt.spans]
+    spans = [span for attempt in tried for span in attempt.spans]
     if not spans or (seconds := _extent(spans)) <= 0:
         return metrics
     metrics["time/tokens_per_second"] = tokens / seconds
     metrics["time/queue_depth"] = sum(span.seconds for span in spans if span.name == "waiting") / seconds
-    if leased := [one for one in tried if one.machine]:
-        waits = [one.spans[0].seconds for one in leased]
-        held = sum(_extent(one.spans) for one in leased) - sum(waits)
+    if leased := [attempt for attempt in tried if attempt.machine]:
+        waits = [attempt.spans[0].seconds for attempt in leased]
+        held = sum(_extent(attempt.spans) for attempt in leased) - sum(waits)
         metrics["time/lease_wait"] = statistics.fmean(waits)
-        metrics["time/machine_use"] = held / seconds / len({one.machine for one in leased})
+        metrics["time/machine_use"] = held / seconds / len({attempt.machine for attempt in leased})
     return metrics
 
 

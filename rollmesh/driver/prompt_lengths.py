@@ -42,6 +42,6 @@ async def _longer(name: str, task: Task, size: int, renderer: Renderer, limit: i
             raise InputError(f"task {name}: the prompt of item {item} cannot be measured: {fault}") from None
         messages, tools = next_messages(task, opening, [], opening.observation, renderer.takes_tools)
         context = renderer.render(messages, opening_prefix(task, opening), tools)
-        if renderer.length(context, [image for one in messages for image in one.images if image]) > limit:
+        if renderer.length(context, [image for message in messages for image in message.images if image]) > limit:
             long.append(item)
     return long

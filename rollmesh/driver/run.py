@@ -113,7 +113,9 @@ class Run:
         summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
         summary["dropped"] += sum(group.dropped for group in self._unrecorded)
         summary["time"] = diagnoses.time_shares(self.folder.rows)
-        summary["diagnoses"] = [{**one._asdict(), "remedy": one.remedy} for one in self._diagnose(error)]
+        summary["diagnoses"] = [
+            {**diagnosis._asdict(), "remedy": diagnosis.remedy} for diagnosis in self._diagnose(error)
+        ]
         status = status or ("stopped" if self.stopper.asked else "running")
         self.folder.write_summary({"status": status, "up_since": self._up_since, **summary})
         if status == "finished" and summary["time"]:
@@ -139,10 +141,10 @@ class Run:
     def _diagnose(self, error: BaseException | None) -> list[diagnoses.Diagnosis]:
         """The console gets each as it appears. The command prints an error itself, so that gets its remedy alone."""
         found = diagnoses.of_steps(self.folder.rows, self.config, self.schedule.steps) if self.training else []
-        for one in found:
-            if one.name not in self._diagnosed:
-                self.console.warn(f"{one.message} ({one.name}). {one.remedy}")
-        self._diagnosed = {one.name for one in found}
+        for diagnosis in found:
+            if diagnosis.name not in self._diagnosed:
+                self.console.warn(f"{diagnosis.message} ({diagnosis.name}). {diagnosis.remedy}")
+        self._diagnosed = {diagnosis.name for diagnosis in found}
         if error is None:
             return found
         cause = diagnoses.of_error(error)

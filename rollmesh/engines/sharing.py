@@ -36,7 +36,7 @@ def settings_of(config: Config) -> str:
     if config.dry_run:
         return shlex.join(["engine.name=scripted", f"engine.replies={json.dumps(config.engine.replies)}"])
     ignored = {"chat_template_kwargs", "freeze_vision"}
-    own, defaults = (one.model.model_dump(exclude=ignored) for one in (config, load_config()))
+    own, defaults = (source.model.model_dump(exclude=ignored) for source in (config, load_config()))
     changed = {key: value for key, value in own.items() if value != defaults[key]}
     settings = [f"model.{key}={v if isinstance(v, str) else json.dumps(v)}" for key, v in changed.items()]
     return shlex.join(settings + ["engine.deterministic=true"] * config.engine.deterministic)

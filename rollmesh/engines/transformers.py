@@ -79,7 +79,11 @@ class TransformersEngine:
         self._cache.forget()
         self._forget_images(features=not self._tower_stands)
         self._tower_stands = self._frozen
-        missing = {name: one for name, one in self._model.named_parameters() if one.requires_grad or not self._adapted}
+        missing = {
+            name: parameter
+            for name, parameter in self._model.named_parameters()
+            if parameter.requires_grad or not self._adapted
+        }
         for chunk in chunks:
             for name, value in from_chunk(chunk):
                 missing.pop(name).copy_(value)
@@ -117,19 +121,23 @@ class TransformersEngine:
         for sequence in running:
             keys.update(sequence.path)
             if batch and len(keys) > max(_KEYS_PER_PASS[self._device.type], 2 * len(sequence.path)):
-                yield batch, self._cache.next_logits(self._model, [one.path for one in batch])
+                yield batch, self._cache.next_logits(self._model, [sequence.path for sequence in batch])
                 batch, keys = [], set(sequence.path)
             batch.append(sequence)
         if batch:
-            yield batch, self._cache.next_logits(self._model, [one.path for one in batch])
+            yield batch, self._cache.next_logits(self._model, [sequence.path for sequence in batch])
 
     def _admit(self) -> list[_Sequence]:
         """The oldest sequences, as many as would fill half of the cache if they shared nothing; at least one."""
-        if self._cache.size > self._capacity and self._cache.size > sum(len(one.path) for one in self._sequences):
+        if self._cache.size > self._capacity and self._cache.size > sum(
+            len(sequence.path) for sequence in self._sequences
+        ):
             self._cache.forget()
             for sequence in self._sequences:
                 sequence.path.clear()
-        needs = itertools.accumulate(len(one.request.prompt) + one.request.max_tokens for one in self._sequences)
+        needs = itertools.accumulate(
+            len(sequence.request.prompt) + sequence.request.max_tokens for sequence in self._sequences
+        )
         admitted = self._sequences[: max(1, sum(need <= self._capacity / 2 for need in needs))]
         for sequence in admitted:
             self._cache.extend(sequence.path, sequence.tokens)
@@ -138,7 +146,7 @@ class TransformersEngine:
 
 def _draw(sequences: list[_Sequence], logits: torch.Tensor) -> tuple[list[int], list[float]]:
     """A token for each sequence, from its own random stream, so that its neighbours do not matter."""
-    temperatures = torch.tensor([[one.request.temperature] for one in sequences], device=logits.device)
+    temperatures = torch.tensor([[sequence.request.temperature] for sequence in sequences], device=logits.device)
     logprobs = (logits.float() / torch.where(temperatures > 0, temperatures, 1)).log_softmax(-1)
     # Gumbel-max. A cumulative sum would be cheaper, but rounding in one logit would then move every rare token's turn.
     scores = logprobs.clone()

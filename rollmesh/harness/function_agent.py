@@ -229,6 +229,6 @@ def _shown(request: ChatRequest, skip: int = 0) -> Observation:
 def _is_about(error: BaseException, messages: set[str]) -> bool:
     """Whether it is one of these errors of ours, as a client raises it or a framework wraps it."""
     if isinstance(error, BaseExceptionGroup):
-        return all(_is_about(one, messages) for one in error.exceptions)
+        return all(_is_about(inner, messages) for inner in error.exceptions)
     cause = error.__cause__
     return any(message in str(error) for message in messages) or bool(cause and _is_about(cause, messages))

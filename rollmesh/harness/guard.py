@@ -126,8 +126,8 @@ class GuardedEnv:
         return outcome if prepared is outcome.observation else replace(outcome, observation=prepared)
 
     async def _prepared(self, observation: Observation) -> Observation:
-        self._refuse_excess("an observation", "characters", sum(len(one.text) for one in observation.messages))
-        if not (images := [image for one in observation.messages for image in one.images]):
+        self._refuse_excess("an observation", "characters", sum(len(message.text) for message in observation.messages))
+        if not (images := [image for message in observation.messages for image in message.images]):
             return observation
         self._refuse_excess("an observation", "images", len(images))
         self._refuse_excess("an observation", "pixels", await asyncio.to_thread(count_pixels, images))

@@ -21,7 +21,7 @@ _UNREADABLE = OSError, ValueError, TypeError, AttributeError, SyntaxError, PIL.I
 
 def with_images_prepared(observation: Observation, settings: Images) -> Observation:
     images = tuple(prepare_image(image, settings) for image in observation.images)
-    earlier = tuple(with_images_prepared(one, settings) for one in observation.earlier)
+    earlier = tuple(with_images_prepared(message, settings) for message in observation.earlier)
     return replace(observation, images=images, earlier=earlier)
 
 

@@ -80,7 +80,10 @@ class GroupJudge:
 
     async def __call__(self, prompts: Sequence[Any], messages: Sequence[Sequence[Mapping[str, Any]]]) -> list[float]:
         start = 1 if isinstance(prompts[0], str) else len(prompts[0])
-        case = {"task": self._shown(messages[0][:start]), "attempts": [self._shown(one[start:]) for one in messages]}
+        case = {
+            "task": self._shown(messages[0][:start]),
+            "attempts": [self._shown(chat[start:]) for chat in messages],
+        }
         instructions = _RANKING.format(rubric=self._settings.rubric, count=len(messages))
         name, text = await ask(self._settings, instructions, case)
         with suppress(IndexError, ValueError, TypeError):

@@ -79,7 +79,7 @@ class Connection:
         tools, cursor = [], None
         while True:
             page = await self._unless_lost(client.list_tools(cursor=cursor))
-            tools += [_McpTool(one.name, one.description or "", one.input_schema, self) for one in page.tools]
+            tools += [_McpTool(tool.name, tool.description or "", tool.input_schema, self) for tool in page.tools]
             if not (cursor := page.next_cursor):
                 return tools
 

@@ -21,15 +21,17 @@ def from_messages(
     """
     if not messages:
         raise EnvFault("the list of messages is empty")
-    parsed = [_message(one) for one in messages]
-    if images and not any(None in one.images for one in parsed):
+    parsed = [_message(message) for message in messages]
+    if images and not any(None in message.images for message in parsed):
         parsed = _with_places(parsed, len(images))
-    if (places := sum(image is None for one in parsed for image in one.images)) != len(images):
+    if (places := sum(image is None for message in parsed for image in message.images)) != len(images):
         raise EnvFault(f"the messages have places for {places} image(s), and there are {len(images)}")
     spare = iter(images)
     *earlier, last = [
-        replace(one, images=tuple(_source(next(spare) if image is None else image, locate) for image in one.images))
-        for one in parsed
+        replace(
+            message, images=tuple(_source(next(spare) if image is None else image, locate) for image in message.images)
+        )
+        for message in parsed
     ]
     return replace(last, earlier=tuple(earlier))
 
@@ -53,7 +55,7 @@ def _message(message: Any) -> Observation:
             case {"type": "image" | "image_url"}:
                 text += IMAGE_PLACE
                 named = [part.get(key) for key in ("image", "image_url", "url", "path")]
-                images.append(next((one for one in named if one is not None), None))
+                images.append(next((source for source in named if source is not None), None))
             case _:
                 raise EnvFault(f"a message's content should be text, or parts of text and images, not {part!r:.80}")
     return Observation("\n".join(filter(None, [text, *map(_spelled, calls)])), tuple(images), role=role)
@@ -68,10 +70,13 @@ def _spelled(call: Any) -> str:
 
 def _with_places(messages: Sequence[Observation], count: int) -> list[Observation]:
     """Places where the text says `<image>`; or else all of them in the first user's message."""
-    counts = [0 if one.images else one.text.count(IMAGE_PLACE) for one in messages]
+    counts = [0 if message.images else message.text.count(IMAGE_PLACE) for message in messages]
     if not any(counts):
-        counts[next((at for at, one in enumerate(messages) if one.role == "user"), 0)] = count
-    return [replace(one, images=(*one.images, *[None] * more)) for one, more in zip(messages, counts, strict=True)]
+        counts[next((at for at, message in enumerate(messages) if message.role == "user"), 0)] = count
+    return [
+        replace(message, images=(*message.images, *[None] * more))
+        for message, more in zip(messages, counts, strict=True)
+    ]
 
 
 def _source(image: Any, locate: Callable[[str], Any]) -> Any:

@@ -158,13 +158,18 @@ def machines_of(name: str, task: Task) -> list[Machine]:
     def ask() -> list[Machine]:
         env, config = find_env(task.env), own_config(task.config)
         machines = task.machines or [Machine.model_validate(item) for item in env.machines(config)]
-        machines = [one.model_copy(update={"config": merge_settings(config, one.config)}) for one in machines]
-        if task.machines and (real := env.identify([one.config for one in machines])):
-            machines = [_as(Machine.model_validate(item), one) for item, one in zip(real, machines, strict=True)]
+        machines = [
+            machine.model_copy(update={"config": merge_settings(config, machine.config)}) for machine in machines
+        ]
+        if task.machines and (real := env.identify([machine.config for machine in machines])):
+            machines = [
+                _as(Machine.model_validate(item), machine) for item, machine in zip(real, machines, strict=True)
+            ]
         if len({machine.name for machine in machines}) < len(machines):
             raise ValueError("two machines have the same name")
         return [
-            one.model_copy(update={"settle": task.timeouts.step}) if one.settle is None else one for one in machines
+            machine.model_copy(update={"settle": task.timeouts.step}) if machine.settle is None else machine
+            for machine in machines
         ]
 
     return _asking(name, ask)

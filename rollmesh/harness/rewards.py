@@ -57,7 +57,9 @@ class Rewards:
             namesakes = sum(other.label == function.label for other in self._functions.values())
             self._functions[f"{function.label}_{namesakes + 1}" if namesakes else function.label] = function
         self._weights = dict(zip(self._functions, weights, strict=True))
-        self._for_groups = [name for name, one in self._functions.items() if one.parameters.keys() & _OF_A_GROUP]
+        self._for_groups = [
+            name for name, function in self._functions.items() if function.parameters.keys() & _OF_A_GROUP
+        ]
 
     @property
     def scores_groups(self) -> bool:
@@ -100,7 +102,7 @@ class Rewards:
             for scores, result in zip(members, results, strict=True):
                 if result is not None:
                     self._note(scores, name, result)
-        return [self._outcome(one) if one.components.keys() & self._functions else None for one in members]
+        return [self._outcome(member) if member.components.keys() & self._functions else None for member in members]
 
     def _offered_to_group(
         self, cases: Sequence[Case], members: Sequence[_Scores], progress: Progress

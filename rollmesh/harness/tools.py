@@ -59,8 +59,8 @@ class FunctionTool:
         try:
             hints = typing.get_type_hints(inner if inspect.isroutine(inner) else inner.__call__, include_extras=True)
             fields: dict[str, Any] = {
-                f"field_{at}": _field(one, hints.get(key, Any))
-                for at, (key, one) in enumerate(function.parameters.items())
+                f"field_{at}": _field(parameter, hints.get(key, Any))
+                for at, (key, parameter) in enumerate(function.parameters.items())
             }
             rules = ConfigDict(extra="allow" if function.takes_any else "forbid", coerce_numbers_to_str=True)
             self._arguments = create_model(self.name, __config__=rules, **fields)
@@ -76,7 +76,7 @@ class FunctionTool:
         try:
             checked = self._arguments.model_validate(arguments)
         except ValidationError as error:
-            problems = (f"{'.'.join(map(str, one['loc']))}: {one['msg']}" for one in error.errors())
+            problems = (f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}" for problem in error.errors())
             raise BadCall("; ".join(problems)) from None
         named = {key: vars(checked)[f"field_{at}"] for at, key in enumerate(self._function.parameters)}
         values = (checked.model_extra or {}) | named
@@ -121,11 +121,11 @@ class Toolbox:
         if not self._tools or not (calls or unreadable):
             return None
         results, failed = [], int(unreadable)
-        for number, one in enumerate(calls):
+        for number, tool_call in enumerate(calls):
             try:
                 if number >= MAX_CALLS:
                     raise BadCall(f"a reply may hold {MAX_CALLS} calls at most")
-                results.append(await self._run(one))
+                results.append(await self._run(tool_call))
             except BadCall as error:
                 results.append(Observation(f"Error: {error}"))
                 failed += 1

@@ -25,7 +25,9 @@ def as_observation(value: Any) -> Observation:
     if not (isinstance(value, Observation) and isinstance(value.text, str)):
         raise EnvFault(f"expected an Observation that holds text, got {value!r:.80}")
     key = None if value.state_key is None else str(value.state_key)
-    earlier = tuple(replace(one, earlier=()) for group in value.earlier for one in as_observation(group).messages)
+    earlier = tuple(
+        replace(message, earlier=()) for group in value.earlier for message in as_observation(group).messages
+    )
     return Observation(str(value.text), tuple(value.images or ()), key, str(value.role), value.request, earlier)
 
 

@@ -25,7 +25,7 @@ class DeepSpeedBackend(Backend):
         self._adam = torch.optim.AdamW(
             network.groups(), 0.0, optim.betas, optim.eps, optim.weight_decay, fused=not config.offload_optimizer
         )
-        masters = [(one, one.detach()) for one in network.parameters() if one.requires_grad]
+        masters = [(parameter, parameter.detach()) for parameter in network.parameters() if parameter.requires_grad]
         settings = _settings(config, optim, network.dtype, device)
         self._engine, *_ = self._deepspeed.initialize(model=network, optimizer=self._adam, config=settings)
         self.forward = self._engine

@@ -34,7 +34,7 @@ class Fsdp(Backend):
         loss.backward()
 
     def step(self, rates: Sequence[float]) -> float:
-        gradients = [_local(one.grad) for one in self.network.parameters() if one.grad is not None]
+        gradients = [_local(parameter.grad) for parameter in self.network.parameters() if parameter.grad is not None]
         norm = summed(torch.nn.utils.get_total_norm(gradients).to(self._device).double() ** 2).sqrt().item()
         if math.isfinite(norm):
             if 0 < self._clip < norm:
@@ -66,11 +66,13 @@ class Fsdp(Backend):
         if self._config.offload_parameters:
             return
         groups = self._optimizer.param_groups
-        states = [self._optimizer.state.pop(one, {}) for group in groups for one in group["params"]]
+        states = [self._optimizer.state.pop(parameter, {}) for group in groups for parameter in group["params"]]
         self.network.to(_HOST if away else self._device)
         for group, moved in zip(groups, self.network.groups(), strict=False):
             group["params"] = moved["params"]  # they may be new objects
-        self._optimizer.state.update(zip((one for group in groups for one in group["params"]), states, strict=True))
+        self._optimizer.state.update(
+            zip((parameter for group in groups for parameter in group["params"]), states, strict=True)
+        )
         self._move_moments(_HOST if away else self._moments_home)
 
     @property

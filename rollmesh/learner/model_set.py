@@ -46,7 +46,7 @@ class ModelSet:
             self._all.append(backend(network, learner, config.optim, device))
             return self._all[-1]
 
-        kind = config.critic.kind if config.algorithm.name == "ppo" else None
+        kind = config.critic.kind if config.algorithm.has_critic else None
         self.policy = join(model, head=kind if kind == "head" else None)
         self.critic = self.policy if kind else None
         if kind == "separate":
@@ -59,7 +59,9 @@ class ModelSet:
     def as_reference(self) -> Iterator[Backend]:
         """For passes without gradients."""
         # PEFT's own switch would also freeze the adapters, which a backend has laid out as trainable.
-        layers = [] if self.reference else [one for one in self.policy.network.modules() if hasattr(one, "lora_A")]
+        layers = (
+            [] if self.reference else [module for module in self.policy.network.modules() if hasattr(module, "lora_A")]
+        )
         try:
             for layer in layers:
                 layer._disable_adapters = True  # type: ignore[assignment]
@@ -73,13 +75,13 @@ class ModelSet:
         keyed = samples
         for vision in filter(None, (backend.network.vision for backend in self._all)):
             vision.forget_keys()
-            keyed = [replace(one, context=vision.keys(one.context, one.images)) for one in samples]
+            keyed = [replace(sample, context=vision.keys(sample.context, sample.images)) for sample in samples]
         return keyed
 
     def weights(self) -> Iterator[Chunk]:
         """The policy's weights as the sampler takes them."""
         body = self.policy.network.body()
-        return to_chunks((name, self.policy.whole(one).to(self.dtype)) for name, one in body.items())
+        return to_chunks((name, self.policy.whole(tensor).to(self.dtype)) for name, tensor in body.items())
 
     def state(self, part: str) -> Iterator[Chunk]:
         """Whole float32 tensors, the same for any backend and number of workers.

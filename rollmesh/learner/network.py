@@ -65,14 +65,20 @@ class Network(nn.Module):
 
     def body(self) -> dict[str, nn.Parameter]:
         """The model's weights that checkpoints and the sampler take, by Transformers' names: all, or the adapter's."""
-        return {name: one for name, one in self.model.named_parameters() if one.requires_grad or not self.adapted}
+        return {
+            name: parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter.requires_grad or not self.adapted
+        }
 
     def head(self) -> dict[str, nn.Parameter]:
         return dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
 
     def groups(self) -> list[dict[str, Any]]:
         """For an optimizer: the body, and then the value head, which has a learning rate of its own."""
-        parts = ([one for one in part.values() if one.requires_grad] for part in (self.body(), self.head()))
+        parts = (
+            [parameter for parameter in part.values() if parameter.requires_grad] for part in (self.body(), self.head())
+        )
         return [{"params": part} for part in parts if part]
 
     def forget_features(self) -> None:

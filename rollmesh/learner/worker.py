@@ -69,8 +69,8 @@ class LearnerWorker:
 
         def by_sample(measure: Callable[[MicroBatch], torch.Tensor]) -> list[tuple[float, ...]]:
             found = torch.zeros(sum(lengths), device=self.device)
-            for one in passes:
-                found[one.term_places] = measure(one)
+            for microbatch in passes:
+                found[microbatch.term_places] = measure(microbatch)
             return [tuple(part.tolist()) for part in summed(found).cpu().split(lengths)]
 
         values: list[tuple[float, ...]] = [()] * len(samples)
@@ -95,8 +95,8 @@ class LearnerWorker:
         before, during = _Tally(), _Tally()
         with torch.no_grad():
             for part in minibatches[1:] + unmoved:
-                for one in part.passes:
-                    self._score(one, part.terms[one.term_places], before)
+                for microbatch in part.passes:
+                    self._score(microbatch, part.terms[microbatch.term_places], before)
         norms: list[float] = []
         critic_norms: list[float] = []
         for part in minibatches * config.algorithm.epochs:
@@ -147,11 +147,11 @@ class LearnerWorker:
     def _split(self, samples: Sequence[Sample], seed: int) -> tuple[list[_Part], list[_Part]]:
         """The mini-batches; and what needs no backward pass, such as a group whose episodes all scored alike."""
         algorithm, kl = self.config.algorithm, self.config.kl
-        trained = [one for one in samples if not one.probe]
+        trained = [sample for sample in samples if not sample.probe]
         always = algorithm.entropy_coef or self.team.critic or (kl.coef and kl.where == "loss")
         always = always or is_users(algorithm.loss)  # it may have a gradient where the advantage is 0
-        moving = {one.group for one in trained if always or one.advantage}
-        episodes = len({(one.group, one.episode) for one in trained})
+        moving = {sample.group for sample in trained if always or sample.advantage}
+        episodes = len({(sample.group, sample.episode) for sample in trained})
         count = -(-episodes // algorithm.minibatch_episodes) if algorithm.minibatch_episodes else algorithm.minibatches
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
@@ -160,8 +160,8 @@ class LearnerWorker:
             )
 
         wholes = split_minibatches(trained, count, seed)
-        minibatches = [part([one for one in whole if one.group in moving], whole) for whole in wholes]
-        rest = [one for one in samples if one.probe or one.group not in moving]
+        minibatches = [part([sample for sample in whole if sample.group in moving], whole) for whole in wholes]
+        rest = [sample for sample in samples if sample.probe or sample.group not in moving]
         return minibatches, [part(rest, rest)] if rest else []
 
     def _loss_spans_passes(self, moved: bool) -> bool:
@@ -171,13 +171,13 @@ class LearnerWorker:
 
     def _train_policy(self, part: _Part, before: _Tally, during: _Tally) -> None:
         config = self.config
-        for one in part.passes:
-            terms = part.terms[one.term_places]
-            logprobs, anchors, entropy, values = self._score(one, terms, before)
+        for microbatch in part.passes:
+            terms = part.terms[microbatch.term_places]
+            logprobs, anchors, entropy, values = self._score(microbatch, terms, before)
             losses, clipped = policy_loss(logprobs, anchors, entropy, terms, config.algorithm, config.kl, self._loss)
             loss = losses @ terms.share
             during.add(loss=loss, clipped=clipped)
-            self._backward(loss, values, one, terms, during)
+            self._backward(loss, values, microbatch, terms, during)
 
     def _train_policy_at_once(self, part: _Part, before: _Tally, during: _Tally, seed: int) -> None:
         """Every worker calls the loss on the whole mini-batch, and then sends its own tokens' gradients backwards.
@@ -185,19 +185,19 @@ class LearnerWorker:
         Only one pass's activations fit, so all passes but the first run twice: without gradients, and later with them.
         """
         table = torch.zeros(3, len(part.terms.share), device=self.device)
-        for one in reversed(part.passes):
-            with torch.set_grad_enabled(one is part.passes[0]):
-                scores = self._score(one, part.terms[one.term_places], before)
-            table[:, one.term_places] = torch.stack([scores.logprobs, scores.anchors, scores.entropy]).detach()
+        for microbatch in reversed(part.passes):
+            with torch.set_grad_enabled(microbatch is part.passes[0]):
+                scores = self._score(microbatch, part.terms[microbatch.term_places], before)
+            table[:, microbatch.term_places] = torch.stack([scores.logprobs, scores.anchors, scores.entropy]).detach()
         logprobs, anchors, entropy = summed(table)
         found = token_gradients(logprobs, anchors, entropy, part.terms, self.config, self._loss, seed)
-        for one in part.passes:
-            places, terms = one.term_places, part.terms[one.term_places]
-            if one is not part.passes[0]:
-                scores = self._score(one, terms, before)
+        for microbatch in part.passes:
+            places, terms = microbatch.term_places, part.terms[microbatch.term_places]
+            if microbatch is not part.passes[0]:
+                scores = self._score(microbatch, terms, before)
             during.add(loss=found.losses[places] @ terms.share, clipped=found.clipped[places])
             loss = scores.logprobs @ found.logprobs[places] + scores.entropy @ found.entropy[places]
-            self._backward(loss, scores.values, one, terms, during)
+            self._backward(loss, scores.values, microbatch, terms, during)
 
     def _backward(
         self, loss: torch.Tensor, values: list[torch.Tensor], one: MicroBatch, terms: LossInputs, during: _Tally
@@ -209,9 +209,11 @@ class LearnerWorker:
     def _train_critic(self, part: _Part, during: _Tally) -> None:
         critic = self.team.critic
         assert critic
-        for one in part.passes:
-            (values,) = one.through(critic.forward)
-            critic.backward(self._value_loss(values, one, part.terms[one.term_places], during) * rank_and_size()[1])
+        for microbatch in part.passes:
+            (values,) = microbatch.through(critic.forward)
+            critic.backward(
+                self._value_loss(values, microbatch, part.terms[microbatch.term_places], during) * rank_and_size()[1]
+            )
 
     def _value_loss(self, values: torch.Tensor, one: MicroBatch, terms: LossInputs, during: _Tally) -> torch.Tensor:
         loss = value_loss(values[one.term_slots], terms, self.config.critic.clip) @ terms.share

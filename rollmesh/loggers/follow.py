@@ -72,8 +72,8 @@ def _shown(episode: dict[str, Any]) -> dict[str, Any]:
     text = "\n\n".join(f"[{who}]\n{said}" for who, said in parts if said is not None)
     if len(text) > _MAX_CHARACTERS:
         text = f"{text[: _MAX_CHARACTERS // 2]}\n[...]\n{text[-_MAX_CHARACTERS // 2 :]}"
-    messages = [one for part in (episode, *episode["turns"]) for one in (*part.get("earlier", []), part)]
-    images = [digest for one in messages for digest in one["images"]]
+    messages = [message for part in (episode, *episode["turns"]) for message in (*part.get("earlier", []), part)]
+    images = [digest for message in messages for digest in message["images"]]
     return {key: episode[key] for key in ("task", "item", "reward", "success", "stop")} | {
         "turns": len(episode["turns"]),
         "transcript": _encodable(text),

@@ -34,7 +34,7 @@ class TensorBoard:
     def write(self, entry: Entry) -> None:
         values = [Summary.Value(tag=key, simple_value=value) for key, value in entry.figures.items()]
         for side, episodes in entry.samples.items():
-            shown = "\n\n".join(f"{_heading(one)}\n\n{one['transcript']}" for one in episodes)
+            shown = "\n\n".join(f"{_heading(episode)}\n\n{episode['transcript']}" for episode in episodes)
             # TensorBoard renders Markdown, in which an indented block stays text.
             values += text(f"episodes/{side}", textwrap.indent(shown, "    ")).value
         self._add(step=entry.step, summary=Summary(value=values))

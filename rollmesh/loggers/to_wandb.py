@@ -86,16 +86,16 @@ class WandB:
         summary = {}
         with suppress(OSError, ValueError):
             summary = read_versioned(self._folder / "summary.json")
-        diagnoses = [one["name"] for one in summary.get("diagnoses", ())]
+        diagnoses = [diagnosis["name"] for diagnosis in summary.get("diagnoses", ())]
         self._run.summary.update({"status": summary.get("status"), "diagnoses": diagnoses})
         self._run.finish(exit_code=0 if summary.get("status") in ("finished", "stopped") else 1)
         self._ledger.confirm(self._folder, self._service, sent)
 
     def _table(self, step: int, episodes: list[dict[str, Any]]) -> Any:
-        names = sorted({name for one in episodes for name in one["components"]})
+        names = sorted({name for episode in episodes for name in episode["components"]})
         rows = []
-        for one in episodes:
-            row = {"step": step, **one, "last_image": self._image(one["last_image"])}
+        for episode in episodes:
+            row = {"step": step, **episode, "last_image": self._image(episode["last_image"])}
             components = row.pop("components")
             rows.append(row | {f"reward/{name}": components.get(name) for name in names})
         return self._wandb.Table(columns=list(rows[0]), data=[list(row.values()) for row in rows])

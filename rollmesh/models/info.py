@@ -84,7 +84,7 @@ def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
     """The whole names of the linear layers in the language model's blocks; of those `wanted`, if any are."""
     decoder, blocks = model.get_decoder(), set(model._no_split_modules or ())
     inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
-    names = [name for name, one in model.named_modules() if one in inside and type(one).__name__ in _LINEAR]
+    names = [name for name, module in model.named_modules() if module in inside and type(module).__name__ in _LINEAR]
     known = {name.rpartition(".")[2] for name in names}
     if unknown := set(wanted or ()) - known:
         raise InputError(f"model.lora_targets: the model has no layer {min(unknown)}{nearest(min(unknown), known)}")
@@ -123,7 +123,7 @@ def check_models(config: Config, model: ModelInfo) -> None:
                 "DeepSpeed trains a vision model only with learner.zero_stage=2, and model.freeze_vision=true or LoRA; "
                 "learner.backend=fsdp has no such limit"
             )
-    if config.algorithm.name == "ppo" and config.critic.kind == "separate":
+    if config.algorithm.has_critic and config.critic.kind == "separate":
         critic_model(config, model)
 
 

@@ -32,7 +32,9 @@ def load_base(folder: str, dtype: torch.dtype, adapter: Adapter, device: torch.d
 
     shape = empty_model(folder)
     inside = set(lora_targets(shape, None))
-    outside = [name for name, one in shape.named_modules() if isinstance(one, torch.nn.Linear) and name not in inside]
+    outside = [
+        name for name, module in shape.named_modules() if isinstance(module, torch.nn.Linear) and name not in inside
+    ]
     settings = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=outside
     )

@@ -59,7 +59,7 @@ def block_mask(mask: torch.Tensor) -> BlockMask:
 
 def flex(query: Any, key: Any, value: Any, mask: BlockMask, scale: float | None = None) -> torch.Tensor:
     nodes = query.shape[2]
-    padded = [pad(one, (0, 0, 0, -nodes % BLOCK)).contiguous() for one in (query, key, value)]
+    padded = [pad(tensor, (0, 0, 0, -nodes % BLOCK)).contiguous() for tensor in (query, key, value)]
     return _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)[:, :, :nodes]
 
 
@@ -84,7 +84,7 @@ def flex_error(config: Any, device: torch.device, dtype: torch.dtype, window: in
     weights, *inputs = (torch.randn(shape, generator=draws).to(device, dtype) for shape in shapes)
 
     def results(attend: Callable[..., torch.Tensor], kind: torch.dtype) -> list[torch.Tensor]:
-        own = [one.to(kind, copy=True).requires_grad_(backward) for one in inputs]
+        own = [tensor.to(kind, copy=True).requires_grad_(backward) for tensor in inputs]
         output = attend(*own)
         return [output.detach(), *(torch.autograd.grad(output, own, weights.to(kind)) if backward else ())]
 
@@ -93,7 +93,7 @@ def flex_error(config: Any, device: torch.device, dtype: torch.dtype, window: in
     dense = sees(ends, depths, floors, index[:, None], index)
     expected = results(partial(scaled_dot_product_attention, attn_mask=dense, enable_gqa=True), torch.float32)
     found = results(partial(flex, mask=block_mask(mask)), dtype)
-    errors = [(one - right).norm() / right.norm() for one, right in zip(found, expected, strict=True)]
+    errors = [(tensor - right).norm() / right.norm() for tensor, right in zip(found, expected, strict=True)]
     return torch.stack(errors).max().item()
 
 
@@ -126,7 +126,9 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
 
     run = partial(checkpoint, block, use_reentrant=False) if len(ends) > _KEPT else block
     size = BLOCK if query.is_cpu else 8 * BLOCK
-    return torch.cat([run(size * number, one, key, value) for number, one in enumerate(query.split(size, 2))], 1), None
+    return torch.cat(
+        [run(size * number, tensor, key, value) for number, tensor in enumerate(query.split(size, 2))], 1
+    ), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

@@ -163,6 +163,7 @@ NAMES = {
     "rollmesh.envs.text.bird_database": {"Result": "QueryResult"},
     "rollmesh.envs.waa.practice.machine": {"Machine": "PracticeMachine"},
     "rollmesh.envs.waa.practice.wire": {"Request": "WireRequest"},
+    "rollmesh.config.compat.rules": {"estimator": "rollmesh.config.compat.objective:estimator"},
     "rollmesh.errors": {"describe": "rollmesh.utils.redaction:describe"},
     "rollmesh.harness.function_agent": {"OwnAgent": "FunctionAgent"},
     "rollmesh.harness.host_lock": {"Claim": "HostClaim"},

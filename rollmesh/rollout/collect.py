@@ -103,8 +103,8 @@ class Collection:
             log.warning("task %s, item %d: %s", spec.task, spec.item, problem)
 
         transcripts = [
-            Transcript(one.turns, one.final, tuple(token for call in one.calls for token in call.sampled))
-            for one in episodes
+            Transcript(episode.turns, episode.final, tuple(token for call in episode.calls for token in call.sampled))
+            for episode in episodes
         ]
         isolated = self._tasks[spec.task].isolated
         for tries in range(1 + self._retries):
@@ -118,7 +118,7 @@ class Collection:
                 continue
             if unscored := finals.count(None):
                 note(f"{unscored} episode(s) of a group got no score: every reward gave None")
-            return [replace(one, final=final) for one, final in zip(episodes, finals, strict=True) if final]
+            return [replace(episode, final=final) for episode, final in zip(episodes, finals, strict=True) if final]
         return []
 
     async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[FailureRecord]) -> Episode | None:

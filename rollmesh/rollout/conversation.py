@@ -81,20 +81,22 @@ class Conversation:
         self._latest = places[-1], sampled, whole, forms
 
         start = max((index for index, place in enumerate(places) if place in self._turn_ending), default=0)
-        new = (Observation(one.text, one.images, role=one.role) for one in messages[start:])
+        new = (Observation(message.text, message.images, role=message.role) for message in messages[start:])
         self.asked = Asked(self._turn_ending.get(places[start]), tuple(new), request.tools or None)
         return completed(request, text, self._chat.calls[-1].cut, self._chat.usage)
 
     async def _message(self, said: Said, place: int) -> Message:
         if said.role == "assistant":
             return self._recognised(said, place)
-        return Message(said.role, said.content, images=tuple([await self._image(one) for one in said.images]))
+        return Message(said.role, said.content, images=tuple([await self._image(image) for image in said.images]))
 
     def _recognised(self, said: Said, place: int) -> Message:
         """An assistant's message, with as many of the ids that were sampled for it as its text still holds."""
         form = said.content, said.tool_calls
         if not (found := self._known.get((place, form)) or self._known.get((None, form))):
-            edited = [] if said.tool_calls else [self._chat.restate(one, said.content) for one in self._replies[place]]
+            edited = (
+                [] if said.tool_calls else [self._chat.restate(reply, said.content) for reply in self._replies[place]]
+            )
             foreign = Message("assistant", said.content, tool_calls=said.tool_calls)
             found = max([foreign, *edited], key=lambda one: len(one.sampled_text))
         return self._known.setdefault((place, form), found)  # so that a later reply of the same text leaves it alone

@@ -99,7 +99,9 @@ class OpenAIChat(Chat):
                 chat += [{"role": "user", "content": _content(message)}] if message.images else []
             elif message.role == "tool" and not message.images and chat and chat[-1]["content"] is _NO_ANSWER:
                 # An agent may answer each call by itself.
-                next(one for one in chat[answered:] if one["content"] is _NO_ANSWER)["content"] = message.content
+                next(message for message in chat[answered:] if message["content"] is _NO_ANSWER)["content"] = (
+                    message.content
+                )
             else:
                 role = "user" if message.role == "tool" and not self._server.raw_tools else message.role
                 chat.append({"role": role, "content": _content(message)})

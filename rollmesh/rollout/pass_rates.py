@@ -84,7 +84,7 @@ def read_pass_rates(
         )
     if results.config not in (None, _digest(task)):
         warn(f"{path} was measured with another tasks.{name}.config; its rows are taken to be the same")
-    return {one.item: one.pass_rate for one in results.items if one.pass_rate is not None}
+    return {item.item: item.pass_rate for item in results.items if item.pass_rate is not None}
 
 
 def _item(group: Group) -> _Item:

@@ -92,7 +92,9 @@ class Renderer:
         """
         memo, messages = memo or Memo(), list(messages)
         known = len(memo.messages) if messages[: len(memo.messages)] == memo.messages else 0
-        chat = memo.chat[:known] + [self._entry(one, self._escape(one.sampled_text)) for one in messages[known:]]
+        chat = memo.chat[:known] + [
+            self._entry(message, self._escape(message.sampled_text)) for message in messages[known:]
+        ]
         text = self._apply(chat, tools)
         ids, done = (known and self._extended(memo, messages[known:], text)) or self._spliced(messages, tools, text)
         memo.messages, memo.chat, memo.text, memo.ids, memo.done = messages, chat, text, ids, done
@@ -106,7 +108,7 @@ class Renderer:
         if not new:
             return (memo.ids, memo.done) if text == memo.text else None
         first, reply = new[0], self._escape(new[0].sampled_text)
-        if not reply.strip() or self._image_id in first.sampled_ids or any(one.sampled_text for one in new[1:]):
+        if not reply.strip() or self._image_id in first.sampled_ids or any(message.sampled_text for message in new[1:]):
             return None
         before = memo.text + self._escape_content(first)
         if not text.startswith(before + reply):
@@ -121,7 +123,9 @@ class Renderer:
         sampled = [self._escape(message.sampled_text) for message in messages]
         if not any(sampled):
             return [], 0
-        marked = self._apply([self._entry(one, _mark(at, sampled[at])) for at, one in enumerate(messages)], tools)
+        marked = self._apply(
+            [self._entry(message, _mark(at, sampled[at])) for at, message in enumerate(messages)], tools
+        )
         ids: list[int] = []
         done = 0
         # Where the marks themselves change what the template does, they say nothing about the real text.

@@ -36,7 +36,11 @@ class Schedule:
         for entry in self._config.data.train if training else ():
             if entry.task in self._rows and not len(self._rows[entry.task][0]):
                 raise InputError(f"tasks.{entry.task}.holdout leaves no row to train on")
-        if training and self._config.run.epochs and not any(one.task in self._rows for one in self._config.data.train):
+        if (
+            training
+            and self._config.run.epochs
+            and not any(entry.task in self._rows for entry in self._config.data.train)
+        ):
             raise InputError("run.epochs: no training task is a data set with rows to count; give run.steps")
         for other in self._config.data.eval if self._config.eval.every or not training else ():
             rows, side = self.evaluation_rows(other.task), self._config.eval.rows

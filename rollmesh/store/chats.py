@@ -61,7 +61,9 @@ def _conversations(run: Path, sides: Sequence[str]) -> Iterator[tuple[Record, li
             before = [] if request["after"] is None else branches[request["after"]]
             branches.append([*before, *_said(request["messages"]), ("assistant", turn["reply"], [])])
         continued = {request["after"] for request in requests}
-        yield from ((record, one, requests[at]["tools"]) for at, one in enumerate(branches) if at not in continued)
+        yield from (
+            (record, branch, requests[at]["tools"]) for at, branch in enumerate(branches) if at not in continued
+        )
 
 
 def _successes(run: Path, sides: Sequence[str]) -> Iterator[Record]:
@@ -84,7 +86,7 @@ def _conversation(record: Record) -> Iterator[Said]:
 
 
 def _said(messages: Sequence[Record]) -> list[Said]:
-    return [(one["role"], one["content"], one["images"]) for one in messages]
+    return [(message["role"], message["content"], message["images"]) for message in messages]
 
 
 def _parts(text: str, images: int) -> list[dict[str, str]]:

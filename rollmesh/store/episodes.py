@@ -64,7 +64,7 @@ def images_in(groups: Sequence[Group]) -> set[Image]:
     for episode in (episode for group in groups for episode in group.episodes):
         outcomes = [*(turn.outcome for turn in episode.turns), *filter(None, [episode.final])]
         shown = [episode.opening.observation, *(outcome.observation for outcome in outcomes)]
-        shown += [one for turn in episode.turns if turn.asked for one in turn.asked.messages]
+        shown += [message for turn in episode.turns if turn.asked for message in turn.asked.messages]
         images.update(image for one in shown for message in one.messages for image in message.images)
     return images
 
@@ -74,7 +74,7 @@ def _request(asked: Asked) -> dict[str, Any]:
 
 
 def _messages(messages: Sequence[Observation]) -> list[dict[str, Any]]:
-    return [{"role": one.role, "content": one.text, "images": _names(one.images)} for one in messages]
+    return [{"role": message.role, "content": message.text, "images": _names(message.images)} for message in messages]
 
 
 def _if_any(**fields: Any) -> dict[str, Any]:
@@ -88,7 +88,9 @@ def _heading(step: int, number: int, group: Group) -> dict[str, Any]:
 def _whereabouts(machine: str | None, spans: Sequence[Span]) -> dict[str, Any]:
     return {
         "machine": machine,
-        "spans": [{"name": one.name, "start": round(one.start, 6), "seconds": round(one.seconds, 6)} for one in spans],
+        "spans": [
+            {"name": span.name, "start": round(span.start, 6), "seconds": round(span.seconds, 6)} for span in spans
+        ],
     }
 
 

@@ -63,7 +63,7 @@ def _trained(checkpoint: Checkpoint, folder: str, dtype: str) -> Any:
     adapter = checkpoint.adapter
     wrapped = adapter and load_mergeable(folder, adapter)
     model = wrapped.get_base_model() if wrapped else load_pretrained(folder, getattr(torch, dtype))
-    missing = {name: one for name, one in model.named_parameters() if one.requires_grad}
+    missing = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     other = f"{checkpoint.path} is of another model than {checkpoint.model}"
     for chunk in checkpoint.chunks("model"):
         for name, value in from_chunk(chunk):

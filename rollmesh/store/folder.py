@@ -263,7 +263,7 @@ def _identity(config: Config) -> dict[str, Any]:
         "model": "none (a dry run)" if config.dry_run else config.model.path,
         "adapter": config.model.adapter.describe() if config.model.adapter else "none",
         "algorithm": without_digest(config.algorithm.name),
-        "critic": critic if config.algorithm.name == "ppo" else "none",
+        "critic": critic if config.algorithm.has_critic else "none",
         "seed": config.run.seed,
         "list of tasks": sorted(
             f"{entry.task} ({without_digest(config.tasks[entry.task].env)})" for entry in config.data.train

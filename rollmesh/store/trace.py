@@ -33,8 +33,8 @@ def write_trace(run: Path, out: TextIO, steps: range | None = None) -> int:
         phases = list(_events(run / "traces" / "driver.jsonl"))
         own = [pair for pair in phases if steps is None or pair[1].details["step"] in steps]
         own += _episodes(run / "episodes", steps)  # with staleness, they are played before their step begins
-        begin = min((one.start for _, one in own), default=0) if steps is not None else 0
-        end = max((one.end for _, one in own), default=0) if steps is not None else float("inf")
+        begin = min((event.start for _, event in own), default=0) if steps is not None else 0
+        end = max((event.end for _, event in own), default=0) if steps is not None else float("inf")
         for source in (own, _events(run / "traces" / "parts.jsonl")):
             for process, one in source:
                 if one.start <= end and one.end >= begin:
@@ -42,12 +42,12 @@ def write_trace(run: Path, out: TextIO, steps: range | None = None) -> int:
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{run} holds a damaged trace event or episode ({type(error).__name__}: {error})") from None
 
-    origin = min((one.start for slices in processes.values() for one in slices), default=0)
+    origin = min((piece.start for slices in processes.values() for piece in slices), default=0)
     out.write(f'{{"displayTimeUnit": "ms", "otherData": {{"epoch_microseconds": {origin}}}, "traceEvents": [')
     for number, event in enumerate(_drawn(processes, origin)):
         out.write(("," if number else "") + "\n" + json.dumps(event))
     out.write("\n]}\n")
-    return sum(1 + len(one.parts) for slices in processes.values() for one in slices)
+    return sum(1 + len(piece.parts) for slices in processes.values() for piece in slices)
 
 
 def _events(path: Path) -> Iterator[tuple[str, _Slice]]:
@@ -83,9 +83,9 @@ def _drawn(processes: dict[str, list[_Slice]], origin: int) -> Iterator[dict[str
         yield {"name": "process_name", "ph": "M", "pid": pid, "tid": 0, "args": {"name": process}}
         yield {"name": "process_sort_index", "ph": "M", "pid": pid, "tid": 0, "args": {"sort_index": pid}}
         for lane, whole in _in_lanes(slices):
-            for one in (whole, *whole.parts):
-                times = {"ts": one.start - origin, "dur": one.end - one.start}
-                yield {"name": one.name, "ph": "X", **times, "pid": pid, "tid": lane, "args": one.details}
+            for event in (whole, *whole.parts):
+                times = {"ts": event.start - origin, "dur": event.end - event.start}
+                yield {"name": event.name, "ph": "X", **times, "pid": pid, "tid": lane, "args": event.details}
 
 
 def _in_lanes(slices: Iterable[_Slice]) -> Iterator[tuple[int, _Slice]]:

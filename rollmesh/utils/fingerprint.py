@@ -51,9 +51,9 @@ def _outline(value: Any, seen: set[int]) -> Any:
     kind = value if isinstance(value, type) else type(value)
     if _in_library(kind) and not (callable(value) and value is not kind):
         return kind.__name__
-    members = {name: one for name, one in getattr(value, "__dict__", {}).items() if not name.startswith("_abc")}
+    members = {name: member for name, member in getattr(value, "__dict__", {}).items() if not name.startswith("_abc")}
     if value is kind:
-        members = {name: one for name, one in members.items() if callable(one) or not name.startswith("__")}
+        members = {name: member for name, member in members.items() if callable(member) or not name.startswith("__")}
     return kind.__name__, _outline(kind.__bases__ if value is kind else kind, seen), _constants(members, seen)
 
 
@@ -83,7 +83,9 @@ def _attributes(prefix: str, module: Any, names: list[str], passed: set[int]) ->
 
 
 def _constants(values: Mapping[str, Any], seen: set[int]) -> Any:
-    return [(name, _outline(one, seen)) for name, one in values.items() if not isinstance(one, list | dict | set)]
+    return [
+        (name, _outline(member, seen)) for name, member in values.items() if not isinstance(member, list | dict | set)
+    ]
 
 
 def _names(code: CodeType) -> list[str]:

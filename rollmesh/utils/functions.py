@@ -43,13 +43,19 @@ class Function:
             parameters = inspect.signature(self.target).parameters.values()
         except (TypeError, ValueError):
             raise InputError(f"{role} {name} is no function, but {type(self.target).__name__}") from None
-        named = [one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD)]
-        for one in named:
-            if one.kind is one.POSITIONAL_ONLY:
-                raise InputError(f"{self.title}: its parameters are filled by name, and {one.name!r} is positional")
+        named = [
+            parameter
+            for parameter in parameters
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+        ]
+        for parameter in named:
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                raise InputError(
+                    f"{self.title}: its parameters are filled by name, and {parameter.name!r} is positional"
+                )
         bound = self.target.keywords if isinstance(self.target, partial) else {}
-        self.parameters = {one.name: one for one in named if one.name not in bound}
-        self.takes_any = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        self.parameters = {parameter.name: parameter for parameter in named if parameter.name not in bound}
+        self.takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
         self._bound = set(bound)
 
     @property

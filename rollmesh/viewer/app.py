@@ -175,7 +175,7 @@ def _problem(request: Request, error: Exception) -> Response:
     if isinstance(error, Refusal):
         status, message = error.status, str(error)
     elif isinstance(error, ValidationError):
-        status, message = 400, "; ".join(f"{one['loc'][0]}: {one['msg']}" for one in error.errors())
+        status, message = 400, "; ".join(f"{problem['loc'][0]}: {problem['msg']}" for problem in error.errors())
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     else:  # the first two are a bucket's

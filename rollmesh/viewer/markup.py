@@ -74,7 +74,9 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_TEMPLATES.filters |= {one.__name__: one for one in (number, signed, sign, percent, duration, as_json, sparkline)}
+_TEMPLATES.filters |= {
+    function.__name__: function for function in (number, signed, sign, percent, duration, as_json, sparkline)
+}
 _TEMPLATES.globals |= {
     "link": link,
     "scenes_of": scenes_of,

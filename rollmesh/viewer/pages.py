@@ -84,7 +84,9 @@ def group(run: RunView, params: Params) -> Page:
 def timeline(run: RunView, params: Params) -> Page:
     batch = Where.model_validate(params).batch(run)
     attempts = run.attempts(batch, run.entries(batch))
-    lanes = sorted((one for one in attempts if one[1].spans), key=lambda one: (one[1].group, one[1].spans[0].start))
+    lanes = sorted(
+        (attempt for attempt in attempts if attempt[1].spans), key=lambda one: (one[1].group, one[1].spans[0].start)
+    )
     spans = [span for _, attempt in lanes for span in attempt.spans]
     neighbours = _neighbours(run.batches, batch)
     return {"batch": batch, "lanes": lanes, "spans": spans, "axis": Axis.over(spans), "neighbours": neighbours}

@@ -34,7 +34,7 @@ class Axis:
     def ticks(self) -> list[tuple[float, str]]:
         """Each with its place, in percent."""
         units = (3600, "h"), (60, "min"), (1, "s")
-        unit, name = next((one for one in units if self.seconds >= 2 * one[0]), (1e-3, "ms"))
+        unit, name = next((unit for unit in units if self.seconds >= 2 * unit[0]), (1e-3, "ms"))
         length = self.seconds / unit
         power = 10.0 ** math.floor(math.log10(length / 8))
         gap = next(power * factor for factor in (1, 2, 5, 10, 20) if length / (power * factor) <= 8)
@@ -130,5 +130,5 @@ def _lease(spans: Sequence[StoredSpan]) -> tuple[StoredSpan, float] | None:
 def _configured(run: RunView) -> list[str]:
     """So that a machine which never gets a lease shows too."""
     lists = [value for key, value in run.settings.items() if re.fullmatch(r"tasks\.[^.]+\.machines", key)]
-    machines = [one for listed in lists if isinstance(listed, list) for one in listed]
-    return [str(one["name"]) for one in machines if isinstance(one, dict) and "name" in one]
+    machines = [machine for listed in lists if isinstance(listed, list) for machine in listed]
+    return [str(machine["name"]) for machine in machines if isinstance(machine, dict) and "name" in machine]

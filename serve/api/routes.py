@@ -49,12 +49,12 @@ def make_app(seats: HttpSessions, access: Access) -> FastAPI:
         return [
             schema.Task(
                 name=name,
-                env=one.task.env,
-                max_turns=one.task.max_turns,
-                size=one.size,
-                machines=[machine.name for machine in one.machines],
+                env=offer.task.env,
+                max_turns=offer.task.max_turns,
+                size=offer.size,
+                machines=[machine.name for machine in offer.machines],
             )
-            for name, one in seats.offered.items()
+            for name, offer in seats.offered.items()
         ]
 
     @app.post("/sessions", status_code=201, response_model=schema.Opened, responses=_problems(404, 422, 502, 503))

@@ -189,7 +189,7 @@ class HttpSessions:
     def __init__(self, offered: Mapping[str, Offered], sessions: Sessions, idle: float) -> None:
         self.offered, self.idle = offered, idle
         self._sessions = sessions
-        self._slots = {name: asyncio.Semaphore(one.task.max_concurrent) for name, one in offered.items()}
+        self._slots = {name: asyncio.Semaphore(offer.task.max_concurrent) for name, offer in offered.items()}
         self._seats: dict[str, HttpSession] = {}
         self._stopping = False
 

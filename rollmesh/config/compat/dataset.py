@@ -179,7 +179,7 @@ def _reward_arguments(values: dict[str, Any], line: Line) -> Effect:
 
 
 REWARD_RULES = {
-    f"{section}.{name}": one
+    f"{section}.{name}": rule
     for section in _REWARD_SECTIONS
-    for name, one in {"path": _reward_path, "name": _reward_function, "reward_kwargs": _reward_arguments}.items()
+    for name, rule in {"path": _reward_path, "name": _reward_function, "reward_kwargs": _reward_arguments}.items()
 }

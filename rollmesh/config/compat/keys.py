@@ -37,7 +37,7 @@ def _sort(tree: Mapping[str, Any], schema: Any, prefix: str, variables: Containe
         elif name not in variables:
             ours, theirs = set(schema.model_fields), _children(prefix)
             mistyped = set(difflib.get_close_matches(str(name), sorted(ours | theirs), n=1, cutoff=0.8)) - ours
-            if mistyped or (prefix and any(one.startswith(prefix) and one.endswith(f".{name}") for one in TABLE)):
+            if mistyped or (prefix and any(known.startswith(prefix) and known.endswith(f".{name}") for known in TABLE)):
                 raise _unknown(key)
             own[name] = value  # the schema refuses it, with the nearest of our keys
     return own, foreign

@@ -96,7 +96,7 @@ def in_training(rules: Mapping[str, Rule]) -> dict[str, Rule]:
 
         return Rule(apply, inner.takes, inner.late)
 
-    return {key: lenient(one) for key, one in rules.items()}
+    return {key: lenient(rule) for key, rule in rules.items()}
 
 
 def ignored(reason: str) -> Rule:

@@ -25,7 +25,7 @@ def assumed(line: Line) -> Settings:
     if config.model.max_context is None:  # vLLM would want cache for a model's whole context, often 128k tokens
         turn = line.get("data.max_prompt_length", 0) + line.get("data.max_response_length", 0)
         settings["model.max_context"] = max(16384, turn)
-    if config.algorithm.name == "ppo":
+    if config.algorithm.has_critic:
         settings |= {"rollout.n": 1, "algorithm.gamma": 1.0, "algorithm.lam": 1.0, "critic.clip": 0.5}
     if config.algorithm.name == "reinforce_pp":
         settings |= {"rollout.n": 1, "algorithm.gamma": 1.0}
@@ -46,7 +46,7 @@ def assumed(line: Line) -> Settings:
 
 
 def has_critic(line: Line) -> bool:
-    return line.config.algorithm.name == "ppo"
+    return line.config.algorithm.has_critic
 
 
 def separate_critic(line: Line) -> bool:

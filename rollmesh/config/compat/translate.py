@@ -76,7 +76,9 @@ def translate(
         # Within one file, our own keys win.
         stack = _as_layers(result.assumed)
         for rank, layer in enumerate(layers):
-            stack += [one for key in effects if line.ranks[key] == rank for one in _as_layers(effects[key])] + [layer]
+            stack += [layer for key in effects if line.ranks[key] == rank for layer in _as_layers(effects[key])] + [
+                layer
+            ]
         return stack
 
     apply(late=False)

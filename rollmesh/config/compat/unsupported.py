@@ -204,7 +204,7 @@ def _critic_rules() -> dict[str, Rule]:
     own |= _optimizer_rules("critic.optim")
     own["critic.optim.override_optimizer_config"] = _empty("the critic's optimizer has the policy's settings")
     optim = f"{ACTOR}.optim"
-    return {key: _of_critic(one) for key, one in own.items()} | {
+    return {key: _of_critic(value) for key, value in own.items()} | {
         "critic.enable": _critic_switch,
         "critic.ppo_mini_batch_size": _shared(f"{ACTOR}.ppo_mini_batch_size", Whole),
         "critic.ppo_epochs": _shared_as(f"{ACTOR}.ppo_epochs", "algorithm.epochs"),

@@ -66,7 +66,7 @@ class Cluster:
     async def attach(self) -> None:
         """Make sure that `up` has run, and take over its images."""
         found = await self._namespaces()
-        if len(found) < len(NAMESPACES) or any("deletionTimestamp" in one["metadata"] for one in found.values()):
+        if len(found) < len(NAMESPACES) or any("deletionTimestamp" in item["metadata"] for item in found.values()):
             raise InputError(f"the services are not installed: run `rollmesh incident up --context {self.api.context}`")
 
     async def restore(self) -> None:
@@ -107,19 +107,25 @@ class Cluster:
         deployments, sets, pods, quotas = [
             await self.api.items(kind, namespace) for kind in ("deployments", "replicasets", "pods", "resourcequotas")
         ]
-        for one in sets:
-            if any(condition["type"] == "ReplicaFailure" for condition in one["status"].get("conditions", [])):
-                self._blocked.add((namespace, one["metadata"]["name"]))
-        found = [_deployment(one, sets, pods) for one in deployments if one["metadata"]["name"] in SERVICES]
-        quota = next((int(one["spec"]["hard"]["pods"]) for one in quotas if one["metadata"]["name"] == QUOTA), None)
-        return Namespace(namespace, {one.name: one for one in found}, quota)
+        for replica_set in sets:
+            if any(condition["type"] == "ReplicaFailure" for condition in replica_set["status"].get("conditions", [])):
+                self._blocked.add((namespace, replica_set["metadata"]["name"]))
+        found = [
+            _deployment(deployment, sets, pods)
+            for deployment in deployments
+            if deployment["metadata"]["name"] in SERVICES
+        ]
+        quota = next(
+            (int(quota["spec"]["hard"]["pods"]) for quota in quotas if quota["metadata"]["name"] == QUOTA), None
+        )
+        return Namespace(namespace, {item.name: item for item in found}, quota)
 
     async def events(self, namespace: str) -> list[Event]:
         found = await self.api.items("events", namespace, fieldSelector="type=Warning")
         # A sound pod may fail its first startup probe, which is no clue to anything.
-        found = [one for one in found if not one.get("message", "").startswith("Startup probe")]
+        found = [item for item in found if not item.get("message", "").startswith("Startup probe")]
         found.sort(key=lambda one: one.get("lastTimestamp") or "")
-        return [Event(one["involvedObject"]["name"], one["reason"], one.get("message", "")) for one in found]
+        return [Event(item["involvedObject"]["name"], item["reason"], item.get("message", "")) for item in found]
 
     async def logs(self, pod: Pod, previous: bool = False) -> list[str]:
         path = path_of("pods", pod.namespace, pod.name) + "/log"
@@ -170,16 +176,16 @@ class Cluster:
 
     async def _find(self) -> dict[str, Object]:
         found = {name: await self.api.if_there("GET", path_of("namespaces", name=name)) for name in NAMESPACES}
-        return {name: one for name, one in found.items() if one}
+        return {name: item for name, item in found.items() if item}
 
     async def _namespaces(self) -> dict[str, Object]:
-        for name, one in (found := await self._find()).items():
-            if not _is_ours(one):
+        for name, item in (found := await self._find()).items():
+            if not _is_ours(item):
                 raise InputError(
                     f"context {self.api.context} has a namespace {name} that rollmesh did not create, so it touches "
                     "nothing there. Use another cluster, or delete that namespace yourself"
                 )
-            self.images = Images(*(one["metadata"]["annotations"][note] for note in _IMAGE_NOTES))
+            self.images = Images(*(item["metadata"]["annotations"][note] for note in _IMAGE_NOTES))
         return found
 
 
@@ -190,13 +196,13 @@ def _is_ours(namespace: Object) -> bool:
 
 def _deployment(found: Object, sets: list[Object], pods: list[Object]) -> Deployment:
     name, namespace = found["metadata"]["name"], found["metadata"]["namespace"]
-    own = [one for one in sets if _owner(one) == found["metadata"]["uid"]]
-    revisions = {one["metadata"]["uid"]: int(one["metadata"]["annotations"][_REVISION]) for one in own}
+    own = [replica_set for replica_set in sets if _owner(replica_set) == found["metadata"]["uid"]]
+    revisions = {item["metadata"]["uid"]: int(item["metadata"]["annotations"][_REVISION]) for item in own}
     try:
-        release, history = release_of(found), {revisions[one["metadata"]["uid"]]: release_of(one) for one in own}
+        release, history = release_of(found), {revisions[item["metadata"]["uid"]]: release_of(item) for item in own}
     except (KeyError, Rejected):
         raise EnvFault(f"deployment {name} was changed from outside; run `rollmesh incident reset`") from None
-    members = [_pod(one, name, revisions[_owner(one)]) for one in pods if _owner(one) in revisions]
+    members = [_pod(pod, name, revisions[_owner(pod)]) for pod in pods if _owner(pod) in revisions]
     return Deployment(name, namespace, found["spec"]["replicas"], release, dict(sorted(history.items())), members)
 
 
@@ -206,13 +212,13 @@ def _owner(found: Object) -> str:
 
 def _pod(found: Object, service: str, revision: int) -> Pod:
     metadata, status = found["metadata"], found["status"]
-    own: Mapping[str, Object] = {one["name"]: one for one in status.get("containerStatuses", [])}
+    own: Mapping[str, Object] = {item["name"]: item for item in status.get("containerStatuses", [])}
     container = own.get(service, {})
     state = container.get("state", {})
     ended = state.get("terminated") or container.get("lastState", {}).get("terminated")
     reason = (state.get("waiting") or state.get("terminated") or {}).get("reason") or status["phase"]
     leaving = "deletionTimestamp" in metadata
-    ready = any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions", []))
+    ready = any(item["type"] == "Ready" and item["status"] == "True" for item in status.get("conditions", []))
     if status["phase"] == "Failed" and not leaving:
         raise EnvFault(f"the cluster ended pod {metadata['name']}: {status.get('reason', 'its node failed')}")
     return Pod(

@@ -129,11 +129,11 @@ class IncidentCommander(Env):
         """The server repeats its alerts and logs at every step. Only what is new goes into the context."""
         try:
             alerts = [
-                f"ALERT {one['alert_name']} on {one['service']}: {'; '.join(one['annotations'].values())}"
-                for one in observation["active_alerts"]
+                f"ALERT {entry['alert_name']} on {entry['service']}: {'; '.join(entry['annotations'].values())}"
+                for entry in observation["active_alerts"]
             ]
-            logs = [f"{one['level']} {one['service']}: {one['message']}" for one in observation["recent_logs"]]
-            states = ", ".join(f"{name} {one['health']}" for name, one in observation["service_health"].items())
+            logs = [f"{entry['level']} {entry['service']}: {entry['message']}" for entry in observation["recent_logs"]]
+            states = ", ".join(f"{name} {entry['health']}" for name, entry in observation["service_health"].items())
             news = [line for line in dict.fromkeys([*alerts, *logs[-LINES:]]) if line not in self._seen]
             self._seen.update(news)
             return Observation("\n".join(filter(None, [observation["last_action_result"], *news, f"Health: {states}"])))

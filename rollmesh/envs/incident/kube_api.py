@@ -48,7 +48,7 @@ def machine_name(context: str, kubeconfig: str | None) -> str:
         found = config.kube_config.KubeConfigMerger(file).config
         if found is None:
             raise InputError(f"there is no kubeconfig at {file}, and so no cluster. {GET_A_CLUSTER}")
-        contexts, clusters = ({one["name"]: one for one in found[key]} for key in ("contexts", "clusters"))
+        contexts, clusters = ({item["name"]: item for item in found[key]} for key in ("contexts", "clusters"))
         if context not in contexts:
             hint = nearest(context, contexts) if contexts else f". {GET_A_CLUSTER}"
             raise InputError(f"{file} has no context {context!r}{hint}")

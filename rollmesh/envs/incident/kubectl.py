@@ -74,7 +74,7 @@ async def kubectl(operator: Operator, command: str) -> str:
 class _Command:
     def __init__(self, operator: Operator, flags: argparse.Namespace, spaces: list[Namespace]) -> None:
         self.operator, self.backend, self.flags, self.spaces = operator, operator.backend, flags, spaces
-        self.deployments = {name: one for space in spaces for name, one in space.deployments.items()}
+        self.deployments = {name: deployment for space in spaces for name, deployment in space.deployments.items()}
 
     async def run(self) -> str:
         match self.flags.words:
@@ -109,7 +109,7 @@ class _Command:
         if kind == "quota":
             limited = [space for space in self.spaces if space.quota is not None and name in (None, QUOTA)]
             return views.table(
-                "NAMESPACE NAME PODS", ((one.name, QUOTA, f"{len(one.pods)}/{one.quota}") for one in limited)
+                "NAMESPACE NAME PODS", ((item.name, QUOTA, f"{len(item.pods)}/{item.quota}") for item in limited)
             )
         pods = self._pods(name if kind == "pod" else None)
         owners = [self.deployments[one] for one in dict.fromkeys(pod.service for pod in pods)]
@@ -121,9 +121,9 @@ class _Command:
         if verb == "describe":
             parts = [
                 views.description(
-                    one, [pod for pod in one.pods if pod in pods], await self.backend.events(one.namespace)
+                    item, [pod for pod in item.pods if pod in pods], await self.backend.events(item.namespace)
                 )
-                for one in found
+                for item in found
             ]
             return "\n\n".join(parts) or "No resources found."
         if (form := self.flags.output) in (None, "wide"):
@@ -137,7 +137,11 @@ class _Command:
         kind, name, _ = _target(words) if words and "/" in words[0] else ("pod", next(iter(words), None), [])
         if not (name or self.flags.selector):
             raise Rejected("logs needs a pod, deployment/NAME or -l app=NAME")
-        pods = self._pods(name) if kind == "pod" else [pod for one in self._deployments(name) for pod in one.pods]
+        pods = (
+            self._pods(name)
+            if kind == "pod"
+            else [pod for deployment in self._deployments(name) for pod in deployment.pods]
+        )
         lines = await views.logs(self.backend, pods, previous=self.flags.previous)
         return "\n".join(lines[-self.flags.tail :] if (self.flags.tail or 0) > 0 else lines)
 
@@ -190,7 +194,7 @@ class _Command:
             raise Rejected("delete needs a name, -l or --all")
         if kind == "quota":
             return await self._set_quota(name or QUOTA, None)
-        pods = dict.fromkeys(pod for one in (name, *more) for pod in self._pods(one))
+        pods = dict.fromkeys(pod for item in (name, *more) for pod in self._pods(item))
         return "\n".join([await self.operator.delete_pod(pod) for pod in pods]) or "No resources found."
 
     async def _set_quota(self, name: str | None, pods: int | None) -> str:
@@ -206,15 +210,20 @@ class _Command:
         selector = self.flags.selector
         if selector and not re.fullmatch(r"app=[\w-]+", selector):
             raise Rejected("-l takes app=NAME")
-        found = [one for one in self.deployments.values() if name in (None, one.name)]
-        found = [one for one in found if not selector or selector == f"app={one.name}"]
+        found = [deployment for deployment in self.deployments.values() if name in (None, deployment.name)]
+        found = [item for item in found if not selector or selector == f"app={item.name}"]
         if name and not found:
             raise Rejected(f'deployment "{name:.60}" not found')
         return found
 
     def _pods(self, name: str | None) -> list[Pod]:
         """A service's name stands for its pods."""
-        found = [pod for one in self._deployments(None) for pod in one.pods if name in (None, pod.name, pod.service)]
+        found = [
+            pod
+            for deployment in self._deployments(None)
+            for pod in deployment.pods
+            if name in (None, pod.name, pod.service)
+        ]
         if name and not found:
             raise Rejected(f'pod "{name:.60}" not found')
         return found

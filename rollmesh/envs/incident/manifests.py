@@ -65,8 +65,10 @@ def release_of(workload: Mapping[str, Any]) -> Release:
     """Of a deployment or a replica set."""
     found = workload["spec"]["template"]["spec"]["containers"][0]
     env = {
-        one["name"]: one["value"] if "value" in one else SecretKey(one["valueFrom"]["secretKeyRef"]["key"])
-        for one in found.get("env", [])
+        variable["name"]: variable["value"]
+        if "value" in variable
+        else SecretKey(variable["valueFrom"]["secretKeyRef"]["key"])
+        for variable in found.get("env", [])
     }
     request, limit = (mebibytes(found["resources"][side]["memory"]) for side in ("requests", "limits"))
     return Release(

@@ -63,7 +63,7 @@ def _merged(old: Any, patch: Any, by_name: bool) -> Any:
         merged = old | {key: _merged(old.get(key), value, by_name) for key, value in patch.items()}
         return {key: value for key, value in merged.items() if value is not None}
     if by_name and isinstance(old, list) and old and isinstance(old[0], dict):
-        before, after = ({one["name"]: one for one in side} for side in (old, patch))
+        before, after = ({item["name"]: item for item in side} for side in (old, patch))
         return list(_merged(before, after, by_name).values())
     return patch
 

@@ -88,7 +88,11 @@ class Simulator:
         pass
 
     def _space(self, namespace: str) -> Namespace:
-        deployments = {name: one for name, one in sorted(self._deployments.items()) if one.namespace == namespace}
+        deployments = {
+            name: deployment
+            for name, deployment in sorted(self._deployments.items())
+            if deployment.namespace == namespace
+        }
         return Namespace(namespace, deployments, self._quotas[namespace])
 
     def _reconcile(self) -> None:

@@ -27,7 +27,7 @@ def pods(found: Iterable[Pod]) -> str:
 
 
 def deployments(found: Iterable[Deployment]) -> str:
-    rows = ((one.namespace, one.name, f"{one.ready}/{one.replicas}", one.revision) for one in found)
+    rows = ((item.namespace, item.name, f"{item.ready}/{item.replicas}", item.revision) for item in found)
     return table("NAMESPACE NAME READY REVISION", rows)
 
 
@@ -80,18 +80,18 @@ async def logs(backend: Backend, found: Sequence[Pod], containing: str = "", pre
 
 def metrics(query: str, found: Sequence[Deployment], health: Health) -> str:
     """The series that a query names, of the services that it names. PromQL's functions are not evaluated."""
-    chosen = [one for one in found if one.name in query] or found
+    chosen = [item for item in found if item.name in query] or found
     series = {
-        "up": [int(not health[one.name]) for one in chosen],
-        "kube_deployment_spec_replicas": [one.replicas for one in chosen],
-        "kube_deployment_status_replicas_ready": [one.ready for one in chosen],
-        "kube_pod_container_status_restarts_total": [sum(pod.restarts for pod in one.pods) for one in chosen],
-        "container_spec_memory_limit_bytes": [one.release.memory_limit * 2**20 for one in chosen],
+        "up": [int(not health[item.name]) for item in chosen],
+        "kube_deployment_spec_replicas": [item.replicas for item in chosen],
+        "kube_deployment_status_replicas_ready": [item.ready for item in chosen],
+        "kube_pod_container_status_restarts_total": [sum(pod.restarts for pod in item.pods) for item in chosen],
+        "container_spec_memory_limit_bytes": [item.release.memory_limit * 2**20 for item in chosen],
     }
     if not (names := [name for name in series if re.search(rf"\b{name}\b", query)]):
         raise Rejected(f"no such metric; there are {', '.join(series)}")
     pairs = ((name, *pair) for name in names for pair in zip(chosen, series[name], strict=True))
-    return "\n".join(f'{name}{{service="{one.name}"}} {value}' for name, one, value in pairs)
+    return "\n".join(f'{name}{{service="{item.name}"}} {value}' for name, item, value in pairs)
 
 
 def dependencies(service: Service) -> str:

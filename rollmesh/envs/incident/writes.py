@@ -29,7 +29,9 @@ class Operator:
         return (await self.backend.look(service_named(name).namespace)).deployments[name]
 
     async def rollback(self, deployment: Deployment, revision: int | None = None) -> str:
-        revision = revision or max((one for one in deployment.history if one < deployment.revision), default=None)
+        revision = revision or max(
+            (revision for revision in deployment.history if revision < deployment.revision), default=None
+        )
         if revision is None or revision not in deployment.history:
             self.writes.append(deployment.name)
             raise Rejected(f"{deployment.name} has no {f'revision {revision}' if revision else 'earlier revision'}")

@@ -79,8 +79,8 @@ def render(observation: Mapping[str, Any], fields: Sequence[str] | None) -> str:
 def complaint(error: Mapping[str, Any]) -> str:
     """A VALIDATION_ERROR, as feedback for the model."""
     problems = [
-        f"{'.'.join(map(str, one.get('loc', ())))}: {one.get('msg')}".removeprefix(": ")
-        for one in error.get("errors") or ()
+        f"{'.'.join(map(str, problem.get('loc', ())))}: {problem.get('msg')}".removeprefix(": ")
+        for problem in error.get("errors") or ()
     ]
     return f"Invalid action. {'; '.join(problems) or error.get('message')}"[:1000]
 

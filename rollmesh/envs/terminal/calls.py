@@ -139,7 +139,10 @@ def _call(value: Any) -> Call | str:
     arguments = value.get("arguments", {})
     arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
     if isinstance(arguments, dict):
-        arguments = {_clean(key): _clean(one) if isinstance(one, str) else one for key, one in arguments.items()}
+        arguments = {
+            _clean(key): _clean(argument) if isinstance(argument, str) else argument
+            for key, argument in arguments.items()
+        }
     try:
         return TOOLS[name].model_validate(arguments)
     except ValidationError as error:

@@ -70,7 +70,7 @@ Entry = tuple[str, Path | InputError, str]
 def _in_folder(root: Path) -> Iterator[Entry]:
     def search(folder: Path, depth: int) -> Iterator[Entry]:
         name = folder.relative_to(root).as_posix() if depth else folder.name
-        if any(os.path.lexists(folder / one) for one in (_TRACES if depth else MARKS)):
+        if any(os.path.lexists(folder / mark) for mark in (_TRACES if depth else MARKS)):
             yield name, _inside(root, folder, "the link"), ""
         elif depth < _DEPTH and not folder.is_symlink():
             for child in sorted(folder.iterdir()):

@@ -58,7 +58,9 @@ def _pairs(value: Any) -> Any:
         return dict(str(item).split("=", 1) for item in value if "=" in str(item))
     if isinstance(value, dict):
         return {
-            key: str(one).lower() if isinstance(one, bool) else one for key, one in value.items() if one is not None
+            key: str(item).lower() if isinstance(item, bool) else item
+            for key, item in value.items()
+            if item is not None
         }
     return value
 
@@ -195,7 +197,9 @@ class Compose(Part):
                 raise ValueError(f"service {name} has neither image nor build")
             missing = service.depends_on.keys() - self.services.keys()
             missing |= service.networks.keys() - self.networks.keys() - {"default"}
-            missing |= {one.source for one in service.volumes if one.type == "volume"} - self.volumes.keys() - {""}
+            missing |= (
+                {volume.source for volume in service.volumes if volume.type == "volume"} - self.volumes.keys() - {""}
+            )
             if missing:
                 raise ValueError(f"service {name} refers to {min(missing)}, which is not defined")
         self.order()

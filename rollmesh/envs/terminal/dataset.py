@@ -178,7 +178,7 @@ def _from_hub(name: str, revision: str | None, subdir: str, folder: Path) -> Non
 def _copied(tasks: Sequence[TerminalTask], home: Path) -> list[TerminalTask]:
     if os.path.lexists(home):
         raise InputError(f"{home} exists already; remove it, or give another --out")
-    return [replace(one, folder=shutil.copytree(one.folder, home / one.name, symlinks=True)) for one in tasks]
+    return [replace(task, folder=shutil.copytree(task.folder, home / task.name, symlinks=True)) for task in tasks]
 
 
 def _write(tasks: Sequence[TerminalTask], out: Path) -> None:

@@ -54,7 +54,7 @@ class Done:
 
 class Engine:
     def __init__(self, name: str) -> None:
-        found = [one for one in (("docker", "podman") if name == "auto" else (name,)) if shutil.which(one)]
+        found = [program for program in (("docker", "podman") if name == "auto" else (name,)) if shutil.which(program)]
         if not found:
             raise InputError(
                 f"{'neither docker nor podman is' if name == 'auto' else f'{name} is not'} on PATH: {INSTALL}"

@@ -82,7 +82,7 @@ def parse(model: type[Model], data: Any, name: str) -> Model:
     try:
         return model.model_validate(data)
     except ValidationError as error:
-        unknown = [one["loc"] for one in error.errors() if one["type"] == "extra_forbidden"]
+        unknown = [problem["loc"] for problem in error.errors() if problem["type"] == "extra_forbidden"]
         problem = f"{'.'.join(map(str, unknown[0]))} is not supported" if unknown else explain(error, model)
         raise InputError(f"{name}: {problem}") from None
 

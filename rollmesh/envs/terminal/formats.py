@@ -124,7 +124,7 @@ def read_task(name: str, folder: Path, settings: Settings) -> TerminalTask:
             raise InputError("its instruction is empty")
         if task.main not in task.compose.services:
             raise InputError(f"its Compose file has no service {task.main}")
-        services = {name: _confined(task, one, settings) for name, one in task.compose.services.items()}
+        services = {name: _confined(task, service, settings) for name, service in task.compose.services.items()}
     except (OSError, ValueError) as error:
         raise InputError(str(error)) from None
     limits = "cpus", "memory_mb", "storage_mb", "build_timeout", "agent_timeout", "test_timeout"
@@ -144,7 +144,7 @@ def _bench(name: str, folder: Path, settings: Settings) -> TerminalTask:
         harbor=False,
         instruction=spec.instruction.strip(),
         compose=compose,
-        main=next((key for key, one in compose.services.items() if one.container_name == _CLIENT), "client"),
+        main=next((key for key, service in compose.services.items() if service.container_name == _CLIENT), "client"),
         memory_mb=max(TerminalTask.memory_mb, *map(_memory_of, data["services"].values()), 0),
         agent_timeout=spec.max_agent_timeout_sec,
         test_timeout=4 * spec.max_test_timeout_sec,  # as in SETA: many episodes share the host
@@ -237,7 +237,7 @@ def _confined(task: TerminalTask, service: Service, settings: Settings) -> Servi
     for mount in service.volumes:
         if mount.type == "bind" and not mount.source.startswith(_HOST_LOGS):
             source = find(mount.source or "/", "the mount")
-            if any(source.is_relative_to(one) or one.is_relative_to(source) for one in task.secrets):
+            if any(source.is_relative_to(secret) or secret.is_relative_to(source) for secret in task.secrets):
                 raise InputError(f"the mount {mount.source} would show the agent its tests or solution")
             mounts.append(mount.model_copy(update={"source": str(source)}))
         elif mount.type != "bind":

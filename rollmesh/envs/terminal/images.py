@@ -67,8 +67,8 @@ def _context(task: TerminalTask, build: Build) -> dict[str, Path]:
     lines = re.findall(r"^\s*(?:COPY|ADD)\s+(.*)", text, re.MULTILINE | re.IGNORECASE)
     sources = [word for line in lines for word in re.findall(r'[^\s",\[\]]+', line)[:-1]]
     named = {Path(word.lstrip("/")).parts[:1] for word in sources}
-    hidden = [one for one in task.secrets if one.parent == root and (one.name,) not in named]
-    return {str(one.relative_to(root)): one for one in walk(root) if not any(map(one.is_relative_to, hidden))}
+    hidden = [secret for secret in task.secrets if secret.parent == root and (secret.name,) not in named]
+    return {str(entry.relative_to(root)): entry for entry in walk(root) if not any(map(entry.is_relative_to, hidden))}
 
 
 def _name(task: TerminalTask, build: Build, platform: str | None) -> str:

@@ -85,7 +85,7 @@ async def sweep(engine: Engine, goes: Callable[[Thing], bool]) -> tuple[list[Thi
     there = await things(engine)
     chosen = list(filter(goes, there))
     for kind in _KINDS:
-        await remove(engine, kind, [one.name for one in chosen if one.kind == kind])
+        await remove(engine, kind, [leftover.name for leftover in chosen if leftover.kind == kind])
     return chosen, await things(engine) if chosen else there
 
 

@@ -154,7 +154,7 @@ class Sandbox:
     async def _start(self, name: str, service: Service, image: str) -> None:
         compose, container = self.task.compose, self._name(name)
         own = {name, service.container_name or name, service.hostname or name}
-        links = [(self._name(one), own | set(link.aliases)) for one, link in compose.links(service).items()]
+        links = [(self._name(peer), own | set(link.aliases)) for peer, link in compose.links(service).items()]
         if links:
             network = [f"--network={links[0][0]}", *(f"--network-alias={alias}" for alias in links[0][1])]
         else:
@@ -165,7 +165,7 @@ class Sandbox:
         command = [*(entry or [])[1:], *(service.command or [])]
         await self._create("container", name, *self._options(service), *network, image, *command)
         for other, aliases in links[1:]:
-            await self.engine.run("network", "connect", *(f"--alias={one}" for one in aliases), other, container)
+            await self.engine.run("network", "connect", *(f"--alias={alias}" for alias in aliases), other, container)
         for mount in service.volumes:
             if mount.type == "bind":  # a copy, so that nothing is written to the host, or carried to the next episode
                 content = await asyncio.to_thread(files.load, Path(mount.source), mount.target.strip("/"), None)
@@ -175,9 +175,9 @@ class Sandbox:
     def _options(self, service: Service) -> list[str]:
         task = self.task
         volumes = [
-            f"{self._name(one.source)}:{one.target}{':ro' * one.read_only}" if one.source else one.target
-            for one in service.volumes
-            if one.type == "volume"
+            f"{self._name(volume.source)}:{volume.target}{':ro' * volume.read_only}" if volume.source else volume.target
+            for volume in service.volumes
+            if volume.type == "volume"
         ]
         values: dict[str, list[Any]] = {
             "pull": ["never"],
@@ -190,7 +190,7 @@ class Sandbox:
             "ulimit": [f"fsize={task.storage_mb * 2**20}", "core=0"],
             "env": [f"{name}={value}" for name, value in service.environment.items()],
             "volume": volumes,
-            "tmpfs": [*service.tmpfs, *(one.target for one in service.volumes if one.type == "tmpfs")],
+            "tmpfs": [*service.tmpfs, *(volume.target for volume in service.volumes if volume.type == "tmpfs")],
             "hostname": [service.hostname],
             "workdir": [service.working_dir],
             "user": [service.user],

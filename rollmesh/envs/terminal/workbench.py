@@ -75,7 +75,7 @@ class Workbench:
             await shell.close()
         if not (shell and shell.alive):
             if len(self._shells) == MAX_SHELLS:
-                if (idle := next((key for key, one in self._shells.items() if not one.busy), None)) is None:
+                if (idle := next((key for key, shell in self._shells.items() if not shell.busy), None)) is None:
                     return None
                 await self._shells.pop(idle).close()
             shell = await Shell.open(self._sandbox, self._sandbox.task.agent, self._settings.output)

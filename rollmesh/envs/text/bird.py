@@ -147,7 +147,7 @@ def _broken(questions: Sequence[Question]) -> list[str]:
     problems = []
     for database in dict.fromkeys(question.database for question in questions):
         with database.connect() as connection:
-            for question in (one for one in questions if one.database is database):
+            for question in (question for question in questions if question.database is database):
                 try:
                     connection.execute(f"EXPLAIN {question.gold}").close()
                 except (sqlite3.Error, ValueError) as error:

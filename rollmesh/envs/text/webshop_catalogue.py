@@ -92,7 +92,7 @@ class Catalogue:
                 continue
             note = _entry(notes.get(asin) or {}, f"{attributes}: {asin}")
             product = products[asin] = _product(asin, row, note)
-            entries = [_entry(one, f"{human_goals}: {asin}") for one in _listed(written.get(asin))]
+            entries = [_entry(item, f"{human_goals}: {asin}") for item in _listed(written.get(asin))]
             for entry in entries if human_goals else [note]:
                 wanted = _phrases(entry, "instruction_attributes")
                 if wanted and (text := entry.text("instruction", "")):
@@ -182,7 +182,7 @@ def _options(row: Row) -> dict[str, list[str]]:
         raise InputError(problem)
     options = {}
     for name, choices in given.items():
-        values = [one.get("value") if isinstance(one, Mapping) else one for one in _listed(choices)]
+        values = [item.get("value") if isinstance(item, Mapping) else item for item in _listed(choices)]
         if not all(isinstance(value, str | int | float) for value in values):
             raise InputError(problem)
         if labels := list(dict.fromkeys(filter(None, (_option(str(value)) for value in values)))):

@@ -64,7 +64,7 @@ def catalogue(settings: Settings) -> list[Path | str]:
     if not settings.task_id:
         return [files[name] for name in sorted(files)]
     rows: list[Path | str] = []
-    for task_id in (one for pattern in settings.task_id for one in _expand(pattern.strip())):
+    for task_id in (match for pattern in settings.task_id for match in _expand(pattern.strip())):
         names = spellings(task_id)
         if _UUID.fullmatch(task_id):
             names += sorted(name for name in files if name.lower().startswith(task_id.lower()))

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from rollmesh.config import load_config
-from tests.config.test_launch_lines import AGENTGYM, ARR
+from tests.config.compat.test_launch_lines import AGENTGYM, ARR
 from tests.support.local import LocalMesh
 from tests.support.models import make_model
 

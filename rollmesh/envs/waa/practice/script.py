@@ -36,8 +36,8 @@ def interpret(source: str, gui: Gui) -> str:
     steps: list[Callable[[], object]] = []
     for statement in ast.parse(source, "<string>").body:
         match statement:
-            case ast.Import(names) if all(one.name in MODULES and not one.asname for one in names):
-                imported.update(one.name for one in names)
+            case ast.Import(names) if all(name.name in MODULES and not name.asname for name in names):
+                imported.update(name.name for name in names)
             case ast.Assign([target], value) if (name := _name(target, imported)) in settings:
                 steps.append(partial(settings[name], _literal(value)))
             case ast.Expr(ast.Call(function, values, keywords)) if (name := _name(function, imported)) in calls:
