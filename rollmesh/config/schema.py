@@ -55,9 +55,14 @@ class Machine(Section):
     """Something that serves one episode at a time. Its name is its identity, across tasks and jobs."""
 
     name: Name
+    """The machine's identity across tasks and jobs. A name alone may stand for the whole entry."""
     settle: NonNegative | None = None
+    """The cooldown after a fault, in seconds: the longest that the machine may go on working on a request. The default
+    is the task's `timeouts.step`."""
     restore: Name | Annotated[list[str], Field(min_length=1)] | None = None
+    """A command that undoes the last episode. A string goes to `/bin/sh`, and a list is a program and its arguments."""
     config: dict[Any, Any] = {}
+    """Merged over the task's `config` for the episodes on this machine."""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,56 +72,91 @@ class Machine(Section):
 
 class Timeouts(Section):
     reset: Positive = 300
+    """Seconds for the environment's `reset`."""
     step: Positive = 120
+    """Seconds for each `step`."""
     episode: Positive = 1800
+    """Seconds for the whole episode, checked between turns. Waits for a machine and for replies do not count."""
     finish: Positive = 600
+    """Seconds for the final scoring, and so for each reward function."""
     close: Positive = 60
+    """Seconds for `close`."""
     lease: Positive = 3600
+    """Seconds to wait for each of a machine's two locks before the attempt is a fault."""
     silence: Annotated[Number, Field(ge=1)] = 15
+    """Seconds without a heartbeat before a process counts as frozen."""
     restore: Positive = 600
+    """Seconds for a machine's restore hook."""
 
 
 class Images(Section):
     max_side: Count | None = None
+    """Shrinks a larger picture to this many pixels on its longer side."""
     keep: Count | None = None
+    """How many of the latest pictures stay in the context; null keeps all. Earlier ones become a short note."""
     blank: bool = False
+    """Shows plain grey in place of each picture, as a control for whether the policy looks at them."""
 
 
 class Limits(Section):
     """The most that one observation may hold."""
 
     characters: Count = 1_000_000
+    """The most characters in one observation. More is a fault."""
     images: Count = 64
+    """The most images in one observation."""
     pixels: Count = 64_000_000
+    """The most pixels in one observation."""
 
 
 class Select(Section):
     """Train only on the rows whose pass rate, in an evaluation's results, lies strictly between the bounds."""
 
     pass_rates: Name
+    """The `pass_rates.json` that `rollmesh eval` wrote, or its folder, on disk or in S3."""
     above: Number = 0.0
+    """A row is kept if its pass rate is above this. -1 also keeps the rows that never passed."""
     below: Number = 1.0
+    """A row is kept if its pass rate is below this."""
 
 
 class Task(Section):
     env: Name
+    """A built-in name, an entry point in the group `rollmesh.envs`, `module:Class`, `file.py:Class`, or
+    `module:function` for an agent of your own."""
     config: dict[Any, Any] = {}
+    """The environment's own settings."""
     max_turns: Count = 10
+    """The most replies in an episode. Where it is not given, the environment's `turn_limit` replaces the default."""
     max_tokens: Count | None = None
+    """The most tokens in each reply; null is `rollout.max_tokens`."""
     max_prompt_tokens: Count | None = None
+    """Renders every row's prompt at the start of a run, and treats longer ones as `long_prompts` says."""
     long_prompts: Literal["error", "skip"] = "error"
+    """`error` refuses to start, and `skip` leaves such rows out of training and evaluation. No prompt is cut."""
     system_prompt: str | None = None
+    """Replaces the environment's system prompt."""
     reply_prefix: str = ""
+    """Starts each reply in place of the environment's prefix, and is not trained on. The environment gets it too."""
     reply_suffix: str = ""
+    """Ends each reply, and is not trained on. The environment gets it too."""
     truncation: Literal["left", "none"] | None = None
+    """`left` drops the oldest turns from a full context, and `none` ends the episode there. null is `left` if the
+    environment sets `truncates = True`."""
     images: Images = Images()
     limits: Limits = Limits()
     machines: list[Machine] = []
+    """The machines that the task plays on, one episode at a time. The default is the environment's own."""
     max_concurrent: Count = 64
+    """The most episodes at once."""
     timeouts: Timeouts = Timeouts()
     on_crash: Literal["drop", "fail"] = "drop"
+    """What follows when the environment crashes twice at the same action: `drop` drops the episode, and `fail` scores
+    it as a failure, with the rewards earned before."""
     isolated: bool = False
+    """Gives each episode a process of its own. Set it for code that blocks or is not reentrant."""
     holdout: Share = 0.1
+    """The share of rows that is kept for evaluation."""
     select: Select | None = None
 
     @property
@@ -161,10 +201,15 @@ def _mapping(holder: dict[Any, Any], key: str) -> dict[Any, Any]:
 
 class EvalEntry(Section):
     task: Name
+    """The task's name. A name alone may stand for the whole entry."""
     groups: Count | None = None
+    """Items for this task, in place of `rollout.groups` or `eval.episodes`."""
     n: Count | None = None
+    """Episodes on each item, in place of `rollout.n` or `eval.n`."""
     max_tokens: Count | None = None
+    """The most tokens in each reply, in place of the task's."""
     temperature: Temperature | None = None
+    """In place of `rollout.temperature` or `eval.temperature`."""
 
     @model_validator(mode="before")
     @classmethod

@@ -41,10 +41,15 @@ class Source(EnvSettings):
     """The config keys that say where rows come from. docs/data-tasks.md describes them."""
 
     dataset_path: Name | None = None
+    """A file, a pattern, a folder or a name on the Hugging Face hub. null plays the built-in sample."""
     split: Name | None = None
+    """For a folder or a hub data set; null is `train`."""
     subset: Name | None = None
+    """For a folder or a hub data set. null is the card's default, `default`, `main` or the only one."""
     revision: Name | None = None
+    """For a hub data set; null is `main`. A cached data set is not looked up again, so name one to get newer rows."""
     encoding: Name | None = None
+    """For text that is not UTF-8, UTF-16 or UTF-32, such as `cp1252`. A byte order mark overrides it."""
 
     @field_validator("encoding")
     @classmethod

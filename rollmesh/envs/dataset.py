@@ -37,20 +37,34 @@ _SPELLED_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:.*\}\s
 
 class Settings(EnvSettings):
     path: Annotated[Names, Field(min_length=1)]
+    """A file, a pattern, a folder, a name on the Hugging Face hub, or a list of those."""
     eval_path: Names = Field(default=[])
+    """The rows to evaluate on. Without it, or where it names the same files, the task's `holdout` applies."""
     split: Name = "train"
+    """The split of a folder or a hub data set."""
     eval_split: Name | None = None
+    """null is `test`, or else `validation`. Without `eval_path`, it takes that split of `path`."""
     subset: Name | None = None
+    """For a folder or a hub data set. null is the card's default, `default`, `main` or the only one."""
     revision: Name | None = None
+    """For a hub data set; null is `main`. A cached data set is not looked up again, so name one to get newer rows."""
     encoding: Name | None = None
+    """For text that is not UTF-8, UTF-16 or UTF-32, such as `cp1252`. A byte order mark overrides it."""
     prompt_key: Name = "prompt"
+    """The column that holds the prompt."""
     image_key: Name | None = None
+    """The column that holds the images; null is `images`, or else `image`."""
     data_source_key: Name = "data_source"
+    """The column that a reward function gets as `data_source`."""
     rewards: Names = Field(default=[])
+    """The reward functions, each as `module:function` or `file.py:function`."""
     weights: Annotated[list[Number], LISTED] | None = None
+    """What each reward function's score is multiplied by; null is 1 for each."""
     reward_kwargs: dict[str, Any] = Field(default={})
+    """Constants that a reward function may take by name."""
     judge: GroupJudgeSettings | None = None
     tools: Names = Field(default=[])
+    """The functions that the model may call."""
     mcp: Annotated[list[McpServer], LISTED] = Field(default=[])
 
     @model_validator(mode="after")

@@ -17,8 +17,10 @@ OPPOSITE = dict(zip(COMPASS, COMPASS[2:] + COMPASS[:2], strict=True))
 
 class Settings(EnvSettings):
     length: int = Field(default=3, ge=1, le=8)
+    """The number of rooms. With 3 there are 432 mazes, and no fixed sequence of moves solves more than 1 in 36."""
     """Rooms between the start and the exit."""
     blank: bool = False
+    """Hides the description of each room, as a control."""
     """Describe nothing. This is the control: whatever a policy still gains, it gains without looking."""
 
 

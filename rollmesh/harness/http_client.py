@@ -35,7 +35,9 @@ def _distinct(addresses: list[str]) -> list[str]:
 
 class ServerSettings(EnvSettings):
     url: Annotated[list[str], BeforeValidator(_listed), Field(min_length=1), AfterValidator(_distinct)]
+    """An address, a list, or several with commas between them. Loopback addresses bypass `HTTP_PROXY`."""
     max_response_bytes: Count = 2**24
+    """A larger answer is a fault."""
 
 
 class JsonServer(Server):

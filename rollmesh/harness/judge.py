@@ -33,15 +33,22 @@ def _base_url(text: str) -> str:
 
 class JudgeSettings(EnvSettings):
     url: Annotated[str, AfterValidator(_base_url)]
+    """An OpenAI-compatible server."""
     model: Name
+    """The model to ask there."""
     key_variable: Name = "OPENAI_API_KEY"
+    """The variable that holds the API key."""
     timeout: Positive = 120
+    """Seconds for a request."""
 
 
 class GroupJudgeSettings(JudgeSettings):
     rubric: Name = "how correctly and how well the attempt does what the task asks."
+    """What to grade by."""
     weight: Number = 1.0
+    """What the judge's score is multiplied by."""
     max_characters: Count = 8000
+    """Of the prompt, and of each episode. A longer one loses its middle, so that it cannot overflow the judge."""
 
 
 class _Server(JsonServer):

@@ -27,10 +27,15 @@ class McpServer(EnvSettings):
     """A URL, or a command that speaks the protocol on its standard streams. Text alone stands for either."""
 
     url: Name | None = None
+    """The address of an MCP server. Text alone may stand for this, or for a command with its arguments."""
     headers: dict[str, str] = {}  # noqa: RUF012
+    """Sent with each request to `url`."""
     command: Name | None = None
+    """A program that speaks MCP on its standard streams. Each episode starts its own."""
     args: list[str] = []  # noqa: RUF012
+    """The command's arguments."""
     env: dict[str, str] = {}  # noqa: RUF012
+    """Variables for the command."""
 
     @model_validator(mode="before")
     @classmethod

@@ -16,8 +16,12 @@ class Settings(ServerSettings):
     """docs/env-servers.md describes the keys."""
 
     name: Name
+    """The server's dialect: `webarena`, `textcraft`, `babyai`, `sciworld` or `searchqa`."""
     items: Name | Annotated[list[Whole], Field(min_length=1)] | None = None
+    """An AgentItemId file, or a list of item numbers. Each distinct item is a row. null is WebArena's 0 to 811,
+    TextCraft's 0 to 543, SciWorld's 0 to 4,638, SearchQA's 51,713 to 221,327, or any seed of BabyAI."""
     reclaim: bool = True
+    """Closes or reuses the instances that earlier episodes left. Turn it off where hosts or users share a server."""
 
     @field_validator("name")
     @classmethod

@@ -24,10 +24,16 @@ Faults = Annotated[
 
 class Settings(EnvSettings):
     faults: Faults = Field(default=list(KINDS), min_length=1)
+    """What to break, each as `name`, or as `name:service` for another target. The seed picks one."""
     max_steps: Count = 20
+    """The default for the task's `max_turns`."""
     context: Names = Field(default=[])
+    """The kube context of a real cluster, or a list of them. Without one, the simulator is used."""
     kubeconfig: Name | None = None
+    """null is `KUBECONFIG`, or else `~/.kube/config`."""
     patience: Positive = 90
+    """Seconds that a change may take to show on a real cluster. Longer is a fault. The task's `timeouts` are raised to
+    fit it."""
     judge: JudgeSettings | None = None
 
     @model_validator(mode="before")
@@ -42,7 +48,12 @@ class Settings(EnvSettings):
 
 class CommanderSettings(ServerSettings):
     task_ids: Names = Field(default=[f"task{number}" for number in range(1, 12)], min_length=1)
+    """The server's tasks, of which the seed picks one."""
     faults: Faults = Field(default=[])
+    """As the server's `--inject-fault`: one of these is injected after each reset."""
     real_mode: bool = False
+    """Has the server inject the task's own fault into its cluster."""
     max_steps: Count = 20
+    """The default for the task's `max_turns`."""
     settle: NonNegative = 120
+    """A server's cooldown after a fault, in seconds. A server holds one episode, so each is a machine."""

@@ -27,12 +27,20 @@ class Settings(ServerSettings):
     """docs/env-servers.md describes the keys."""
 
     sessions: Count | None = 1
+    """How many sessions each server takes at once: its `max_concurrent_envs`. Each is a machine; null uses none."""
     capacity_wait: NonNegative = 240
+    """Seconds to go on trying a server that says `CAPACITY_REACHED`. They count against `timeouts.reset`."""
     action_field: Name | None = None
+    """The field of the action that takes the whole reply."""
     observation_fields: Annotated[list[Name] | None, BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = None
+    """The fields that the model sees; null is all but `metadata`."""
     reset: dict[str, JsonValue] = {}  # noqa: RUF012
+    """Further arguments for the server's `reset`."""
     rows: Count | None = None
+    """Makes the task a data set, whose seeds are 0 to `rows` - 1."""
     success_reward: Number = 1.0
+    """The total reward at which a finished episode is a success, unless its last observation or metadata has a boolean
+    `success`."""
 
     @field_validator("url", mode="before")
     @classmethod

@@ -27,11 +27,18 @@ _FENCE = re.compile(r"```sql(?:ite)?", re.IGNORECASE)
 
 class Settings(Source):
     db_root: Name | None = None
+    """The folder that holds `<db_id>/<db_id>.sqlite` or `<db_id>.sqlite`. The suffix `.db` works too."""
     show_evidence: bool = False
+    """Adds the row's `evidence` to the question."""
     max_steps: Count | None = None
+    """The number of attempts. Without it, the turn limit applies."""
     step_timeout_seconds: Annotated[Positive, Field(le=86_400)] = 30
+    """For each query. The task's `timeouts.step` and `timeouts.reset` default to at least a minute more; below it, a
+    slow query is a fault."""
     max_rows: Count = 1_000_000
+    """The most rows in a result."""
     max_memory_mb: Count = 1024
+    """SQLite's memory for a query, sorting included."""
 
 
 @dataclass(frozen=True)

@@ -23,9 +23,13 @@ _ACTION = re.compile(r"(?:move )?(?:block )?(\d{1,9}) (?:(?:on)?to |on )?(?:bloc
 
 class BlocksworldSettings(GameSettings):
     num_blocks: Annotated[Integer, Field(ge=2, le=9)] = 3
+    """The number of blocks."""
     render_mode: Literal["text", "1d", "2d_sparse", "2d_compact"] = "text"
+    """`text` is sentences, `1d` a list of supports, `2d_sparse` boxes and `2d_compact` digits."""
     max_steps: Count = 100
+    """Actions after which the game ends."""
     held_out: HeldOut = 0.2
+    """The share of puzzles that a hash assigns to evaluation. With 0, both sides draw from all."""
 
 
 class Blocksworld(Rules):

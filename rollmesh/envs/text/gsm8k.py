@@ -20,7 +20,10 @@ RIGHT, WRONG = 10.0, -0.1
 
 class Settings(Source):
     max_steps: Count | None = None
+    """The number of attempts. Without it, the turn limit applies, which is 5 by default."""
     decimal: Literal[".", ","] | None = None
+    """The decimal mark of a bare answer such as `1,234`, and of replies. With null the other rows decide, and failing
+    that it is the point. A file that uses both marks, or has semicolons and no telling row, is then refused."""
 
 
 @dataclass(frozen=True)

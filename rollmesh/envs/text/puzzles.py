@@ -33,6 +33,7 @@ class GridSettings(GameSettings):
     grid_vocab: dict[str, str]
     action_lookup: dict[int, Name]
     max_steps: Count = 100
+    """Actions after which the game ends."""
 
     @model_validator(mode="after")
     def _known_keys(self) -> Self:

@@ -26,11 +26,17 @@ _PICTURE_LEGEND = "Walls are dark, targets red frames, boxes brown squares (gree
 
 class SokobanSettings(GridSettings):
     dim_room: tuple[Side, Side] = (6, 6)
+    """Rows and columns, with the outer wall."""
     num_boxes: Annotated[Count, Field(le=16)] = 1
+    """The number of boxes."""
     search_depth: Count = 100
+    """The most moves that a room needs."""
     held_out: HeldOut = 0.2
+    """The share of puzzles that a hash assigns to evaluation. With 0, both sides draw from all."""
     render_mode: Literal["text", "rgb_array", "image"] = "text"
+    """`rgb_array` and `image` both give a picture with 32 pixels a cell."""
     grid_lookup: dict[int, Name] = Field(dict(enumerate("#_O√XPS")))
+    """Symbols by number: wall, floor, target, box on a target, box, player, player on a target."""
     grid_vocab: dict[str, str] = Field(
         {
             "#": "wall",
@@ -42,7 +48,9 @@ class SokobanSettings(GridSettings):
             "S": "you on a target",
         }
     )
+    """The legend in the prompt. By default it follows the symbols."""
     action_lookup: dict[int, Name] = Field({1: "Up", 2: "Down", 3: "Left", 4: "Right"})
+    """The names of the actions, by number."""
 
 
 class Sokoban(Rules):

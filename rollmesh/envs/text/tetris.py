@@ -24,12 +24,19 @@ _MOVE, _ROW = -0.1, 10.0
 
 class TetrisSettings(GridSettings):
     dim_x: Side = 4
+    """The number of columns."""
     dim_y: Side = 4
+    """The number of rows."""
     box_type: Annotated[Integer, Field(ge=1, le=3)] = 1
+    """1 deals single cells, 2 dominoes, and 3 dominoes and squares. With dominoes, some deals cannot be won."""
     render_mode: Literal["text"] = "text"
+    """The board is always shown as text."""
     grid_lookup: dict[int, Name] = Field(dict(enumerate("_#X")))
+    """Symbols by number: empty, settled, piece."""
     grid_vocab: dict[str, str] = Field({"_": "empty", "#": "settled", "X": "your piece"})
+    """The legend in the prompt. By default it follows the symbols."""
     action_lookup: dict[int, Name] = Field({0: "Left", 1: "Right", 2: "Down"})
+    """The names of the actions, by number."""
 
 
 class Tetris(Rules):

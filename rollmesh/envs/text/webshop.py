@@ -35,15 +35,30 @@ _NONE = BeforeValidator(lambda value: None if value == "None" else value)  # GRL
 
 class Settings(Source):
     attributes_path: Name | None = None
+    """Maps each asin to `attributes`, `instruction` and `instruction_attributes`. An instruction makes a goal for each
+    combination of its product's options. null is `items_ins_v2_1000.json` or `items_ins_v2.json`, beside the
+    products."""
     human_goals_path: Name | None = None
+    """Maps each asin to a list of `instruction`, `instruction_attributes` and `instruction_options`. null is
+    `items_human_ins.json`, beside the products or a folder up."""
     dataset_size: Literal["small", "full"] | None = None
+    """Where `dataset_path` is a folder, `small` reads `items_shuffle_1000.json` and `full` reads `items_shuffle.json`,
+    there or in a subfolder of that name. Without a path the folder is `external/webshop-minimal/webshop_minimal/data`;
+    if that is missing, `small` plays the sample, with a warning."""
     human_goals: bool = False
+    """Takes the goals from `human_goals_path`."""
     num_products: Annotated[Count | None, _NONE] = None
+    """Uses only the first so many products."""
     limit_goals: Annotated[Annotated[Integer, Field(ge=-1)] | None, _NONE] = None
+    """Uses a fixed sample of so many goals."""
     observation_mode: Literal["text", "text_rich"] = "text"
+    """`text` joins a page with `[SEP]`, and `text_rich` marks its buttons. There is no HTML."""
     show_attrs: bool = False
+    """Adds an `attributes` page."""
     server: Annotated[None, _NONE] = None
+    """Accepted from GRL's files, and only as null or `None`."""
     filter_goals: Annotated[None, _NONE] = None
+    """Accepted from GRL's files, and only as null or `None`."""
 
 
 @dataclass(frozen=True)

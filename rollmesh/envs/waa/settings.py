@@ -20,19 +20,36 @@ class Settings(EnvSettings):
     """docs/desktop.md describes the keys."""
 
     server_url: Addresses = Field(default=["http://localhost:5000"], min_length=1)
+    """The server in the VM. A list is a pool of machines."""
     evaluate_url: Addresses = Field(default=[])
+    """The evaluate server, or for a pool a list in the same order. The default is `server_url` if that serves tasks, or
+    else port 5050 of its host."""
     task_id: Names = Field(default=[])
+    """An id, a list, or a range such as `match-colour-{0..199}`. A bare UUID finds its id with a suffix such as
+    `-WOS`."""
     task_files: Names = Field(default=[])
+    """Task JSON files or folders. All are played unless `task_id` picks some; other ids come from the server."""
     max_steps: Count = 15
+    """The most replies, invalid ones included. The task's `max_turns`, if set, also applies."""
     evaluate_at_done: bool = True
+    """If false, nothing is scored."""
     action_type: Literal["fractional", "pixel"] = "fractional"
+    """With `pixel`, coordinates are pixels of the screen, and not of a resized screenshot."""
     state_key: Literal["accessibility", "screenshot"] = "accessibility"
+    """What GiGPO compares states by: a hash of the accessibility tree where there is one, or of the screenshot, which
+    is faster."""
     action_wait: NonNegative = 0.5
+    """Seconds between an action and the next screenshot."""
     setup_wait: NonNegative = 2
+    """Seconds between the setup and the first screenshot."""
     request_timeout: Positive = 90
+    """Seconds for a request. The task's `timeouts` also apply."""
     evaluate_timeout: Positive = 180
+    """Seconds for the setup and for the scoring."""
     settle: NonNegative = 120
+    """The VM's cooldown after a fault, in seconds."""
     restore: str | list[str] | None = None
+    """The restore hook: a command that undoes the last episode."""
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
