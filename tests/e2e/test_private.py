@@ -70,7 +70,7 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
 
     rows = {row["step"]: row for row in rows_of(folder)}
     assert [row["step"] for row in rows_of(folder)] == list(range(len(rows)))
-    assert max(row.get("train/logprob_gap", 0) for row in rows.values()) < 1e-4
+    assert max(row["train/logprob_gap"] for step, row in rows.items() if step) < 1e-4
 
     run("rollmesh", "trace", folder, f"--out={tmp_path}/trace.json")
     traced = slices_by_process(tmp_path / "trace.json")

@@ -70,8 +70,8 @@ def test_a_rollout_node_and_a_training_node(tiny, tmp_path):
                 with pytest.raises(openai.InternalServerError, match="holds the weights of the training run"):
                     greet(client_of(served))
                 training.process.kill()
-            assert {row.get("rollout/faults", 0) for row in rows_of(folder)} == {0}
-            assert max(row.get("train/logprob_gap", 0) for row in rows_of(folder)) < 1e-4
+            assert {row["rollout/faults"] for row in rows_of(folder)[1:]} == {0}
+            assert max(row["train/logprob_gap"] for row in rows_of(folder)[1:]) < 1e-4
 
             run("rollmesh", "eval", *arguments, "--checkpoint=base", **joining)
             before, trained, after = (
