@@ -7,7 +7,6 @@ The file lock alone keeps holders apart. The claims put waiters in order, and te
 """
 
 import asyncio
-import fcntl
 import hashlib
 import os
 import re
@@ -17,6 +16,8 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from filelock import lock_descriptor, unlock_descriptor
 
 from rollmesh.config.schema import Machine, Timeouts
 from rollmesh.errors import EnvFault
@@ -126,7 +127,7 @@ class HostLock:
         if fd is not None:
             if clean:
                 os.ftruncate(fd, 0)
-            fcntl.flock(fd, fcntl.LOCK_UN)  # explicitly, since a forked child may share the descriptor
+            unlock_descriptor(fd)  # explicitly, since a forked child may share the descriptor
             os.close(fd)
         if self._heartbeat:
             self._heartbeat.close()
@@ -217,12 +218,10 @@ class _Heartbeat:
 
 def _locked(path: Path) -> int | None:
     fd = _open_for_all(path)
-    try:
-        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        os.close(fd)
-        return None
-    return fd
+    if lock_descriptor(fd, blocking=False):
+        return fd
+    os.close(fd)
+    return None
 
 
 def _note_gone(fd: int) -> _Mark | None:

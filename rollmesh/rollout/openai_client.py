@@ -7,12 +7,12 @@ import os
 import random
 import re
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import httpx
+import tenacity
 
 from rollmesh.config.explain import nearest
 from rollmesh.errors import Fault, InputError
@@ -42,6 +42,17 @@ class Refused(Fault):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
         self.status = status
+
+
+class _Busy(Exception):
+    """Another try may go better."""
+
+    def __init__(self, message: str, retry_after: str = "") -> None:
+        super().__init__(message)
+        try:
+            self.seconds = min(_LONGEST_PAUSE, float(retry_after))
+        except ValueError:
+            self.seconds = 0
 
 
 @dataclass
@@ -149,28 +160,33 @@ class OpenAIClient:
     async def _request(self, path: str, body: Any, on_setback: Callable[[str], None]) -> Any:
         url = self.url.copy_with(path=f"{self.url.path.rstrip('/')}/{path}")
         pauses = iter(PAUSES)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(_Busy),
+            stop=tenacity.stop_after_attempt(1 + len(PAUSES)),
+            # The random part keeps the episodes from all returning at once.
+            wait=lambda state: max(_error(state).seconds, next(pauses, 0)) * random.uniform(1, 1.5),
+            before_sleep=lambda state: on_setback(str(_error(state))),
+            reraise=True,
+        )
         try:
             async with asyncio.timeout(self.timeout):
-                while True:
-                    asked = 0.0
-                    try:
-                        response = await self._client.request("POST" if body else "GET", url, json=body)
-                    except httpx.HTTPError as error:
-                        trouble = f"{self._name} gave no answer: {self._clean(describe(error))}"
-                    else:
-                        if response.is_success:
-                            return _json(response)
-                        trouble = f"{self._name} answered {response.status_code}: {self._clean(_reason(response))}"
-                        if response.status_code not in _BUSY:
-                            raise Refused(trouble, response.status_code)
-                        with suppress(ValueError):
-                            asked = min(_LONGEST_PAUSE, float(response.headers.get("Retry-After", 0)))
-                    if (pause := next(pauses, None)) is None:
-                        raise Fault(trouble)
-                    on_setback(trouble)
-                    await asyncio.sleep(max(asked, pause) * random.uniform(1, 1.5))  # so that not all return at once
+                return await retrying(self._send, url, body)
+        except _Busy as busy:
+            raise Fault(str(busy)) from None
         except TimeoutError:
             raise Fault(f"{self._name} gave no reply within {self.timeout:g} s (faults.sample_timeout)") from None
+
+    async def _send(self, url: httpx.URL, body: Any) -> Any:
+        try:
+            response = await self._client.request("POST" if body else "GET", url, json=body)
+        except httpx.HTTPError as error:
+            raise _Busy(f"{self._name} gave no answer: {self._clean(describe(error))}") from None
+        if response.is_success:
+            return _json(response)
+        trouble = f"{self._name} answered {response.status_code}: {self._clean(_reason(response))}"
+        if response.status_code in _BUSY:
+            raise _Busy(trouble, response.headers.get("Retry-After", ""))
+        raise Refused(trouble, response.status_code)
 
     def _choice(self, answer: Any) -> dict[str, Any]:
         match answer:
@@ -193,6 +209,10 @@ class OpenAIClient:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         limits = httpx.Limits(max_connections=None)  # the tasks' max_concurrent is the limit
         return httpx.AsyncClient(headers=headers, timeout=None, limits=limits, trust_env=not _is_local(self.url.host))
+
+
+def _error(state: tenacity.RetryCallState) -> Any:
+    return state.outcome and state.outcome.exception()
 
 
 def _json(response: httpx.Response) -> Any:

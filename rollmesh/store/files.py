@@ -1,6 +1,5 @@
 """Writes that a kill or a power cut cannot leave half done."""
 
-import fcntl
 import json
 import math
 import os
@@ -8,6 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import lock_descriptor
 
 from rollmesh.errors import InputError
 from rollmesh.utils.parsing import parse_json
@@ -29,10 +30,8 @@ def held(folder: Path, name: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"run.dir: cannot write to {folder}: {error.strerror}") from None
     try:
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"run.dir: another command is running in {name}") from None
+        if not lock_descriptor(fd, blocking=False):
+            raise InputError(f"run.dir: another command is running in {name}")
         yield
     finally:
         os.close(fd)

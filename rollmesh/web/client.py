@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import httpx
+import tenacity
 
 from rollmesh.errors import EnvFault
 from rollmesh.utils.parsing import parse_json
@@ -27,15 +28,16 @@ class Server:
 
     async def request(self, method: str, path: str, body: Any = None, timeout: float | None = None) -> httpx.Response:
         """The answer, whatever its status. A request is tried again only if no connection was made."""
-        limit = timeout or self._timeout
+        limit, pauses = timeout or self._timeout, iter(RECONNECT_PAUSES)
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type(httpx.ConnectError),
+            stop=tenacity.stop_after_attempt(1 + len(RECONNECT_PAUSES)),
+            wait=lambda _: next(pauses, 0),
+            reraise=True,
+        )
         try:
             async with asyncio.timeout(limit):
-                for pause in RECONNECT_PAUSES:
-                    try:
-                        return await self._client.request(method, path, json=body)
-                    except httpx.ConnectError:
-                        await asyncio.sleep(pause)
-                return await self._client.request(method, path, json=body)
+                return await retrying(self._client.request, method, path, json=body)
         except TimeoutError:
             raise EnvFault(f"{self.name} gave no answer to {method} {path} within {limit:g} s") from None
         except httpx.ConnectError as error:

@@ -6,7 +6,6 @@
 The servers neither list their instances nor expire them, so what a killed process held is known only from here.
 """
 
-import fcntl
 import hashlib
 import os
 import time
@@ -15,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from rollmesh.errors import EnvFault
 from rollmesh.harness.host_lock import lock_folder
@@ -67,7 +68,7 @@ class InstanceRegistry:
             earlier.unlink(missing_ok=True)
         draft = self._folder / uuid.uuid4().hex  # under its real name it must never be seen unlocked
         fd = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        lock_descriptor(fd)
         return Record(draft.rename(self._folder / f"{self._key}.instance.{instance}.{draft.name}"), fd)
 
     def unheld(self) -> Iterator[Record]:
@@ -77,13 +78,10 @@ class InstanceRegistry:
                 fd = os.open(path, os.O_RDWR)
             except FileNotFoundError:
                 continue
-            try:
-                fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                path.stat()  # its holder may have removed it just before letting go
-            except (BlockingIOError, FileNotFoundError):
-                os.close(fd)
-            else:
+            if lock_descriptor(fd, blocking=False) and path.exists():  # its holder may have removed it, then let go
                 yield Record(path, fd)
+            else:
+                os.close(fd)
 
     def note_failure(self, item: int | None) -> None:
         for path in self._folder.glob(f"{self._key}.failed.*"):

@@ -1,12 +1,13 @@
 """Docker's or podman's command line, with a deadline on each call and a bound on what it may print."""
 
 import asyncio
-import fcntl
 import os
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
+
+from filelock import lock_descriptor
 
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.host_lock import lock_folder
@@ -142,13 +143,12 @@ async def slots(name: str, total: int, count: int = 1) -> AsyncIterator[None]:
             taken = 0
             for index in range(total if count else 0):
                 file = held.enter_context((folder / f"{name}.{index}").open("a"))
-                with suppress(BlockingIOError):
-                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if lock_descriptor(file.fileno(), blocking=False):
                     taken += 1
-                    if taken == count:
-                        break
-                    continue
-                file.close()
+                else:
+                    file.close()
+                if taken == count:
+                    break
             if taken == count:
                 yield
                 return

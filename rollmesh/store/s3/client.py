@@ -1,6 +1,5 @@
 """Folders in S3, and the place on this disk that stands for each."""
 
-import fcntl
 import os
 import re
 import shutil
@@ -10,6 +9,8 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
+
+from filelock import lock_descriptor
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.store.files import sync
@@ -72,7 +73,7 @@ def in_turn(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot keep a working copy in {folder}: {error.strerror}; set ROLLMESH_CACHE_DIR") from None
     try:
-        fcntl.flock(fd, fcntl.LOCK_EX)
+        lock_descriptor(fd)
         yield
     finally:
         os.close(fd)

@@ -1,6 +1,6 @@
 """Brings the working copy of an s3:// folder up to date. Only small files come at once; `fetch` gets the others."""
 
-import fcntl
+import errno
 import json
 import logging
 import os
@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+
+from filelock import lock_descriptor
 
 from rollmesh.store.files import MANIFEST, MARKER, to_json, write_atomically
 from rollmesh.store.s3.client import Bucket, Stamp, cache_dir, in_turn
@@ -52,7 +54,8 @@ class WorkingCopy:
     @contextmanager
     def in_use(self) -> Iterator[None]:
         with (self.path / _IN_USE).open("a") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not lock_descriptor(file.fileno(), blocking=False):
+                raise BlockingIOError(errno.EAGAIN, f"another command is using {self.path}")
             yield
 
     def pull(self, wrote_last: bool) -> None:
