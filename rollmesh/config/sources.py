@@ -7,10 +7,7 @@ from typing import Any
 
 import yaml
 
-# OmegaConf's loader reads 1e-6 as a number and refuses duplicate keys and alias bombs. OmegaConf.load would
-# also parse every `${` in a prompt, so the loader is used by itself.
-from omegaconf._yaml import get_yaml_loader
-
+from rollmesh.config.omegaconf_compat import yaml_loader
 from rollmesh.errors import InputError
 from rollmesh.utils.parsing import as_yaml_errors
 
@@ -95,7 +92,7 @@ def nested(parts: Sequence[str], value: Any) -> dict[str, Any]:
 
 def _parse(text: str, key: tuple[str, ...]) -> Any:
     """The value of `key`, which is empty for a whole file. Raises ValueError, with a message of one line."""
-    loader_class = get_yaml_loader()
+    loader_class = yaml_loader()
     try:
         # Text copied from a web page has these. YAML takes them for letters, which often still parses.
         for token in yaml.scan(text, loader_class):

@@ -112,7 +112,10 @@ class Source(EnvSettings):
             raise InputError(f"dataset_path: {name} is no file, and the hub did not give it ({reason})") from None
 
     def _choose(self, folder: Path, names: Sequence[str]) -> list[str]:
-        """The files of the subset and split, as the data set's card lists them or else as their names suggest."""
+        """The files of the subset and split, as the data set's card lists them or else as their names suggest.
+
+        `datasets` has other rules: it would train on Test.csv and on train/test.csv, and join folders that are subsets.
+        """
         names = sorted(
             name
             for name in names

@@ -94,23 +94,20 @@ def read_rows(path: Path, columns: Columns, encoding: str | None = None) -> Iter
         if file.read(4) == b"PAR1":
             yield from _parquet_rows(path, columns)
             return
-        text = _as_text(file, path, encoding)
-        is_json = text.read(_CHUNK).lstrip().startswith(("{", "[")) and path.suffix.lower() not in (".csv", ".tsv")
-        text.seek(0)
-        try:
-            yield from (_json_rows if is_json or ".json" in path.suffix.lower() else _csv_rows)(text, path, columns)
-        except UnicodeError:
-            raise _undecodable(path, text.encoding) from None
+        with _as_text(file, path, encoding) as text:
+            suffix, start = path.suffix.lower(), text.read(_CHUNK).lstrip()
+            text.seek(0)
+            if ".json" in suffix or (start.startswith(("{", "[")) and suffix not in (".csv", ".tsv")):
+                yield from _json_rows(text, path, columns)
+            else:
+                yield from _csv_rows(text, path, columns)
 
 
 def read_json(path: Path, encoding: str | None = None) -> Any:
     """A file that holds one JSON value."""
-    with _opened(path) as file:
-        text = _as_text(file, path, encoding)
+    with _opened(path) as file, _as_text(file, path, encoding) as text:
         try:
             return parse_json(text.read())
-        except UnicodeError:
-            raise _undecodable(path, text.encoding) from None
         except json.JSONDecodeError as error:
             raise _not_json(path, error.lineno, error) from None
 
@@ -126,7 +123,8 @@ def _opened(path: Path) -> Iterator[IO[bytes]]:
         raise InputError(f"{path}: its values are nested too deeply") from None
 
 
-def _as_text(file: IO[bytes], path: Path, encoding: str | None) -> io.TextIOWrapper:
+@contextmanager
+def _as_text(file: IO[bytes], path: Path, encoding: str | None) -> Iterator[IO[str]]:
     file.seek(0)
     head = file.read(32)
     file.seek(0)
@@ -136,11 +134,9 @@ def _as_text(file: IO[bytes], path: Path, encoding: str | None) -> io.TextIOWrap
     detected = json.detect_encoding(head)  # by the BOM, or else by where the zero bytes are
     text = io.TextIOWrapper(file, encoding if encoding and detected == "utf-8" else detected)
     try:
-        text.read(_CHUNK)
+        yield text
     except UnicodeError:
         raise _undecodable(path, text.encoding) from None
-    text.seek(0)
-    return text
 
 
 def _undecodable(path: Path, encoding: str) -> InputError:
@@ -199,7 +195,10 @@ def _first_lines(text: IO[str]) -> Iterator[str]:
 
 
 def _header(lines: Sequence[str], path: Path, columns: Columns) -> tuple[int, str, list[str]]:
-    """The first line that names the most columns, so that titles above it are passed over, and its delimiter."""
+    """The first line that names the most columns, so that titles above it are passed over, and its delimiter.
+
+    The names that are asked for decide. `csv.Sniffer` counts characters, so a title or a comma in a name misleads it.
+    """
     readings = [
         (number, delimiter, next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         for number, line in enumerate(lines, 1)
@@ -208,7 +207,8 @@ def _header(lines: Sequence[str], path: Path, columns: Columns) -> tuple[int, st
     ]
     if not readings:
         raise InputError(f"{path}: the file is empty")
-    return max(readings, key=lambda one: (len(columns.find(one[2]).keys() & set(columns.required)), -one[0]))
+    required = set(columns.required)
+    return max(readings, key=lambda reading: (len(required & columns.find(reading[2]).keys()), -reading[0]))
 
 
 def _json_rows(text: IO[str], path: Path, columns: Columns) -> Iterator[Row]:
@@ -259,7 +259,10 @@ class _Object(dict[str, Any]):
 
 
 def _json_values(text: IO[str], path: Path) -> Iterator[tuple[int, Any, bool]]:
-    """Each value at the top or in a list there, with its line and which of the two. A catalogue may be gigabytes."""
+    """Each value at the top or in a list there, with its line and which of the two.
+
+    A catalogue may be gigabytes, too much for `json.load`. ijson streams, but gives no lines and refuses Python's NaN.
+    """
     decoder = json.JSONDecoder(object_pairs_hook=_Object)
     buffer, at, line, listed = "", 0, 1, False
     while True:

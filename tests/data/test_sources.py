@@ -58,6 +58,11 @@ def files(tmp_path, monkeypatch):
         (["d/data/train-1.json", "d/data/train-0.json"], {}, ["d/data/train-0.json", "d/data/train-1.json"]),
         (["d/train/a.jsonl", "d/dev/a.jsonl"], {"split": "validation"}, ["d/dev/a.jsonl"]),
         (["d/main/train.jsonl", "d/hard/train.jsonl"], {"subset": "hard"}, ["d/hard/train.jsonl"]),
+        # `datasets` chooses other files for these four, which would change the rows of a resumed run.
+        (["d/main/train.jsonl", "d/hard/train.jsonl"], {}, ["d/main/train.jsonl"]),
+        (["d/train/train.jsonl", "d/train/test.jsonl"], {}, ["d/train/train.jsonl"]),
+        (["d/Train.jsonl", "d/Test.jsonl"], {}, ["d/Train.jsonl"]),
+        (["d/a.jsonl", "d/eval.jsonl"], {}, ["d/a.jsonl", "d/eval.jsonl"]),
         (["d/rows.jsonl", "d/.ipynb_checkpoints/rows.jsonl"], {}, ["d/rows.jsonl"]),
         (["d/a.jsonl", "d/b.jsonl", "d/c.json"], {"dataset_path": "d/*.jsonl"}, ["d/a.jsonl", "d/b.jsonl"]),
         (["d/train.jsonl"], {"split": "trian"}, "d has no split 'trian'; did you mean train?"),
@@ -85,6 +90,16 @@ def test_bad_data_is_refused_when_the_size_is_asked(files, config, message):
     Path("empty.json").write_text("[]")
     with pytest.raises(InputError, match=message):
         size_of("t", Task(env="gsm8k", config=config))
+
+
+@pytest.mark.parametrize(
+    ("listed", "expected"),
+    [("[x/b.jsonl, a.jsonl]", ["d/x/b.jsonl", "d/a.jsonl"]), ("'*.jsonl'", ["d/a.jsonl", "d/x/b.jsonl"])],
+)
+def test_a_card_gives_the_files_and_their_order(files, listed, expected):
+    files("d/a.jsonl", "d/x/b.jsonl")
+    Path("d/README.md").write_text(f"---\nconfigs:\n- config_name: a\n  data_files: {listed}\n---\n")
+    assert questions({"dataset_path": "d"}) == expected
 
 
 async def test_a_file_is_read_once_and_off_the_event_loop(files, monkeypatch):

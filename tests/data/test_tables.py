@@ -2,13 +2,14 @@ import csv
 import gzip
 import io
 import json
+import math
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from rollmesh.data import tables
-from rollmesh.data.tables import Columns, read_rows
+from rollmesh.data.tables import Columns, read_json, read_rows
 from rollmesh.errors import InputError
 
 COLUMNS = Columns(("question", "db_id"), ("note",), aliases={"problem": "question"})
@@ -35,6 +36,10 @@ SAME = {
     "header.csv": table(header=(" Question ", "DB ID")),
     "alias.csv": table(header=("Problem", "db-id")),
     "titles.csv": "sep=;\nExport, May\n\n" + table(";"),
+    "metadata.csv": "Exported by,Ada\nRows,2\n\n" + table("\t"),
+    "two-row-header.csv": "Task,Database\n" + table(),
+    "comma-in-a-name.csv": table(";", ("question", "db_id", "Price, EUR"), [(*pair, "2,5") for pair in PAIRS]),
+    "bars.csv": table("|"),
     "blank.csv": "\n" + table(rows=[(), PAIRS[0], ("", " "), PAIRS[1], (), ()]),
     "joined.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
     "more-columns.csv": table(header=("", "question", "db_id", ""), rows=[(7, *pair, "") for pair in PAIRS]),
@@ -43,6 +48,8 @@ SAME = {
     "blank.jsonl": "\n" + LINES.replace("}\n", "}\n \n{}\n"),
     "keys.jsonl": LINES.replace('"question"', '"Question "').replace("db_id", "dbId"),
     "list.json": json.dumps(ROWS, indent=2),
+    "trailing-comma.json": json.dumps(ROWS)[:-1] + ",]",
+    "joined.jsonl": LINES.replace("\n{", "\n\ufeff{"),
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}),
     "columns.json": json.dumps({key: {str(n): row[key] for n, row in enumerate(ROWS)} for key in ROWS[0]}),
 }
@@ -62,6 +69,26 @@ def test_parquet(tmp_path):
     assert read(tmp_path, "a.parquet", data.getvalue()) == PAIRS
     with pytest.raises(InputError, match=r"b\.parquet: this Parquet file is broken"):
         read(tmp_path, "b.parquet", data.getvalue()[:-20])
+
+
+def test_json_keeps_every_number_that_python_writes(tmp_path):
+    notes = [math.nan, math.inf, 10**30, 7, 7.0, "007"]
+    (path := tmp_path / "a.jsonl").write_text("\n".join(json.dumps({**ROWS[1], "note": note}) for note in notes))
+    rows = list(read_rows(path, COLUMNS))
+    assert [repr(row.values["note"]) for row in rows] == list(map(repr, notes))
+    assert rows[0].text("note", "blank") == "blank"
+
+
+def test_a_byte_order_mark_overrides_the_encoding(tmp_path):
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert read(tmp_path, "a.csv", table().encode(encoding), "cp1252") == PAIRS
+
+
+def test_a_whole_json_file_is_decoded_as_rows_are(tmp_path):
+    (path := tmp_path / "a.json").write_bytes('{\n"a": "Zoë"}'.encode("cp1252"))
+    assert read_json(path, "cp1252") == {"a": "Zoë"}
+    with pytest.raises(InputError, match=r"a\.json: line 2: this is not UTF-8 text"):
+        read_json(path)
 
 
 def test_an_eight_bit_encoding_is_named_and_not_guessed(tmp_path):
