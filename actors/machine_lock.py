@@ -3,6 +3,9 @@
 A VM checks no fencing token, so the holder is fenced instead. Unless a lease comes back clean, the lock kills the
 holder's process, sees it gone and waits `settle` before the next grant. Its state lives in Ray's KV store, from which
 a new lock carries on where a dead one stopped. A frozen lock is killed in turn, by the first client to tire of it.
+
+Jobs of earlier releases share these locks, and unpickle both the state and the lock's class. So this module stays where
+it is, and the methods of `MachineLock` use only such global names as those releases have.
 """
 
 import asyncio
@@ -17,9 +20,9 @@ from typing import Any
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
-from ray.experimental import internal_kv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollmesh.actors import ray_compat
 from rollmesh.actors.common import Process, on_node, this_node
 from rollmesh.harness.host_lock import BEATS, QUEUE_BEATS
 
@@ -140,7 +143,7 @@ class MachineLock:
         for duty in duties:
             duty.cancel()
         own = ray.get_runtime_context().current_actor
-        internal_kv._internal_kv_del(_process_key(own), namespace=NAMESPACE)
+        _store(_process_key(own), None)
         ray.kill(own)
 
     async def _watch(self) -> None:
@@ -230,15 +233,19 @@ def _state_key(machine: str) -> str:
 
 
 def _process_key(lock: Any) -> str:
-    return f"lock:{lock._actor_id.hex()}"
+    return f"lock:{ray_compat.actor_id(lock)}"
 
 
 def _store(key: str, value: Any) -> None:
-    internal_kv._internal_kv_put(key, pickle.dumps(value), namespace=NAMESPACE)
+    """None removes the key."""
+    if value is None:
+        ray_compat.kv_delete(key, NAMESPACE)
+    else:
+        ray_compat.kv_put(key, pickle.dumps(value), NAMESPACE)
 
 
 def _load(key: str) -> Any:
-    stored = internal_kv._internal_kv_get(key, namespace=NAMESPACE)
+    stored = ray_compat.kv_get(key, NAMESPACE)
     return stored and pickle.loads(stored)
 
 

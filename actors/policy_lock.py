@@ -4,8 +4,10 @@ import asyncio
 from dataclasses import dataclass
 
 import ray
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import RayError
 
+from rollmesh.actors import ray_compat
+from rollmesh.actors.ray_compat import ActorDiedError
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.types import BASE_VERSION
 
@@ -24,6 +26,10 @@ class Claim:
     key: str
     who: str
     weights: StoredWeights
+
+    async def ping(self) -> None:
+        """Not in `PolicyLock` itself: jobs of earlier releases unpickle that class, and have no `ray_compat`."""
+        await ray_compat.ping(self.weights.store)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class PolicyLock:
         async def check(ticket: str, claim: Claim) -> None:
             try:
                 async with asyncio.timeout(_PING_SECONDS):
-                    await claim.weights.store.__ray_ready__.remote()
+                    await claim.ping()
             except ActorDiedError:
                 self._claims.pop(ticket, None)
             except (RayError, TimeoutError):  # busy or unreachable, which is not dead

@@ -4,8 +4,7 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ray.util import metrics
-
+from rollmesh.actors.ray_compat import Counter, Gauge, Histogram
 from rollmesh.utils.metric_keys import by_task
 from rollmesh.utils.redaction import redact
 
@@ -28,13 +27,13 @@ OF_STEP = {
 """Gauges that hold a figure of the last step."""
 
 METRICS: dict[str, tuple[Any, str, tuple[str, ...]]] = {
-    **{name: (metrics.Gauge, f"{key} of the last step", ()) for name, key in OF_STEP.items()},
-    "eval_success_rate": (metrics.Gauge, "Of the last evaluation", ("task",)),
-    "queue_depth": (metrics.Gauge, "Episodes that wait for a slot or a lease, or requests at a Policy", ("queue",)),
-    "machine_busy": (metrics.Gauge, "1 while an episode of this run plays on the machine", ("machine",)),
-    "lease_wait_seconds": (metrics.Histogram, "From asking for a machine to getting one", ()),
-    "sampled_tokens": (metrics.Counter, "Tokens that the Policy has sampled", ()),
-    "faults": (metrics.Counter, "Faulty attempts at an episode", ("task",)),
+    **{name: (Gauge, f"{key} of the last step", ()) for name, key in OF_STEP.items()},
+    "eval_success_rate": (Gauge, "Of the last evaluation", ("task",)),
+    "queue_depth": (Gauge, "Episodes that wait for a slot or a lease, or requests at a Policy", ("queue",)),
+    "machine_busy": (Gauge, "1 while an episode of this run plays on the machine", ("machine",)),
+    "lease_wait_seconds": (Histogram, "From asking for a machine to getting one", ()),
+    "sampled_tokens": (Counter, "Tokens that the Policy has sampled", ()),
+    "faults": (Counter, "Faulty attempts at an episode", ("task",)),
 }
 """The kind, the description and the labels beside `run`."""
 
@@ -73,7 +72,7 @@ class Meter:
     def _metric(self, name: str) -> Any:
         if name not in self._made:
             kind, description, labels = METRICS[name]
-            options = {"boundaries": _BOUNDARIES} if kind is metrics.Histogram else {}
+            options = {"boundaries": _BOUNDARIES} if kind is Histogram else {}
             self._made[name] = kind(f"rollmesh_{name}", description, tag_keys=("run", *labels), **options)
         return self._made[name]
 

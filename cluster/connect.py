@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
-from unittest import mock
 
+from rollmesh.actors import ray_compat
 from rollmesh.cluster.watchdog import start_reaper
 from rollmesh.errors import InputError
 from rollmesh.utils.redaction import redact
@@ -39,7 +38,7 @@ class Cluster:
         import ray
 
         here = ray.get_runtime_context().get_node_id()
-        (node,) = [node for node in ray.nodes() if node["NodeID"] == here]
+        (node,) = [node for node in ray_compat.nodes() if node["NodeID"] == here]
         metrics = f"metrics: http://{node['NodeManagerAddress']}:{node['MetricsExportPort']}/metrics"
         if not self.dashboard:
             return f"this cluster has no dashboard; {metrics}"
@@ -113,51 +112,39 @@ def connected(address: str | None, name: str | None = None, dashboard: bool = Fa
     import ray
 
     if ray.is_initialized():  # by the script that called, which goes on using it
-        yield Cluster(False, ray._private.worker._global_node.get_session_dir_path())
+        yield Cluster(False, _session_folder())
         return
+    title = redact(f"rollmesh {name or ' '.join(sys.argv[1:])}")  # what the dashboard lists the job by
+    watchdog = None
     if address is None:
-        context = _init(
-            "local", name, include_dashboard=dashboard, dashboard_host="127.0.0.1", _node_ip_address="127.0.0.1"
-        )
+        dashboard_url = ray_compat.start_cluster(title, dashboard)
+        watchdog = start_reaper(ray_compat.started_pids())
     else:
         try:
-            context = _init(address, name)
+            dashboard_url = ray_compat.join_cluster(address, title)
         except ray.exceptions.AuthenticationError:
             raise InputError(
                 f"the Ray cluster at {address} needs its token, in ~/.ray/auth_token or RAY_AUTH_TOKEN. "
                 "With RAY_ADDRESS=local a run starts a private cluster instead"
             ) from None
-    own = ray._private.worker._global_node.all_processes.values()
-    reaper = start_reaper(process.process.pid for kind in own for process in kind) if address is None else None
-    if context.dashboard_url:  # it costs an actor, and only the dashboard's Train page reads it
+    if dashboard_url:  # it costs an actor, and only the dashboard's Train page reads it
         os.environ.setdefault("RAY_TRAIN_ENABLE_STATE_TRACKING", "1")
     try:
-        yield Cluster(address is None, context.address_info["session_dir"], context.dashboard_url or None)
+        yield Cluster(address is None, _session_folder(), dashboard_url)
     finally:
         # If a thread is still inside one of its calls, Ray ends the whole process on shutdown, silently and with
         # status 1. Then the connection stays open until the command exits.
         if not threads_at_work():
             ray.shutdown()
-            if reaper:
-                reaper.communicate(timeout=30)
+            if watchdog:
+                watchdog.communicate(timeout=30)
 
 
-def _init(address: str, name: str | None, **options: Any) -> Any:
-    """`ray.init`, changed in two things that it has no option for."""
+def _session_folder() -> str:
     import ray
-    from ray._private import services, utils
 
-    # The dashboard lists a job by its command line, secrets and all.
-    title = redact(f"rollmesh {name or ' '.join(sys.argv[1:])}")
-    # The dashboard's process, which always starts, asks three clouds' metadata services where it is, even with usage
-    # reports off. With a proxy of no known kind, those requests fail before they open a socket.
-    start = mock.patch.dict(os.environ, http_proxy="none://none", no_proxy="127.0.0.1,localhost")
-    with (
-        mock.patch.object(utils, "get_entrypoint_name", lambda: title),
-        mock.patch.object(services, "start_api_server", start(services.start_api_server)),
-    ):
-        job = ray.job_config.JobConfig(metadata={"job_name": title})
-        return ray.init(address, log_to_driver=False, job_config=job, **options)
+    context = ray.get_runtime_context()
+    return os.path.join(context.get_temp_dir(), context.get_session_name())
 
 
 def _temporary() -> Path:

@@ -8,11 +8,10 @@ from typing import Any
 
 import ray
 from ray.train import RunConfig, ScalingConfig
-from ray.train.backend import Backend, BackendConfig
-from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
 from rollmesh.actors.learner_link import LearnerLink, WorkerStarted
+from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.cluster.plan import CPU_RESERVATION, Plan
 from rollmesh.config import Config

@@ -13,6 +13,7 @@ import ray
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.policy_lock import BASE_KEY, Claim
+from rollmesh.actors.ray_compat import ping
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.connect import Cluster
@@ -158,7 +159,7 @@ class Mesh:
 
     async def _check_learning(self, limit: float) -> None:
         """Stop now if no update could be made or published: a batch may take hours, and the Learner can still save."""
-        await reply_of("WeightStore", self.weights.store.__ray_ready__.remote(), limit)
+        await reply_of("WeightStore", ping(self.weights.store), limit)
         if self._trainer:
             self._trainer.check()
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import ray
-
+from rollmesh.actors import ray_compat
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError
 from rollmesh.serve.policy import ReplicaPlacement
@@ -134,7 +133,7 @@ def make_plan(config: Config, nodes: Sequence[Node], training: bool, served_gpus
 
 
 def too_slow(parts: str, limit: float) -> RunError:
-    free = ray.available_resources()
+    free = ray_compat.available_resources()
     return RunError(
         f"the {parts} did not start within {limit:g} s (cluster.start_timeout). The cluster has "
         f"{free.get('CPU', 0):g} CPU(s) and {free.get('GPU', 0):g} GPU(s) free; other jobs may hold the rest"
@@ -143,11 +142,10 @@ def too_slow(parts: str, limit: float) -> RunError:
 
 def cluster_nodes() -> list[Node]:
     """The cluster's nodes; with an autoscaler, all that it may start."""
-    running = [Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"]]
-    scaling = ray._private.state.state.get_cluster_config()
+    running = [Node.of(node["Resources"]) for node in ray_compat.nodes() if node["Alive"]]
     possible = [
-        Node.of(dict(group.resources))
-        for group in (scaling.node_group_configs if scaling else ())
-        for _ in range(_UNBOUNDED_NODES if group.max_count < 0 else min(group.max_count, _UNBOUNDED_NODES))
+        Node.of(resources)
+        for resources, most in ray_compat.autoscaler_groups()
+        for _ in range(_UNBOUNDED_NODES if most < 0 else min(most, _UNBOUNDED_NODES))
     ]
     return max(running, possible, key=lambda nodes: (sum(n.gpus for n in nodes), sum(n.cpus for n in nodes)))

@@ -8,11 +8,12 @@ from typing import Any
 
 import ray
 from ray import serve
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.machine_lock import NAMESPACE
+from rollmesh.actors.ray_compat import ActorDiedError, get_deployment_handle, ping
 from rollmesh.actors.weight_store import StoredWeights
 from rollmesh.cluster.plan import CPU_RESERVATION
 from rollmesh.config import Config
@@ -48,7 +49,7 @@ class ServeApp:
         ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, self.viewed, policies)
         _start_serve()
         handle = serve.run(ingress, name=self.name, route_prefix=None)
-        return handle, [serve.get_deployment_handle(site.name, self.name) for site in sites]
+        return handle, [get_deployment_handle(site.name, self.name) for site in sites]
 
 
 def deploy_served(
@@ -62,7 +63,7 @@ def deploy_served(
     ingress = replica(sites[0], [replica(site, []) for site in sites[1:]])
     _start_serve()
     serve.run(ingress, name=name, route_prefix=None)
-    return [serve.get_deployment_handle(site.name, name) for site in sites]
+    return [get_deployment_handle(site.name, name) for site in sites]
 
 
 def _at(site: ReplicaPlacement, policy: type[Policy]) -> Any:
@@ -127,7 +128,7 @@ class Janitor:
 
 def _alive(weights: StoredWeights) -> bool:
     try:
-        ray.get(weights.store.__ray_ready__.remote(), timeout=30)
+        ray.get(ping(weights.store), timeout=30)
     except ActorDiedError:
         return False
     except RayError:  # slow or unreachable, which is not dead

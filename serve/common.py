@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import ray
-from ray.serve._private import replica
 
+from rollmesh.actors import ray_compat
 from rollmesh.utils.batched_rpc import Answers
 
 DEPLOYMENT_OPTIONS: dict[str, Any] = {
@@ -24,7 +24,7 @@ ACTOR_OPTIONS: dict[str, Any] = {"runtime_env": {"env_vars": _ONE_LOOP}}
 
 
 class Batched:
-    """A deployment that answers a relay."""
+    """A deployment that answers a `BatchedRpc`."""
 
     def handle(self, calls: list[Any]) -> AsyncIterator[Answers]:
         raise NotImplementedError
@@ -36,17 +36,13 @@ class Batched:
 
 
 def keep_replica_on_loopback() -> None:
-    """Serve opens a gRPC port on all interfaces in each replica, just after its constructor, with no option for it.
-
-    On a cluster that is itself on loopback, that port stays there too.
-    """
+    """For a deployment's constructor. On a cluster that is itself on loopback, the replica's port stays there too."""
     if ray.util.get_node_ip_address() == "127.0.0.1":
-        add_port = replica.add_port_to_grpc_server
-        replica.add_port_to_grpc_server = lambda server, _address: add_port(server, "127.0.0.1:0")
+        ray_compat.bind_replica_to_loopback()
 
 
 def streaming(handle: Any) -> Callable[[list[Any]], AsyncIterator[Answers]]:
-    """A relay's way to a `Batched` deployment."""
+    """A `BatchedRpc`'s way to a `Batched` deployment."""
     alone = handle.options(method_name="handle_one")
     stream = handle.options(method_name="handle", stream=True).remote
 

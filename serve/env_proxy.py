@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from ray import serve
 
 from rollmesh.actors.common import brief, log_to, on_node, this_node
+from rollmesh.actors.ray_compat import get_replica_context
 from rollmesh.actors.session import RuntimeEnv, Session
 from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
@@ -74,7 +74,7 @@ class EnvProxy(Batched):
         self._session_args = tasks, home[0], logs
         self._open: dict[str, _Open] = {}
         self._stopping = False
-        self._app = serve.get_replica_context().app_name
+        self._app = get_replica_context().app_name
         pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
         self._hosts = SessionPool(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
         self._machines = MachineScheduler(self._start_host, tasks, machines, Meter(self._app))

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import ray
-from ray import serve
-from ray.exceptions import ActorDiedError, RayError
+from ray.exceptions import RayError
 
 from rollmesh.actors.common import brief
 from rollmesh.actors.machine_lock import NAMESPACE
 from rollmesh.actors.policy_lock import PREFIX, Claim, Offer
+from rollmesh.actors.ray_compat import ActorDiedError, get_deployment_handle
 from rollmesh.config import Config
 from rollmesh.engines.sharing import terms_of
 from rollmesh.errors import InputError, RunError
@@ -77,7 +77,7 @@ class Attachment:
 
     async def replicas(self) -> list[Any]:
         app, names = self.offer.app, self.offer.replicas
-        return await self.unless_gone(in_thread(lambda: [serve.get_deployment_handle(name, app) for name in names]))
+        return await self.unless_gone(in_thread(lambda: [get_deployment_handle(name, app) for name in names]))
 
     async def unless_gone(self, work: Awaitable[T]) -> T:
         """Requests to a Policy that was removed only fail or time out, and would be taken for an outage."""

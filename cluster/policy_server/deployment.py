@@ -11,6 +11,7 @@ import ray
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.machine_lock import NAMESPACE
 from rollmesh.actors.policy_lock import PREFIX, Offer, PolicyLock
+from rollmesh.actors.ray_compat import available_resources_per_node
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.plan import CPU_RESERVATION, Plan, too_slow
 from rollmesh.cluster.serve_app import deploy_served, remove_app, start_janitor
@@ -100,8 +101,8 @@ class PolicyServer:
 
     def _sites(self) -> list[ReplicaPlacement]:
         """On the node where the command was given, if all replicas have room there now."""
-        sites, free = self._plan.sites(), ray._private.state.available_resources_per_node().get(this_node(), {})
-        fits = sum(site.gpus for site in sites) <= free.get("GPU", 0) and len(sites) * CPU_RESERVATION <= free.get(
-            "CPU", 0
-        )
+        sites = self._plan.sites()
+        free = available_resources_per_node().get(this_node(), {})
+        gpus, cpus = sum(site.gpus for site in sites), len(sites) * CPU_RESERVATION
+        fits = gpus <= free.get("GPU", 0) and cpus <= free.get("CPU", 0)
         return [replace(site, node=this_node()) for site in sites] if fits else sites

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from rollmesh.actors import ray_compat
 from rollmesh.cluster.connect import ADDRESS, connected, noted_address
 from rollmesh.errors import RunError
 from rollmesh.store.files import write_atomically
@@ -49,7 +50,7 @@ def _keep(note: Path) -> None:
         with suppress(OSError):
             if note.read_text() == address:
                 note.unlink()
-        while any(not job["IsDead"] and job["DriverPid"] != os.getpid() for job in ray._private.state.jobs()):
+        while any(pid != os.getpid() for pid in ray_compat.driver_pids()):
             time.sleep(0.5)
 
 

@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 import psutil
-import ray
 
+from rollmesh.actors import ray_compat
 from rollmesh.cluster.plan import CPU_RESERVATION, Node, Plan, cluster_nodes
 
 _DRIVER_BYTES = 2 << 30
@@ -31,8 +31,8 @@ def fits(plan: Plan, free: Sequence[Node], starting: Sequence[Plan]) -> bool:
 
 def free_nodes() -> list[Node]:
     """What is free on each node; and, whole, the nodes that an autoscaler may yet start."""
-    running = Counter(Node.of(node["Resources"]) for node in ray.nodes() if node["Alive"])
-    free = map(Node.of, ray._private.state.available_resources_per_node().values())
+    running = Counter(Node.of(node["Resources"]) for node in ray_compat.nodes() if node["Alive"])
+    free = map(Node.of, ray_compat.available_resources_per_node().values())
     return [*free, *(Counter(cluster_nodes()) - running).elements()]
 
 

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, Any
 import ray
 from ray import tune
 from ray.tune.schedulers import ASHAScheduler, FIFOScheduler
-from ray.tune.search import Searcher
 
+from rollmesh.actors.ray_compat import Searcher
 from rollmesh.cluster.sweep.results import Objective, Trial, rows_in
 from rollmesh.utils.console import Console
 

@@ -9,10 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from rollmesh.actors.ray_compat import VERBOSE_LOGGERS
 from rollmesh.errors import Interrupted
 from rollmesh.utils.logs import logging_to
-
-_TALKATIVE = "ray.serve", "ray._private.worker", "ray.widgets.util"
 
 
 @contextmanager
@@ -27,7 +26,7 @@ def borrowed() -> Iterator[Callable[[Path], None]]:
             for number in (signal.SIGINT, signal.SIGTERM):
                 exits.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
         try:
-            yield lambda logs: exits.enter_context(logging_to(logs / "driver.log", _TALKATIVE))
+            yield lambda logs: exits.enter_context(logging_to(logs / "driver.log", VERBOSE_LOGGERS))
         except Interrupted as error:  # or a loop that tries one setting after another would go on to the next
             raise KeyboardInterrupt(str(error)) from None
 

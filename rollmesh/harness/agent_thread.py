@@ -1,13 +1,13 @@
 """Runs a user's function on a thread of its own, so that it may block."""
 
 import asyncio
-import ctypes
 import inspect
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from rollmesh.utils.cpython_compat import raise_in_thread
 from rollmesh.utils.redaction import describe
 
 THREAD_NAME = "agent"
@@ -41,8 +41,7 @@ class AgentThread:
     def interrupt(self) -> None:
         """The only way to end a busy loop in a process that other episodes go on using."""
         if not self.ended.is_set() and self._thread.is_alive():
-            thread = ctypes.c_ulong(self._thread.ident or 0)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(SystemExit))
+            raise_in_thread(self._thread, SystemExit)
 
     def _run(self) -> None:
         try:

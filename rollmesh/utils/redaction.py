@@ -11,6 +11,7 @@ from typing import Any, TextIO
 from urllib.parse import unquote
 
 from rollmesh.errors import Fault, InputError, RunError
+from rollmesh.utils.cpython_compat import filter_writes
 
 MASK = "***"
 MIN_LENGTH = 8
@@ -90,14 +91,7 @@ def without(secrets: Sequence[str], value: Any) -> Any:
 
 def guard(stream: TextIO) -> None:
     """Redact all that is written to it. It is changed in place, since libraries' log handlers already hold it."""
-    if "write" not in vars(stream):
-        write = stream.write
-
-        def redacting(text: str) -> int:
-            write(redact(text))
-            return len(text)
-
-        stream.write = redacting  # type: ignore[method-assign]
+    filter_writes(stream, redact)
 
 
 def scrub(logs: Path) -> None:

@@ -7,7 +7,7 @@ import re
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from contextlib import AbstractContextManager, asynccontextmanager, nullcontext, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import uvicorn
@@ -15,6 +15,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 
 from rollmesh.errors import InputError
+from rollmesh.web.uvicorn_compat import EmbeddedServer
 
 _SHUTDOWN_SECONDS = 2
 
@@ -111,33 +112,10 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[asynci
         timeout_keep_alive=60,  # longer than clients keep an idle connection, so that none is closed as they send
         timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
     )
-    server = _Server(config)
+    server = EmbeddedServer(config)
     running = asyncio.create_task(server.serve([listener]))
     try:
         yield running
     finally:
-        server.should_exit = True
-        server.woken.set()
+        server.stop()
         await running
-
-
-class _Server(uvicorn.Server):
-    """uvicorn polls and sleeps its way to an exit, for 0.2 s that an episode's own server would add to every lease."""
-
-    def __init__(self, config: uvicorn.Config) -> None:
-        super().__init__(config)
-        self.woken = asyncio.Event()
-
-    async def main_loop(self) -> None:
-        while not await self.on_tick(0):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self.woken.wait(), 1)
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self.server_state.connections or self.server_state.tasks:
-            await super().shutdown(sockets)
-        for server in self.servers:
-            server.close()
-
-    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
-        return nullcontext()  # they are the command's, which has more to stop
