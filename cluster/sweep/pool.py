@@ -14,6 +14,7 @@ from rollmesh.cluster.sweep.space import naming, spell
 from rollmesh.cluster.sweep.trial import TrialProcess
 from rollmesh.errors import RunError
 from rollmesh.utils.console import Console
+from rollmesh.utils.shutdown import STOPPING
 
 _SIGNAL_SECONDS = 1
 """`ray job stop` signals the trials as well as the sweep. They get this long to show that they have heard it."""
@@ -66,7 +67,7 @@ class Pool:
     def poll(self) -> None:
         if self.stopping and self.running and not self._said_stopping:
             self._said_stopping = True
-            self._console.say("stopping; press Ctrl-C again to stop without saving")
+            self._console.say(STOPPING)
         for name, process in list(self.running.items()):
             if self.stopping:
                 process.stop(_SIGNAL_SECONDS)
@@ -88,9 +89,13 @@ class Pool:
         if time.monotonic() - self._idle_since > limit:
             raise RunError(f"Ray Tune started no trial for {limit:g} s; look at `ray status`")
 
+    def stop(self) -> None:
+        """Start no more trials, and have `poll` tell those that run to save and end."""
+        self.stopping = True
+
     def close(self) -> None:
         """Stop what still runs, and wait for it."""
-        self.stopping = True
+        self.stop()
         while self.running:
             self.poll()
             time.sleep(0.1)

@@ -1,11 +1,7 @@
 """Runs a sweep from start to end: checks, folder, cluster, trials and results."""
 
-import os
-import signal
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.cluster.launch import OnLogs
@@ -18,9 +14,7 @@ from rollmesh.errors import InputError, Interrupted, RunError
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import durable
 from rollmesh.utils.console import Console
-
-if TYPE_CHECKING:
-    from rollmesh.cluster.sweep.pool import Pool
+from rollmesh.utils.shutdown import StopHandler
 
 
 @dataclass(frozen=True)
@@ -106,35 +100,16 @@ def _run(
             if max(grace, every) >= longest:
                 console.warn("no trial is scored before its last step, so ASHA stops none; see --grace and eval.every")
         pool = Pool(trials, results.folder, console, options.concurrency, results.update)
-        with _stopping_on_signals(pool) as asked:
+        with StopHandler(pool.stop).installed() as signals:
             try:
                 run_trials(pool, results.trials, objective, halving, console, cluster.scratch)
             except Exception:
-                if not asked:  # else the signal hit Ray's processes too
+                if not signals.received:  # else the signal hit Ray's processes too
                     raise
             finally:
                 pool.close()
-        if asked:
+        if signals.received:
             raise Interrupted("stopped on request; the same command goes on")
-
-
-@contextmanager
-def _stopping_on_signals(pool: "Pool") -> Iterator[list[int]]:
-    """The first signal lets the trials save, and is put in the list. The second ends the process at once."""
-    asked: list[int] = []
-
-    def stop(number: int, _frame: object) -> None:
-        if asked:
-            os._exit(1)  # as safe as a kill: each trial's reaper ends it, and its janitor cleans up
-        asked.append(number)
-        pool.stopping = True
-
-    earlier = {number: signal.signal(number, stop) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield asked
-    finally:
-        for number, handler in earlier.items():
-            signal.signal(number, handler)
 
 
 class _Results:

@@ -2,9 +2,7 @@
 
 import gc
 import os
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -12,6 +10,7 @@ from pathlib import Path
 from rollmesh.actors.ray_compat import VERBOSE_LOGGERS
 from rollmesh.errors import Interrupted
 from rollmesh.utils.logs import logging_to
+from rollmesh.utils.shutdown import restoring_signals
 
 
 @contextmanager
@@ -22,9 +21,7 @@ def borrowed() -> Iterator[Callable[[Path], None]]:
         exits.callback(gc.set_threshold, *gc.get_threshold())
         for name in ("stdout", "stderr", "excepthook"):
             exits.callback(setattr, sys, name, getattr(sys, name))
-        if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
-                exits.callback(signal.signal, number, signal.getsignal(number) or signal.SIG_DFL)
+        exits.enter_context(restoring_signals())
         try:
             yield lambda logs: exits.enter_context(logging_to(logs / "driver.log", VERBOSE_LOGGERS))
         except Interrupted as error:  # or a loop that tries one setting after another would go on to the next

@@ -6,16 +6,58 @@ import contextvars
 import os
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from rollmesh.errors import Interrupted
 
 T = TypeVar("T")
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+STOPPING = "stopping; press Ctrl-C again to stop without saving"
 _CALLS: WeakSet[Future[Any]] = WeakSet()
 _idle_loops: list[asyncio.AbstractEventLoop] = []
+
+
+class StopHandler:
+    """Handles Ctrl-C and SIGTERM. The first calls `ask`, and any later one `force`, or else ends the process at once.
+
+    That is as safe as a kill: saves are atomic, and the watchdog or the janitor cleans up.
+    """
+
+    def __init__(self, ask: Callable[[], None], force: Callable[[], None] | None = None) -> None:
+        self._ask, self._force = ask, force
+        self.received = 0
+
+    def __call__(self, *_: object) -> None:
+        self.received += 1
+        if self.received == 1:
+            self._ask()
+        elif self._force:
+            self._force()
+        else:
+            os._exit(1)
+
+    @contextmanager
+    def installed(self) -> Iterator["StopHandler"]:
+        with restoring_signals() as numbers:
+            for number in numbers:
+                signal.signal(number, self)
+            yield self
+
+
+@contextmanager
+def restoring_signals() -> Iterator[list[signal.Signals]]:
+    """Puts the stop signals' handlers back afterwards. Yields the signals, or none unless this is the main thread."""
+    numbers = STOP_SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.getsignal(number) or signal.SIG_DFL for number in numbers}
+    try:
+        yield list(earlier)
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)
 
 
 class Stopper:
@@ -24,10 +66,11 @@ class Stopper:
 
     @classmethod
     def on_signals(cls) -> "Stopper":
-        """Ctrl-C or SIGTERM asks it. A second one ends the process, for commands that a kill does not harm."""
-        stopper, loop = cls(), asyncio.get_running_loop()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, lambda: os._exit(1) if stopper.asked else stopper.ask())
+        """Ctrl-C or SIGTERM asks it, for as long as the running loop lasts. A second one ends the process."""
+        stopper = cls()
+        handler = StopHandler(stopper.ask)
+        for number in STOP_SIGNALS:
+            asyncio.get_running_loop().add_signal_handler(number, handler)
         return stopper
 
     @property
