@@ -16,7 +16,7 @@ from tests.support.processes import running, titled
 
 CLEAN_SECONDS = 60
 _RAYS_OWN = "IDLE", "DashboardAgent", "RuntimeEnvAgent", "ServeController", "_AutoscalingCoordinatorActor"
-_STANDING = [f"ray::{title}" for title in (*_RAYS_OWN, "MachineLock")]
+_LASTING = [f"ray::{title}" for title in (*_RAYS_OWN, "MachineLock")]
 
 
 class Testbed:
@@ -61,11 +61,11 @@ class Testbed:
         """All but this one, Ray's daemons, and the workers that outlive a job on purpose."""
         nodes = set(self.processes())
         workers = set(titled(nodes, ""))
-        standing = {one for title in _STANDING for one in titled(workers, title)}
+        lasting = {one for title in _LASTING for one in titled(workers, title)}
         for process in running(psutil.process_iter()):
             with suppress(psutil.NoSuchProcess):
                 daemon = process in nodes and not any(one in workers for one in (process, *process.parents()))
-                if not (daemon or process in standing or process.pid in (1, os.getpid())):
+                if not (daemon or process in lasting or process.pid in (1, os.getpid())):
                     yield f"process {' '.join(process.cmdline())[:80].strip()}"
 
     def _held(self) -> Iterator[str]:

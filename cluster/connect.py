@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rollmesh.actors import ray_compat
-from rollmesh.cluster.watchdog import start_reaper
+from rollmesh.cluster.watchdog import start_watchdog
 from rollmesh.errors import InputError
 from rollmesh.utils.redaction import redact
 from rollmesh.utils.shutdown import threads_at_work
@@ -56,9 +56,9 @@ def find_cluster(policy: str | None = None) -> str | None:
         folder
         and given in ("", "auto", "local")
         and _is_own(folder.parent)
-        and (kept := noted_address(folder / ADDRESS))
+        and (served := noted_address(folder / ADDRESS))
     ):
-        return kept
+        return served
     if given == "local":
         return None
     if "://" in given:
@@ -118,7 +118,7 @@ def connected(address: str | None, name: str | None = None, dashboard: bool = Fa
     watchdog = None
     if address is None:
         dashboard_url = ray_compat.start_cluster(title, dashboard)
-        watchdog = start_reaper(ray_compat.started_pids())
+        watchdog = start_watchdog(ray_compat.started_pids())
     else:
         try:
             dashboard_url = ray_compat.join_cluster(address, title)

@@ -18,15 +18,15 @@ _CLUSTER_SECONDS = 60
 _LOCK_SECONDS = 3
 
 
-async def survey(
+async def check_cluster(
     address: str | None, config: Config, gpus: int, machines: Sequence[str]
 ) -> list[Finding | ClusterLock]:
     """In a child process, since Ray ends a process whose cluster stops answering."""
     address = find_cluster(config.engine.attach) if config.engine.attach else address
-    return await in_child("Ray", _survey, address, config, gpus, machines)
+    return await in_child("Ray", _check, address, config, gpus, machines)
 
 
-async def _survey(parent: Parent, address: str | None, config: Config, gpus: int, machines: Sequence[str]) -> None:
+async def _check(parent: Parent, address: str | None, config: Config, gpus: int, machines: Sequence[str]) -> None:
     if address is None:
         from rollmesh.cluster.plan import Node
 
@@ -41,8 +41,8 @@ async def _survey(parent: Parent, address: str | None, config: Config, gpus: int
         from rollmesh.cluster.plan import cluster_nodes
 
         nodes = cluster_nodes()
-        room = f"{sum(node.cpus for node in nodes):g} CPU(s) and {sum(node.gpus for node in nodes)} GPU(s)"
-        parent.tell(Finding(Verdict.OK, "Ray", f"a run joins the cluster at {address}, which can have {room}"))
+        capacity = f"{sum(node.cpus for node in nodes):g} CPU(s) and {sum(node.gpus for node in nodes)} GPU(s)"
+        parent.tell(Finding(Verdict.OK, "Ray", f"a run joins the cluster at {address}, which can have {capacity}"))
         if config.engine.attach:
             parent.tell(_served(config.engine.attach))
         parent.tell(_plan(config, nodes))

@@ -8,7 +8,7 @@ from contextlib import suppress
 import psutil
 
 
-def start_reaper(pids: Iterable[int]) -> subprocess.Popen[bytes]:
+def start_watchdog(pids: Iterable[int]) -> subprocess.Popen[bytes]:
     """It kills these processes and their descendants when its input closes: at this process's exit, at the latest."""
     command = [sys.executable, "-P", __file__, *map(str, pids)]
     quiet = subprocess.DEVNULL

@@ -1,4 +1,4 @@
-"""Wires up a Policy that stands by itself on the connected cluster, and takes it down again."""
+"""Deploys a Policy that belongs to no run on the connected cluster, and takes it down again."""
 
 import asyncio
 import logging
@@ -60,7 +60,7 @@ class PolicyServer:
         return await reply_of("Policy's lock", self._lock.in_the_way.remote(self._key), _LOCK_SECONDS)
 
     async def report(self, console: Console) -> None:
-        """Say who comes and goes, for as long as the Policy stands."""
+        """Say who comes and goes, for as long as the Policy is served."""
         known: list[str] = []
         while True:
             holders = await reply_of("Policy's lock", self._lock.holders.remote(), _LOCK_SECONDS)

@@ -1,6 +1,6 @@
 """The cluster of a `rollmesh serve` that found none to join. It is on loopback, and commands that attach join it.
 
-A process of its own keeps it, so that those commands outlive a killed `serve` and can save their work.
+Its head node runs in a background process, so that those commands outlive a killed `serve` and can save their work.
 """
 
 import os
@@ -21,27 +21,27 @@ _END_SECONDS = 8
 
 
 @contextmanager
-def kept_cluster(folder: Path, limit: float) -> Iterator[str]:
+def background_head(folder: Path, limit: float) -> Iterator[str]:
     """Yields the address, which is noted in `folder` too. The cluster ends after this block and its last driver."""
     with (folder / "cluster.log").open("wb") as log:
         command = [sys.executable, "-P", "-m", "rollmesh.cluster.policy_server.local_head", str(folder)]
-        keeper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
-    assert keeper.stdin
+        head = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log, start_new_session=True)
+    assert head.stdin
     try:
         deadline = time.monotonic() + limit
         while not (address := noted_address(folder / ADDRESS)):
-            if keeper.poll() is not None or time.monotonic() > deadline:
+            if head.poll() is not None or time.monotonic() > deadline:
                 raise RunError(f"Ray did not start; see {log.name}")
             time.sleep(0.1)
         yield address
     finally:
-        keeper.stdin.close()
+        head.stdin.close()
         if not threads_at_work():  # else this process is still one of its drivers
             with suppress(subprocess.TimeoutExpired):
-                keeper.wait(_END_SECONDS)
+                head.wait(_END_SECONDS)
 
 
-def _keep(note: Path) -> None:
+def _run_head(note: Path) -> None:
     with connected(None):
         import ray
 
@@ -55,4 +55,4 @@ def _keep(note: Path) -> None:
 
 
 if __name__ == "__main__":
-    _keep(Path(sys.argv[1]) / ADDRESS)
+    _run_head(Path(sys.argv[1]) / ADDRESS)

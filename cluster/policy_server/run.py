@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rollmesh.cluster.connect import connected, find_cluster, make_policy_folder
 from rollmesh.cluster.launch import OnLogs
-from rollmesh.cluster.policy_server.local_head import kept_cluster
+from rollmesh.cluster.policy_server.local_head import background_head
 from rollmesh.config import Config
 from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint
 from rollmesh.driver.preflight import check_engine
@@ -52,14 +52,14 @@ def serve(
 
     on_logs(logs := make_policy_folder(name))
     console.say(f"joining Ray at {address}" if address else "starting a Ray cluster for this host alone")
-    keeping = nullcontext(address) if address else kept_cluster(logs, config.cluster.start_timeout)
-    with keeping as joined, connected(joined):
+    head = nullcontext(address) if address else background_head(logs, config.cluster.start_timeout)
+    with head as joined, connected(joined):
         where = f"the Ray cluster at {address}" if address else "this host"
-        asyncio.run(_stand(name, config, model, checkpoint, console, logs, where, access, listener))
+        asyncio.run(_serve_until_stopped(name, config, model, checkpoint, console, logs, where, access, listener))
     console.say(f"the Policy {name} has stopped")
 
 
-async def _stand(
+async def _serve_until_stopped(
     name: str,
     config: Config,
     model: ModelInfo,

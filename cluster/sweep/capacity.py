@@ -1,7 +1,11 @@
-"""Whether there is room for another trial.
+"""Whether the cluster has the capacity for another trial.
 
 A trial takes its resources piece by piece: a Serve replica here, Train's placement group there. Two trials that each
 got half would wait for each other, so one starts only when all of its plan is free and no other trial counts on it.
+
+Tune cannot decide this. It admits a trial by reserving one placement group, and a run has none: its parts would be
+scheduled outside the group, and wait for what the group holds. Nor does Tune know of a served Policy that is in use, of
+the memory that a driver takes, or of a deadline for waiting.
 """
 
 from collections import Counter
@@ -24,9 +28,9 @@ def fits(plan: Plan, free: Sequence[Node], starting: Sequence[Plan]) -> bool:
     if _wide(plan) and sum(node.gpus // plan.tensor_parallel for node in free) < plan.replicas:
         return False
     usable = [node for node in free if node.gpus or not plan.gpus]
-    places = sum(int(node.cpus / CPU_RESERVATION + 1e-6) for node in usable)
+    slots = sum(int(node.cpus / CPU_RESERVATION + 1e-6) for node in usable)
     parts = sum(plan.replicas + plan.workers for plan in plans)
-    return parts <= places and sum(plan.gpus for plan in plans) <= sum(node.gpus for node in free)
+    return parts <= slots and sum(plan.gpus for plan in plans) <= sum(node.gpus for node in free)
 
 
 def free_nodes() -> list[Node]:

@@ -1,4 +1,7 @@
-"""A sweep's waiting and running trials: starts each when there is room, and notes how it ended."""
+"""A sweep's waiting and running trials: starts each once it fits, and notes how it ended.
+
+`capacity.py` says why this queue is not left to Tune.
+"""
 
 import time
 from collections import deque
@@ -46,7 +49,7 @@ class Pool:
         if self.stopping or not self.waiting:
             return None
         trial = self.waiting[0]
-        if not self._has_room(trial):
+        if not self._has_capacity(trial):
             if not self.running:
                 self._wait_for_other_jobs(trial)
             return None
@@ -82,7 +85,7 @@ class Pool:
                 self._fail(process.trial, process.error(), f" (see {process.log})")
 
     def check_progress(self) -> None:
-        """Waiting for room has its own deadline, so this one passes only if Tune has stopped asking for trials."""
+        """Waiting for resources has its own deadline, so this one passes only if Tune has stopped asking for trials."""
         if self.running or not self.waiting:
             return
         limit = 60 + max(trial.config.cluster.start_timeout for trial in self.waiting)
@@ -100,7 +103,7 @@ class Pool:
             self.poll()
             time.sleep(0.1)
 
-    def _has_room(self, trial: Trial) -> bool:
+    def _has_capacity(self, trial: Trial) -> bool:
         plan = self._plans[trial.name]
         # On CPUs a trial reserves next to nothing but uses every core, so Ray's accounts would let in far too many.
         limit = self._concurrency or (1 if plan.placement == "cpu" else None)

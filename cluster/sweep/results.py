@@ -126,35 +126,35 @@ class LeaderboardRow:
         return self.trial.settled and self.score is not None
 
 
-def rank(standings: Sequence[LeaderboardRow], objective: Objective) -> list[LeaderboardRow]:
+def rank(leaderboard: Sequence[LeaderboardRow], objective: Objective) -> list[LeaderboardRow]:
     """Finished trials come first. Success rates often tie at 100%; then the trial that got there sooner wins."""
 
-    def key(one: LeaderboardRow) -> tuple[Any, ...]:
+    def key(row: LeaderboardRow) -> tuple[Any, ...]:
         sign = -1 if objective.maximise else 1
-        scores = (math.inf if value is None else sign * value for value in (one.score, one.mean))
-        return not one.ranked, list(TrialStatus).index(one.trial.status), *scores
+        scores = (math.inf if value is None else sign * value for value in (row.score, row.mean))
+        return not row.ranked, list(TrialStatus).index(row.trial.status), *scores
 
-    return sorted(standings, key=key)
+    return sorted(leaderboard, key=key)
 
 
-def as_text(standings: Sequence[LeaderboardRow], objective: Objective) -> str:
-    rows = _cells(standings, objective, "{:.4g}", "-")
+def as_text(leaderboard: Sequence[LeaderboardRow], objective: Objective) -> str:
+    rows = _cells(leaderboard, objective, "{:.4g}", "-")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def as_csv(standings: Sequence[LeaderboardRow], objective: Objective) -> str:
-    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(_cells(standings, objective, "{}", ""))
+def as_csv(leaderboard: Sequence[LeaderboardRow], objective: Objective) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(_cells(leaderboard, objective, "{}", ""))
     return text.getvalue()
 
 
-def _cells(standings: Sequence[LeaderboardRow], objective: Objective, form: str, blank: str) -> list[list[str]]:
-    keys = list(standings[0].trial.point)
+def _cells(leaderboard: Sequence[LeaderboardRow], objective: Objective, form: str, blank: str) -> list[list[str]]:
+    keys = list(leaderboard[0].trial.point)
     rows = [["rank", "trial", *keys, objective.metric, "mean", "steps", "status", "note"]]
-    for place, row in enumerate(standings, 1):
+    for position, row in enumerate(leaderboard, 1):
         trial = row.trial
         scores = [blank if value is None else form.format(value) for value in (row.score, row.mean)]
-        head = [str(place) if row.ranked else blank, trial.name, *(trial.point[key] for key in keys)]
+        head = [str(position) if row.ranked else blank, trial.name, *(trial.point[key] for key in keys)]
         rows.append([*head, *scores, str(row.steps), trial.status, row.note])
     return rows
 

@@ -117,18 +117,18 @@ class _Results:
 
     def __init__(self, trials: Sequence[Trial], folder: SweepFolder, objective: Objective, console: Console) -> None:
         self.trials, self.folder, self.console, self._objective = trials, folder, console, objective
-        self._standings = {trial.name: LeaderboardRow.of(trial, objective) for trial in trials}
+        self._leaderboard = {trial.name: LeaderboardRow.of(trial, objective) for trial in trials}
         folder.record(trials)
 
     def update(self, trial: Trial) -> None:
         self.folder.record([trial])
-        self._standings[trial.name] = LeaderboardRow.of(trial, self._objective)
+        self._leaderboard[trial.name] = LeaderboardRow.of(trial, self._objective)
         self.folder.write_table(as_csv(self._ranking(), self._objective))
-        if trial.status == TrialStatus.FINISHED and self._standings[trial.name].score is None:
+        if trial.status == TrialStatus.FINISHED and self._leaderboard[trial.name].score is None:
             self.console.warn(self._unscored(trial))
 
     def show(self) -> None:
-        self._standings = {trial.name: LeaderboardRow.of(trial, self._objective) for trial in self.trials}
+        self._leaderboard = {trial.name: LeaderboardRow.of(trial, self._objective) for trial in self.trials}
         path = self.folder.write_table(as_csv(self._ranking(), self._objective))
         self.console.say(f"\n{as_text(self._ranking(), self._objective)}\n\ntable: {path}")
 
@@ -143,7 +143,7 @@ class _Results:
         self.console.say(f"to train it again: rollmesh train --config {self.folder.write_best(best.trial)}")
 
     def _ranking(self) -> list[LeaderboardRow]:
-        return rank(list(self._standings.values()), self._objective)
+        return rank(list(self._leaderboard.values()), self._objective)
 
     def _unscored(self, trial: Trial) -> str:
         metric, known = self._objective.metric, {key for row in rows_in(trial.folder) for key in row}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rollmesh.cluster.sweep.results import Trial
-from rollmesh.cluster.watchdog import start_reaper
+from rollmesh.cluster.watchdog import start_watchdog
 from rollmesh.config.load import secret_variables
 from rollmesh.store.files import read_versioned
 from rollmesh.utils.process import LocalProcess
@@ -34,7 +34,7 @@ class TrialProcess:
                 stderr=subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C is for the sweep, which passes it on
             )
-        self._reaper = start_reaper([self._child.pid])
+        self._watchdog = start_watchdog([self._child.pid])
         self.identity = LocalProcess.of(self._child.pid)
         self._stop_at: float | None = None
         self._signalled = self._up = False
@@ -56,8 +56,8 @@ class TrialProcess:
             elif not self._signalled and self._summary().get("status") != "stopped":  # a second would not save
                 self._signalled = True
                 self._child.terminate()
-        if (status := self._child.poll()) is not None and self._reaper.returncode is None:
-            self._reaper.communicate(timeout=30)
+        if (status := self._child.poll()) is not None and self._watchdog.returncode is None:
+            self._watchdog.communicate(timeout=30)
         return status
 
     def error(self) -> str:

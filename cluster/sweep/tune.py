@@ -99,7 +99,7 @@ def _follow(config: dict[str, Any]) -> None:
 
 
 class _Queue(Searcher):
-    """Suggests a trial only once the pool has had room to start it."""
+    """Suggests a trial only once the pool has started it."""
 
     def __init__(self, pool: "Pool", objective: Objective, history: Mapping[str, Mapping[int, float]]) -> None:
         super().__init__()

@@ -26,7 +26,7 @@ def doctor(
     import asyncio
 
     from rollmesh.cluster.connect import find_cluster
-    from rollmesh.cluster.doctor_checks import survey
+    from rollmesh.cluster.doctor_checks import check_cluster
     from rollmesh.doctor.examine import Examination
 
     report = Report()
@@ -44,7 +44,9 @@ def doctor(
         address = find_cluster()
     except InputError as error:
         show(Finding(Verdict.FAILED, "RAY_ADDRESS", str(error), "Start that cluster, or unset the variable."))
-    asyncio.run(Examination(resolved, show, partial(survey, address), joining=address is not None).run(reply, wait))
+    asyncio.run(
+        Examination(resolved, show, partial(check_cluster, address), joining=address is not None).run(reply, wait)
+    )
     report.conclude()
 
 

@@ -1,4 +1,4 @@
-"""`rollmesh serve`. The scripts beside this file put their folder on the path, where a serve.py would shadow one."""
+"""`rollmesh serve`."""
 
 from typing import Annotated
 

@@ -26,8 +26,8 @@ def view(
     from rollmesh.web.server import Access, serving, url_of
 
     access = Access.at(host, TOKEN_VARIABLE, "read your runs")
-    shelf = RunIndex.of(runs or ["runs"])
-    app, count = make_app(shelf, access), len(shelf.runs())
+    index = RunIndex.of(runs or ["runs"])
+    app, count = make_app(index, access), len(index.runs())
 
     async def main() -> None:
         stopper = Stopper.on_signals()

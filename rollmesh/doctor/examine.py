@@ -20,7 +20,7 @@ from rollmesh.store.paths import run_dir, with_absolute_paths
 from rollmesh.utils.redaction import describe
 from rollmesh.utils.shutdown import in_thread
 
-Survey = Callable[[Config, int, Sequence[str]], Awaitable[Sequence[Finding | ClusterLock]]]
+ClusterCheck = Callable[[Config, int, Sequence[str]], Awaitable[Sequence[Finding | ClusterLock]]]
 """Given a config, this host's GPU count and some machines: whether the plan fits, and the cluster's locks."""
 
 _AT_ONCE = 8
@@ -29,9 +29,11 @@ _AT_ONCE = 8
 class Examination:
     """`joining` says that a run would join a cluster, whose GPUs need not be this host's."""
 
-    def __init__(self, config: Config, show: Callable[[Finding], None], survey: Survey, joining: bool) -> None:
+    def __init__(
+        self, config: Config, show: Callable[[Finding], None], check_cluster: ClusterCheck, joining: bool
+    ) -> None:
         self._config = with_absolute_paths(config, run_dir(config))
-        self._show, self._survey, self._joining = show, survey, joining
+        self._show, self._check_cluster, self._joining = show, check_cluster, joining
         self._slots = asyncio.Semaphore(_AT_ONCE)
 
     async def run(self, reply: str, wait: float) -> None:
@@ -50,9 +52,9 @@ class Examination:
         by_machine = defaultdict(list)
         for trial in trials:
             by_machine[trial.machine and trial.machine.name].append(trial)
-        surveyed = await self._survey(config, len(gpus), [name for name in by_machine if name])
-        self._show_all(finding for finding in surveyed if isinstance(finding, Finding))
-        locks = {finding.machine: finding for finding in surveyed if isinstance(finding, ClusterLock)}
+        of_cluster = await self._check_cluster(config, len(gpus), [name for name in by_machine if name])
+        self._show_all(finding for finding in of_cluster if isinstance(finding, Finding))
+        locks = {finding.machine: finding for finding in of_cluster if isinstance(finding, ClusterLock)}
         for name, sharing in by_machine.items():
             if name:
                 self._show(_machine(sharing[0], locks.get(name, ClusterLock(name))))

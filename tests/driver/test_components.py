@@ -71,8 +71,8 @@ def test_no_name_of_a_component_changes_another_figure(task, tmp_path):
     assert folder.best_step([1, 2, 3]) == 2
     for side in ("train", "eval"):
         assert Objective(f"{side}/*/success_rate").curve(rows) == {1: 0, 2: 0.5, 3: 0}
-    standing = LeaderboardRow.of(Trial({}, None, tmp_path), Objective("eval/*/reward_mean"))
-    assert (standing.score, standing.note) == (0.5, "")
+    leader = LeaderboardRow.of(Trial({}, None, tmp_path), Objective("eval/*/reward_mean"))
+    assert (leader.score, leader.note) == (0.5, "")
     meter = Meter("run")
     meter.set = Mock()
     meter.set_latest(rows)
