@@ -46,7 +46,7 @@ def is_unpromised(name):
         (r"(?m)^\s*(from|import) (unittest|mock)\b", []),
         (PRIVATE_IN_RAY, [RAY_COMPAT]),
         (r"uvicorn\.(?!Config\b)\w|from uvicorn\b", ["rollmesh/web/uvicorn_compat.py"]),
-        (r"\bpythonapi\b|\.write = ", ["rollmesh/utils/cpython_compat.py"]),
+        (r"\bpythonapi\b|\bsys\._[a-z]|\.write = ", ["rollmesh/utils/cpython_compat.py"]),
     ],
     ids=["mock", "ray", "uvicorn", "cpython"],
 )

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rollmesh.harness.agent_thread import THREAD_NAME
+from rollmesh.utils.cpython_compat import caller_frame
 
 
 @contextmanager
@@ -31,7 +32,7 @@ def one_breakpoint_at_a_time() -> Iterator[None]:
         debugger = pdb.Pdb()
         if header:
             debugger.message(header)
-        debugger.set_trace(sys._getframe(1))
+        debugger.set_trace(caller_frame())
 
     sys.breakpointhook = stop_here
     try:

@@ -1,9 +1,16 @@
 """What rollmesh uses of CPython that the language does not promise."""
 
 import ctypes
+import sys
 import threading
 from collections.abc import Callable
+from types import FrameType
 from typing import TextIO
+
+
+def caller_frame() -> FrameType:
+    """The frame from which the function that calls this one was called."""
+    return sys._getframe(2)
 
 
 def raise_in_thread(thread: threading.Thread, error: type[BaseException]) -> None:

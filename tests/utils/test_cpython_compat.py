@@ -4,7 +4,14 @@ import threading
 import time
 import traceback
 
-from rollmesh.utils.cpython_compat import filter_writes, raise_in_thread
+from rollmesh.utils.cpython_compat import caller_frame, filter_writes, raise_in_thread
+
+
+def test_a_function_finds_the_frame_of_its_caller():
+    def called():
+        return caller_frame()
+
+    assert called().f_locals["called"] is called
 
 
 def test_a_busy_thread_raises_what_it_is_told_to():
