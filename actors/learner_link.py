@@ -19,17 +19,32 @@ class WorkerStarted:
     gpu: str
 
 
+@dataclass(frozen=True)
+class Command:
+    """`work` refers to a function of a `LearnerWorker`. It travels by the object store, as its result does."""
+
+    label: str
+    work: ray.ObjectRef
+
+
+@dataclass(frozen=True)
+class Done:
+    """The reply to a `Command`; the first worker's has the result. Ray would fetch a reference that is passed bare."""
+
+    result: ray.ObjectRef | None
+
+
 @ray.remote(max_concurrency=10_000)
 class LearnerLink:
     """Commands are numbered. Number 0 has no content: its replies say that the workers have started."""
 
     def __init__(self, workers: int) -> None:
         self._workers = workers
-        self._commands: dict[int, Any] = {}
+        self._commands: dict[int, Command | None] = {}
         self._replies: dict[int, dict[int, Any]] = defaultdict(dict)
         self._changed = asyncio.Condition()
 
-    async def ask(self, number: int, command: Any) -> tuple[list[Any], list[tracing.Event]]:
+    async def ask(self, number: int, command: Command | None) -> tuple[list[Any], list[tracing.Event]]:
         """Every worker's reply, by rank; or the first exception alone, since the others may now wait for ever."""
         replies = self._replies[number]
 
@@ -42,7 +57,7 @@ class LearnerLink:
             await self._changed.wait_for(lambda: len(replies) == self._workers or errors())
         return errors()[:1] or [replies[rank] for rank in range(self._workers)], tracing.drain()
 
-    async def exchange(self, rank: int, number: int, reply: Any, events: list[tracing.Event]) -> Any:
+    async def exchange(self, rank: int, number: int, reply: Any, events: list[tracing.Event]) -> Command | None:
         """Hand in the reply to one command, and wait for the next."""
         tracing.adopt(events)
         async with self._changed:

@@ -1,127 +1,70 @@
-"""The Learner as the driver sees it: a Ray Train run that takes commands."""
+"""The Learner as the driver sees it, wherever its workers run.
 
-import asyncio
-import itertools
-import os
-from collections.abc import AsyncIterator, Sequence
-from typing import Any
+A new operation is a method of `LearnerWorker` that does it, and a method of `LearnerClient` that calls that one.
+"""
 
-import ray
-from ray.train import RunConfig, ScalingConfig
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from rollmesh.actors.common import brief, on_node, reply_of, this_node
-from rollmesh.actors.learner_link import LearnerLink, WorkerStarted
-from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer
-from rollmesh.actors.weight_store import StoredWeights
-from rollmesh.cluster.plan import CPU_RESERVATION, Plan
-from rollmesh.config import Config
-from rollmesh.errors import RunError
-from rollmesh.models.info import ModelInfo
-from rollmesh.models.weights import Chunk
+from rollmesh.models.weights import Chunk, WeightSink
 from rollmesh.types import ForwardResult, Metrics, Sample
-from rollmesh.utils import tracing
-from rollmesh.utils.functions import Shipment
-from rollmesh.utils.process_tuning import importing, use_cores
-from rollmesh.utils.shutdown import in_thread
 
-# On CPUs, malloc returns each pass's activations to the kernel, and a seventh of an update went on faulting them in
-# again. It uses huge pages only in its main arena. glibc before 2.35, and other systems, ignore the first setting.
-_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1")}
+if TYPE_CHECKING:  # the driver does without torch
+    from rollmesh.learner.worker import LearnerWorker
+
+T = TypeVar("T")
 
 
-class _OwnGroupBackend(Backend):
-    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
+class Transport(Protocol):
+    async def call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
+        """Run `work` on every worker, and return the first one's result. `label` is for traces and errors.
+
+        `work` may be pickled, with all that it refers to.
+        """
 
 
-class _OwnGroup(BackendConfig):
-    """The workers make their process group themselves: that of `TorchTrainer` would listen on every interface."""
+class LearnerClient:
+    """A `Learner`, once it is connected. With `sleep_sampler`, it takes turns at the GPUs with the sampler."""
 
-    @property
-    def backend_cls(self) -> type[Backend]:
-        return _OwnGroupBackend
+    _transport: Transport
 
+    def __init__(self, weights: WeightSink, sleep_sampler: Callable[[], Awaitable[None]] | None = None) -> None:
+        self._weights, self._sleep_sampler = weights, sleep_sampler
+        self._has_gpus = True
 
-class TrainLearner:
-    """A `Learner`. Starts at once; `started` waits for it."""
-
-    def __init__(
-        self, name: str, config: Config, model: ModelInfo, plan: Plan, weights: StoredWeights, logs: str, scratch: str
-    ) -> None:
-        self._config, self._weights = config, weights
-        self._numbers = itertools.count()
-        options = {"name": f"{name}-LearnerLink", **on_node(this_node())}
-        self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
-        on_gpus = plan.placement != "cpu"
-        resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
-        threads, link = plan.learner_threads, self._link
-        shipment = Shipment.of([config.algorithm.loss])
-
-        def learner() -> None:
-            use_cores(threads, plan.crowded)
-            with importing():  # here, or Train's controller would import torch before any worker can start
-                from rollmesh.cluster.learner_worker import serve_commands
-            shipment.unpack()
-            serve_commands(config, model, threads, link, logs)
-
-        trainer = DataParallelTrainer(
-            learner,
-            backend_config=_OwnGroup(),
-            scaling_config=ScalingConfig(num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker=resources),
-            run_config=RunConfig(
-                name=name,
-                storage_path=f"{scratch}/rollmesh",
-                worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
-            ),
-        )
-        self._fitting = in_thread(trainer.fit)
-
-    async def started(self) -> list[WorkerStarted]:
-        return await self._ask()
+    def connect(self, transport: Transport) -> None:
+        self._transport = transport
 
     async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
-        return (await self._ask("read", ray.put(samples)))[0]
+        return await self._call("read", lambda worker: worker.forward(samples))
 
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
-        return (await self._ask("update", ray.put(samples), lr, seed, critic_only))[0]
+        return await self._call("update", lambda worker: worker.update(samples, lr, seed, critic_only))
 
     async def publish(self, version: int) -> None:
-        await self._ask("publish", self._weights, version)
+        weights = self._weights  # or the whole client would be pickled
+        await self._call("publish", lambda worker: worker.publish(weights, version))
 
     async def restore(self, chunk: Chunk) -> None:
-        await self._ask("restore", ray.put(chunk))
+        await self._call("restore", lambda worker: worker.restore(chunk))
 
     async def state(self, part: str) -> AsyncIterator[Chunk]:
-        await self._ask("open_state", part)
-        while reference := (await self._ask("next_state"))[0]:
-            yield await reply_of("Learner", reference[0], self._config.faults.learner_timeout)
+        await self._call("open_state", lambda worker: worker.open_state(part))
+        while chunk := await self._call("next_state", lambda worker: worker.next_state()):
+            yield chunk
 
     async def offload(self, away: bool) -> None:
-        await self._ask("offload", away)
+        await self._transport.call("offload", lambda worker: worker.offload(away))
 
-    def check(self) -> None:
-        """Raises if the workers are gone."""
-        if self._fitting.done():
-            error = self._fitting.exception()
-            cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
-            cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
-            raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
+    async def release_gpus(self) -> None:
+        """Before sampling. The sampler wakes by itself, at its next request."""
+        if self._sleep_sampler and self._has_gpus:
+            self._has_gpus = False
+            await self.offload(away=True)
 
-    async def stop(self, wait: float) -> None:
-        """Workers that are still busy or unscheduled after `wait` seconds end with the driver."""
-        ray.kill(self._link)
-        await asyncio.wait([self._fitting], timeout=wait)
-
-    async def _ask(self, *command: Any) -> list[Any]:
-        limit = self._config.faults.learner_timeout if command else None  # starting has the mesh's deadline
-        asking = asyncio.create_task(reply_of("Learner", self._link.ask.remote(next(self._numbers), command), limit))
-        try:
-            await asyncio.wait([asking, self._fitting], return_when=asyncio.FIRST_COMPLETED)
-            if not asking.done():
-                self.check()
-            replies, events = asking.result()
-            tracing.adopt(events)
-        finally:
-            asking.cancel()
-        if isinstance(replies[0], Exception):
-            raise replies[0]
-        return replies
+    async def _call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
+        if self._sleep_sampler and not self._has_gpus:
+            await self._sleep_sampler()
+            self._has_gpus = True
+            await self.offload(away=False)
+        return await self._transport.call(label, work)

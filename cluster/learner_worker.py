@@ -4,8 +4,9 @@ import itertools
 import logging
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import ray
@@ -17,21 +18,20 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
 from rollmesh.actors.common import log_to, this_node
-from rollmesh.actors.learner_link import WorkerStarted
-from rollmesh.actors.weight_store import StoredWeights
+from rollmesh.actors.learner_link import Command, Done, WorkerStarted
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError
+from rollmesh.learner.settings import LearnerSettings
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.device import pick_device
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.weights import Chunk
 from rollmesh.utils import tracing
 from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
 
 
-def serve_commands(config: Config, model: ModelInfo, threads: int, link: Any, logs: str) -> None:
+def serve_commands(config: LearnerSettings | Config, model: ModelInfo, threads: int, link: Any, logs: str) -> None:
     """Ends when the driver removes the link, or dies."""
     rank = ray.train.get_context().get_world_rank()
     log_to(logs, f"learner-{rank}")
@@ -39,73 +39,47 @@ def serve_commands(config: Config, model: ModelInfo, threads: int, link: Any, lo
     if config.engine.deterministic:  # else the threads of a backward pass add to one gradient in any order
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
-    commands = _Commands(rank)
-    command = "start", config, model
+    gpus = ray.get_gpu_ids()
+    worker = reply = _attempt(rank, "start", partial(_start, config, model))
+    if isinstance(worker, LearnerWorker):
+        reply = WorkerStarted(worker.describe(), this_node(), str(gpus[0]) if gpus else "")
     try:
         for number in itertools.count():
-            with tracing.span(command[0]):
-                reply = commands.carry_out(*command)
             command = ray.get(link.exchange.remote(rank, number, reply, tracing.drain()))
+            reply = _attempt(rank, command.label, partial(_carry_out, command, worker, rank))
     except RayActorError:
         return
 
 
-class _Commands:
-    def __init__(self, rank: int) -> None:
-        self._rank = rank
-        self._chunks: Iterator[Chunk] = iter(())
+def _start(config: LearnerSettings | Config, model: ModelInfo) -> LearnerWorker:
+    device = pick_device(get_device().index if ray.get_gpu_ids() else None)
+    _join_process_group(device, config.faults.learner_timeout)
+    return LearnerWorker(model, config, device)
 
-    def carry_out(self, name: str, *args: Any) -> Any:
-        """The result, or an exception to raise in the driver."""
-        try:
-            return getattr(self, name)(*args)
-        except (InputError, RunError) as error:
-            if error.__cause__:  # such as an exception in a user's loss; only the message reaches the driver
-                log.exception("%s failed", name)
-            return error
-        except torch.OutOfMemoryError:
-            log.exception("out of memory")
-            return RunError(
-                "the Learner ran out of GPU memory; lower learner.token_budget, set "
-                "learner.gradient_checkpointing=true, add learner.workers, or train with LoRA (model.lora_rank)"
-            )
-        except Exception as error:
-            log.exception("%s failed", name)
-            return RunError(f"Learner worker {self._rank} failed in {name}: {describe(error).splitlines()[0]}")
 
-    def start(self, config: Config, model: ModelInfo) -> WorkerStarted:
-        gpus = ray.get_gpu_ids()
-        device = pick_device(get_device().index if gpus else None)
-        _join_process_group(device, config.faults.learner_timeout)
-        self._worker = LearnerWorker(model, config, device)
-        return WorkerStarted(self._worker.describe(), this_node(), str(gpus[0]) if gpus else "")
+def _carry_out(command: Command, worker: LearnerWorker, rank: int) -> Done:
+    result = ray.get(command.work)(worker)
+    return Done(ray.put(result) if rank == 0 else None)
 
-    def read(self, samples: Any) -> Any:
-        readings = self._worker.read(ray.get(samples))
-        return readings if self._rank == 0 else None
 
-    def update(self, samples: Any, lr: float, seed: int, critic_only: bool) -> Any:
-        return self._worker.update(ray.get(samples), lr, seed, critic_only)
-
-    def publish(self, weights: StoredWeights, version: int) -> None:
-        chunks = self._worker.weights()
-        if self._rank == 0:
-            weights.publish(version, chunks)
-        for _ in chunks:  # gathering a tensor takes every worker
-            pass
-
-    def restore(self, chunk: Any) -> None:
-        self._worker.restore(ray.get(chunk))
-
-    def open_state(self, part: str) -> None:
-        self._chunks = self._worker.state(part)
-
-    def next_state(self) -> Any:
-        chunk = next(self._chunks, None)
-        return [ray.put(chunk)] if chunk and self._rank == 0 else None
-
-    def offload(self, away: bool) -> None:
-        self._worker.offload(away)
+def _attempt(rank: int, label: str, action: Callable[[], Any]) -> Any:
+    """The result, or an exception to raise in the driver."""
+    try:
+        with tracing.span(label):
+            return action()
+    except (InputError, RunError) as error:
+        if error.__cause__:  # such as an exception in a user's loss; only the message reaches the driver
+            log.exception("%s failed", label)
+        return error
+    except torch.OutOfMemoryError:
+        log.exception("out of memory")
+        return RunError(
+            "the Learner ran out of GPU memory; lower learner.token_budget, set "
+            "learner.gradient_checkpointing=true, add learner.workers, or train with LoRA (model.lora_rank)"
+        )
+    except Exception as error:
+        log.exception("%s failed", label)
+        return RunError(f"Learner worker {rank} failed in {label}: {describe(error).splitlines()[0]}")
 
 
 def _join_process_group(device: torch.device, timeout: float) -> None:

@@ -2,10 +2,10 @@
 
 import gc
 import os
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING
 
+from rollmesh.cluster.learner_client import LearnerClient
 from rollmesh.driver.preflight import Findings
 from rollmesh.driver.run import Run
 from rollmesh.engines import create_engine
@@ -13,24 +13,26 @@ from rollmesh.engines.runner import EngineRunner
 from rollmesh.errors import InputError
 from rollmesh.harness.debugging import one_breakpoint_at_a_time
 from rollmesh.harness.local_sessions import LocalSessions
+from rollmesh.learner.settings import LearnerSettings
 from rollmesh.loop import Learner
 from rollmesh.models.weights import Chunk
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.serve import viewer
 from rollmesh.store.checkpoints import Checkpoint
-from rollmesh.types import BASE_VERSION, Completion, ForwardResult, Group, GroupSpec, Metrics, Request, Sample
+from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
 from rollmesh.utils.shutdown import in_thread
-
-if TYPE_CHECKING:
-    from rollmesh.cluster.local_learner import LocalLearner
 
 
 class _Weights:
-    """A `WeightSource`."""
+    """A `WeightSink` and a `WeightSource`."""
 
     def __init__(self) -> None:
         self.newest: tuple[int, Callable[[], Iterable[Chunk]]] = BASE_VERSION, tuple
+
+    def publish(self, version: int, chunks: Iterable[Chunk]) -> None:
+        copies = [{name: array.copy() for name, array in chunk.items()} for chunk in chunks]
+        self.newest = version, lambda: copies
 
     def latest(self) -> tuple[int, Iterable[Chunk]]:
         version, chunks = self.newest
@@ -38,7 +40,7 @@ class _Weights:
 
 
 class LocalMesh:
-    """The run's `Batches`, and its `Learner`. On a GPU, the engine and the learner take turns."""
+    """The run's `Batches`, beside its `learner`. On a GPU, the engine and the learner take turns."""
 
     _collection: Collection
 
@@ -48,12 +50,13 @@ class LocalMesh:
         self._weights = _Weights()
         self._exits = AsyncExitStack()
         self._engine: EngineRunner | None = None
-        self._trainer: LocalLearner | None = None
-        self._gpu, self._learner_has_gpu = False, True
+        self._learner: LearnerClient | None = None
+        self._gpu = False
 
     @property
     def learner(self) -> Learner | None:
-        return self if self._trains else None
+        """Once it has started, unless nothing is trained."""
+        return self._learner
 
     async def fix_weights(self, checkpoint: Checkpoint | None, or_served: bool) -> int:
         if checkpoint:
@@ -81,39 +84,18 @@ class LocalMesh:
 
     async def stop(self) -> None:
         await self._exits.aclose()
-        self._engine = self._trainer = None
+        self._engine = self._learner = None
         self._weights.newest = BASE_VERSION, tuple
         vars(self).pop("_collection", None)
         gc.collect()  # a notebook goes on, and wants the models' memory back
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
-        await self._hand_gpu(to_learner=False)
+        if self._learner:
+            await self._learner.release_gpus()
         return await self._collection.collect(specs, version)
 
     async def probe(self, request: Request) -> list[Completion]:
         return await self._collection.probe(request, replicas=1)
-
-    async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
-        return await (await self._learner_on_gpu()).call(lambda worker: worker.read(samples))
-
-    async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
-        return await (await self._learner_on_gpu()).call(lambda worker: worker.update(samples, lr, seed, critic_only))
-
-    async def publish(self, version: int) -> None:
-        # Copied, since on a CPU a chunk is the very memory that the next update changes.
-        chunks = await (await self._learner_on_gpu()).call(
-            lambda worker: [{name: array.copy() for name, array in chunk.items()} for chunk in worker.weights()]
-        )
-        self._weights.newest = version, lambda: chunks
-
-    async def restore(self, chunk: Chunk) -> None:
-        await (await self._learner_on_gpu()).call(lambda worker: worker.restore(chunk))
-
-    async def state(self, part: str) -> AsyncIterator[Chunk]:
-        trainer = await self._learner_on_gpu()
-        chunks = await trainer.call(lambda worker: worker.state(part))
-        while chunk := await trainer.call(lambda _: next(chunks, None)):
-            yield chunk
 
     def _find_gpu(self) -> None:
         from rollmesh.models.device import pick_device
@@ -137,25 +119,14 @@ class LocalMesh:
         return engine
 
     async def _start_learner(self) -> None:
-        from rollmesh.cluster.local_learner import LocalLearner
+        from rollmesh.cluster.local_learner import ThreadTransport
 
         assert self._engine
         if self._gpu:
             await self._engine.sleep()
-        trainer = self._trainer = LocalLearner()
-        self._exits.push_async_callback(trainer.stop)
-        self._run.console.say(f"Learner ready: {await trainer.start(self._config, self._found.model)}")
-
-    async def _learner_on_gpu(self) -> "LocalLearner":
-        assert self._trainer
-        await self._hand_gpu(to_learner=True)
-        return self._trainer
-
-    async def _hand_gpu(self, to_learner: bool) -> None:
-        """The engine wakes by itself, at its next request."""
-        if not (self._gpu and self._trainer and self._engine) or to_learner == self._learner_has_gpu:
-            return
-        if to_learner:
-            await self._engine.sleep()
-        self._learner_has_gpu = to_learner
-        await self._trainer.call(lambda worker: worker.offload(away=not to_learner))
+        transport = ThreadTransport()
+        self._exits.push_async_callback(transport.stop)
+        description = await transport.start(LearnerSettings.of(self._config), self._found.model)
+        self._learner = LearnerClient(self._weights, self._engine.sleep if self._gpu else None)
+        self._learner.connect(transport)
+        self._run.console.say(f"Learner ready: {description}")

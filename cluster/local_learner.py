@@ -10,8 +10,8 @@ from typing import TypeVar
 import torch
 import torch.distributed as dist
 
-from rollmesh.config import Config
 from rollmesh.errors import InputError
+from rollmesh.learner.settings import LearnerSettings
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.device import pick_device, pick_dtype
 from rollmesh.models.info import ModelInfo
@@ -19,8 +19,8 @@ from rollmesh.models.info import ModelInfo
 T = TypeVar("T")
 
 
-class LocalLearner:
-    """The thread leaves the loop free for episodes that are played ahead, and for a request to stop."""
+class ThreadTransport:
+    """A `Transport`. The thread leaves the loop free for episodes that are played ahead, and for a request to stop."""
 
     _worker: LearnerWorker
 
@@ -28,18 +28,18 @@ class LocalLearner:
         self._thread = ThreadPoolExecutor(1, "learner")
         self._exits = ExitStack()
 
-    async def start(self, config: Config, model: ModelInfo) -> str:
+    async def start(self, config: LearnerSettings, model: ModelInfo) -> str:
         await asyncio.wrap_future(self._thread.submit(self._start, config, model))
         return self._worker.describe()
 
-    async def call(self, work: Callable[[LearnerWorker], T]) -> T:
+    async def call(self, label: str, work: Callable[[LearnerWorker], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work, self._worker))
 
     async def stop(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._exits.close))
         self._thread.shutdown()
 
-    def _start(self, config: Config, model: ModelInfo) -> None:
+    def _start(self, config: LearnerSettings, model: ModelInfo) -> None:
         device = pick_device(0)
         if dist.is_initialized() and dist.get_world_size() > 1:
             raise InputError("cluster.local=true trains in one process, and this is one of a torch.distributed group")

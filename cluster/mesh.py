@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import uuid
-from collections.abc import AsyncIterator, Awaitable, Sequence
+from collections.abc import Awaitable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,32 +17,33 @@ from rollmesh.actors.ray_compat import ping
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.connect import Cluster
+from rollmesh.cluster.learner_client import LearnerClient
 from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.cluster.policy_server.client import Attachment
 from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
 from rollmesh.driver.preflight import Findings
 from rollmesh.driver.run import Run
+from rollmesh.learner.settings import LearnerSettings
 from rollmesh.loop import Learner
-from rollmesh.models.weights import Chunk
 from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_home
 from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
-from rollmesh.types import BASE_VERSION, Completion, ForwardResult, Group, GroupSpec, Metrics, Request, Sample
+from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
 from rollmesh.utils import tracing
 from rollmesh.utils.shutdown import in_thread
 
 if TYPE_CHECKING:
-    from rollmesh.cluster.learner_client import TrainLearner
+    from rollmesh.cluster.ray_learner import RayTransport
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
 class Mesh:
-    """The run's `Batches`; and, if the plan has workers, its `Learner`. Colocated, it hands the GPUs to and fro."""
+    """The run's `Batches`; and beside them, if the plan has workers, its `learner`."""
 
     def __init__(
         self, run: Run, found: Findings, plan: Plan, cluster: Cluster, served: Attachment | None = None
@@ -63,9 +64,9 @@ class Mesh:
         )
         where = share_home(), this_node(), self._logs
         self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
-        self._trainer: TrainLearner | None = None
+        self._learner = LearnerClient(self.weights, self._sleep_policy if plan.placement == "colocated" else None)
+        self._workers: RayTransport | None = None
         self._policies: list[Any] = []
-        self._learner_has_gpus = True
         self._waiting_for: set[str] = set()
         self._up = False
         meter = Meter(self.name)
@@ -74,7 +75,7 @@ class Mesh:
 
     @property
     def learner(self) -> Learner | None:
-        return self if self._plan.workers else None
+        return self._learner if self._plan.workers else None
 
     async def fix_weights(self, checkpoint: Checkpoint | None, or_served: bool) -> int:
         """Before an evaluation starts. Returns the version of the checkpoint; of a served one; or else the model's."""
@@ -106,7 +107,7 @@ class Mesh:
         ray.kill(self._collector)
         # A private cluster is about to end, with all that is in it. On a shared one, the janitor does what is left.
         remove = close_environments if self._cluster.private else remove_app
-        parts = [self._trainer.stop(wait=10 if self._up else 0)] if self._trainer else []
+        parts = [self._workers.stop(wait=10 if self._up else 0)] if self._workers else []
         removing = asyncio.wait_for(in_thread(lambda: remove(self.name, self._close_limit)), self._close_limit + 30)
         for result in await asyncio.gather(removing, *parts, return_exceptions=True):
             if isinstance(result, Exception):
@@ -115,7 +116,7 @@ class Mesh:
             ray.kill(self.weights.store)
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
-        await self._hand_gpus(to_learner=False)
+        await self._learner.release_gpus()
         return await self._with_policy(self._collect(specs, version))
 
     async def probe(self, request: Request) -> list[Completion]:
@@ -123,22 +124,6 @@ class Mesh:
         asking = self._collector.probe.remote(request, len(self._policies))
         limit = (faults.sample_timeout + 10) * (1 + faults.retries)
         return await self._with_policy(reply_of("Collector", asking, limit))
-
-    async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
-        return await (await self._learner_on_gpus()).read(samples)
-
-    async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
-        return await (await self._learner_on_gpus()).update(samples, lr, seed, critic_only)
-
-    async def publish(self, version: int) -> None:
-        await (await self._learner_on_gpus()).publish(version)
-
-    async def restore(self, chunk: Chunk) -> None:
-        await (await self._learner_on_gpus()).restore(chunk)
-
-    async def state(self, part: str) -> AsyncIterator[Chunk]:
-        async for chunk in (await self._learner_on_gpus()).state(part):
-            yield chunk
 
     async def _collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         collecting = self._collector.collect.remote(specs, version)
@@ -160,8 +145,8 @@ class Mesh:
     async def _check_learning(self, limit: float) -> None:
         """Stop now if no update could be made or published: a batch may take hours, and the Learner can still save."""
         await reply_of("WeightStore", ping(self.weights.store), limit)
-        if self._trainer:
-            self._trainer.check()
+        if self._workers:
+            self._workers.check()
 
     async def _with_policy(self, work: Awaitable[T]) -> T:
         return await (self._served.unless_gone(work) if self._served else work)
@@ -172,7 +157,7 @@ class Mesh:
             await start_janitor(self.name, self.weights, self._close_limit)
         if plan.placement == "colocated":
             gpus = await self._start_learner()
-            await self._hand_gpus(to_learner=False)
+            await self._learner.release_gpus()
             await self._start_policy(plan.sites(gpus))
         elif plan.placement == "apart" and plan.tensor_parallel > 1:
             await self._start_policy(plan.sites())  # first, or single workers could leave no node with room for it
@@ -180,10 +165,10 @@ class Mesh:
         else:
             await asyncio.gather(self._start_policy(plan.sites()), self._start_learner())
 
-    async def _start_policy(self, sites: Sequence[ReplicaPlacement]) -> None:
-        config, served, part = self._config, self._served, "Policy" if sites else "EnvProxy"
+    async def _start_policy(self, placements: Sequence[ReplicaPlacement]) -> None:
+        config, served, part = self._config, self._served, "Policy" if placements else "EnvProxy"
         self._waiting_for.add(part)
-        proxy, self._policies = await in_thread(lambda: self._app.deploy(sites))
+        proxy, self._policies = await in_thread(lambda: self._app.deploy(placements))
         if config.run.viewer:
             url = viewer.address(Path(self._logs))
             self._run.console.say(f"viewer: {url or 'not started; see logs/envproxy.log'}")
@@ -203,32 +188,20 @@ class Mesh:
         """The node and GPU of each worker."""
         if not self._plan.workers:
             return []
-        from rollmesh.cluster.learner_client import TrainLearner  # imports Ray Train, which a dry run does without
+        from rollmesh.cluster.ray_learner import RayTransport  # imports Ray Train, which a dry run does without
 
         self._waiting_for.add("Learner")
-        self._trainer = TrainLearner(
-            self.name, self._config, self._model, self._plan, self.weights, self._logs, self._cluster.scratch
-        )
-        workers = await self._trainer.started()
+        settings = LearnerSettings.of(self._config)
+        self._workers = RayTransport(self.name, settings, self._model, self._plan, self._logs, self._cluster.scratch)
+        self._learner.connect(self._workers)
+        workers = await self._workers.started()
         self._waiting_for.remove("Learner")
         self._run.console.say(f"Learner ready: {workers[0].description}")
         return [(worker.node, worker.gpu) for worker in workers]
 
-    async def _learner_on_gpus(self) -> "TrainLearner":
-        assert self._trainer
-        await self._hand_gpus(to_learner=True)
-        return self._trainer
-
-    async def _hand_gpus(self, to_learner: bool) -> None:
-        """The Policy wakes by itself, at its next request."""
-        if self._plan.placement != "colocated" or to_learner == self._learner_has_gpus:
-            return
-        assert self._trainer
-        if to_learner:
-            limit = self._config.faults.sample_timeout
-            await asyncio.gather(*(reply_of("Policy", policy.sleep.remote(), limit) for policy in self._policies))
-        self._learner_has_gpus = to_learner
-        await self._trainer.offload(away=not to_learner)
+    async def _sleep_policy(self) -> None:
+        limit = self._config.faults.sample_timeout
+        await asyncio.gather(*(reply_of("Policy", policy.sleep.remote(), limit) for policy in self._policies))
 
 
 def _start(actor: Any, options: dict[str, Any], *args: Any) -> Any:

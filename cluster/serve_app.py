@@ -22,7 +22,7 @@ from rollmesh.models.info import ModelInfo
 from rollmesh.serve.common import ACTOR_OPTIONS, DEPLOYMENT_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxy
 from rollmesh.serve.policy import Policy, ReplicaPlacement
-from rollmesh.serve.served_policy import ServedPolicy
+from rollmesh.serve.served_policy import ServedPolicy, ServedSettings
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,8 @@ def deploy_served(
     """An app of Policy replicas alone. Blocks until each has its resources, and returns their handles."""
 
     def replica(site: ReplicaPlacement, others: list[Any]) -> Any:
-        return _at(site, ServedPolicy).bind(config, _slim(config, model), site, lock, logs, others)
+        settings = ServedSettings(config.engine, config.faults)
+        return _at(site, ServedPolicy).bind(settings, _slim(config, model), site, lock, logs, others)
 
     ingress = replica(sites[0], [replica(site, []) for site in sites[1:]])
     _start_serve()

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from rollmesh.actors.policy_lock import BASE_KEY
-from rollmesh.config import Config
+from rollmesh.config.schema import Config, EngineConfig, FaultsConfig
 from rollmesh.engines.sharing import BaseWeights
 from rollmesh.errors import Fault
 from rollmesh.models.info import ModelInfo
@@ -17,6 +17,14 @@ from rollmesh.serve.policy import Policy, ReplicaPlacement
 from rollmesh.types import BASE_VERSION, Completion, Request
 
 _LOCK_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class ServedSettings:
+    """A served Policy's slice of the config."""
+
+    engine: EngineConfig
+    faults: FaultsConfig
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,13 @@ class ServedPolicy(Policy):
     """The first replica is the app's ingress, and is handed the others only so that Serve makes them part of it."""
 
     def __init__(
-        self, config: Config, model: ModelInfo, site: ReplicaPlacement, lock: Any, logs: str, _others: Sequence[Any]
+        self,
+        config: ServedSettings | Config,
+        model: ModelInfo,
+        site: ReplicaPlacement,
+        lock: Any,
+        logs: str,
+        _others: Sequence[Any],
     ) -> None:
         # A frozen tower's features are kept across loads, and the next client's tower may be another.
         model = replace(model, freeze_vision=False)

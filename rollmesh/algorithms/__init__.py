@@ -10,7 +10,7 @@ from rollmesh.algorithms import shapes
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.registry import ESTIMATORS as ESTIMATORS
 from rollmesh.algorithms.registry import find_estimator
-from rollmesh.config import Config
+from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.config.schema import KlConfig
 from rollmesh.errors import RunError
 from rollmesh.types import Call, Episode, ForwardResult, Group, Sample
@@ -37,7 +37,7 @@ def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int) -> l
 
 
 def estimate(
-    groups: Sequence[Group], samples: Sequence[Sample], config: Config, estimator: Function | None = None
+    groups: Sequence[Group], samples: Sequence[Sample], config: AdvantageSettings, estimator: Function | None = None
 ) -> tuple[list[Sample], Advantages]:
     """Give the samples, which carry their readings, their advantages. Filtered groups still count in baselines."""
     own: dict[tuple[int, int], list[Sample]] = {}
@@ -57,7 +57,7 @@ def estimate(
 
 
 def _advantages(
-    estimator: Function, groups: Sequence[Group], scored: list[list[Scored]], config: Config
+    estimator: Function, groups: Sequence[Group], scored: list[list[Scored]], config: AdvantageSettings
 ) -> BatchAdvantages:
     """The estimator is spared the groups that lost all of their episodes to faults."""
     played = [group for group in groups if group.episodes]

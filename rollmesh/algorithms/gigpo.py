@@ -6,12 +6,14 @@ from collections.abc import Hashable, Sequence
 from rollmesh.algorithms import grpo
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import normalise, turn_rewards
-from rollmesh.config import Config
+from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.config.schema import AlgorithmConfig
 from rollmesh.types import Group, Observation
 
 
-def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
+def compute_advantages(
+    groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: AdvantageSettings
+) -> BatchAdvantages:
     """The episode term counts each episode once, as in the paper, however many turns it has."""
     values = grpo.advantages(groups, scored, config)
     for own, members in zip(values, scored, strict=True):

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.rewards import scores
-from rollmesh.config import Config
+from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.types import Group
 
 
-def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
+def compute_advantages(
+    groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: AdvantageSettings
+) -> BatchAdvantages:
     return [[list(map(Advantage, by_call)) for by_call in own] for own in advantages(groups, scored, config)]
 
 
-def advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> list[list[list[float]]]:
+def advantages(
+    groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: AdvantageSettings
+) -> list[list[list[float]]]:
     """KL is charged after normalising. Before, it would be all that parts equal episodes, and be scaled up to 1."""
 
     def by_call(one: Scored, score: float) -> list[float]:

@@ -11,7 +11,7 @@ import torch
 
 from rollmesh.algorithms.policy_losses import clipped_tokens
 from rollmesh.algorithms.registry import find_loss
-from rollmesh.config import Config
+from rollmesh.algorithms.settings import LossSettings
 from rollmesh.config.schema import AlgorithmConfig, KlConfig, is_users
 from rollmesh.errors import InputError, RunError
 from rollmesh.types import ForwardResult, Sample
@@ -120,7 +120,7 @@ def token_gradients(
     anchors: torch.Tensor,
     entropy: torch.Tensor,
     terms: LossInputs,
-    config: Config,
+    config: LossSettings,
     function: Function,
     seed: int,
 ) -> TokenGradients:
@@ -139,7 +139,7 @@ def token_gradients(
     return TokenGradients(losses.detach(), clipped, *gradients)
 
 
-def try_out(function: Function, config: Config) -> None:
+def try_out(function: Function, config: LossSettings) -> None:
     """Refuse a loss that fails on a made-up mini-batch, or that returns the wrong shape for it."""
     samples = []
     for number in range(8):

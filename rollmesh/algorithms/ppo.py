@@ -10,13 +10,15 @@ import numpy as np
 
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import scores, turn_rewards
+from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.algorithms.whitening import whitened
-from rollmesh.config import Config
 from rollmesh.config.schema import AlgorithmConfig
 from rollmesh.types import Group
 
 
-def compute_advantages(groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
+def compute_advantages(
+    groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: AdvantageSettings
+) -> BatchAdvantages:
     rewards = [[turn_rewards(member.episode) for member in own] for own in scored]
     if config.reward.normalize != "auto":  # a normalised score belongs to the episode, and so to its last turn
         totals = scores(groups, [[member.episode.reward for member in own] for own in scored], config)

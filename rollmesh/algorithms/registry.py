@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rollmesh.algorithms import gigpo, grpo, ppo, reinforce, rloo
+from rollmesh.algorithms.settings import LossSettings
 from rollmesh.config import Config
 from rollmesh.config.combinations import changed_keys
 from rollmesh.config.schema import AlgorithmConfig, is_users
@@ -60,7 +61,7 @@ def find_loss(algorithm: AlgorithmConfig) -> Function:
     return _find(LOSSES.get(algorithm.loss, algorithm.loss), "loss", LOSS_INPUTS)
 
 
-def needs_reference(config: Config) -> bool:
+def needs_reference(config: LossSettings) -> bool:
     """A loss has to name `ref_logprobs`: `**kwargs` alone is no reason to load a second model."""
     if config.kl.coef:
         return True

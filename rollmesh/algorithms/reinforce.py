@@ -6,11 +6,11 @@ import numpy as np
 
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.rewards import normalise, turn_rewards
+from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.algorithms.whitening import whitened
-from rollmesh.config import Config
 
 
-def compute_advantages(scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
+def compute_advantages(scored: Sequence[Sequence[Scored]], config: AdvantageSettings) -> BatchAdvantages:
     """A token's return is what was earned from it on. Gamma acts from one turn to the next, as under PPO."""
 
     def returns(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
@@ -19,7 +19,7 @@ def compute_advantages(scored: Sequence[Sequence[Scored]], config: Config) -> Ba
     return _over_batch(returns, scored, config)
 
 
-def compute_advantages_with_baseline(scored: Sequence[Sequence[Scored]], config: Config) -> BatchAdvantages:
+def compute_advantages_with_baseline(scored: Sequence[Sequence[Scored]], config: AdvantageSettings) -> BatchAdvantages:
     """Every token starts from its episode's reward, less the group's mean."""
 
     def centred(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
@@ -49,7 +49,7 @@ def _returns(one: Scored, gamma: float, charged: bool) -> list[Advantage]:
 def _over_batch(
     of_group: Callable[[Sequence[Scored], bool], list[list[Advantage]]],
     scored: Sequence[Sequence[Scored]],
-    config: Config,
+    config: AdvantageSettings,
 ) -> BatchAdvantages:
     """`of_group` is told whether to charge KL. A filtered group has no part in the whitening."""
 

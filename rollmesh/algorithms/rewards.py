@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 from rollmesh.algorithms import overlong
-from rollmesh.config import Config
+from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.config.schema import FilterConfig
 from rollmesh.errors import InputError
 from rollmesh.types import Episode, Group, Outcome
@@ -41,7 +41,7 @@ def turn_rewards(episode: Episode, penalties: bool = True) -> list[float]:
     return rewards
 
 
-def scores(groups: Sequence[Group], totals: Sequence[Sequence[float]], config: Config) -> list[list[float]]:
+def scores(groups: Sequence[Group], totals: Sequence[Sequence[float]], config: AdvantageSettings) -> list[list[float]]:
     """Each episode's total, normalised as `config.reward` says. Its penalty is left out of that, and added after."""
     method = config.reward.normalize
     if method == "identity":

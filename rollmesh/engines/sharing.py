@@ -5,17 +5,30 @@ import json
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 
-from rollmesh.config import Config, load_config
+from rollmesh.config import load_config
+from rollmesh.config.schema import EngineConfig, ModelConfig
 from rollmesh.models.info import ModelInfo, load_pretrained
 from rollmesh.models.weights import Chunk, to_chunks
 
 _SLICES, _SLICE_BYTES = 1024, 1024
 
 
-def terms_of(config: Config, model: ModelInfo) -> dict[str, str]:
+class SharingSettings(Protocol):
+    """The slice of the config that decides whether two runs can share an engine."""
+
+    @property
+    def model(self) -> ModelConfig: ...
+    @property
+    def engine(self) -> EngineConfig: ...
+    @property
+    def dry_run(self) -> bool: ...
+
+
+def terms_of(config: SharingSettings, model: ModelInfo) -> dict[str, str]:
     """All that decides what an engine makes of a request, but for the weights that it is given later."""
     if config.dry_run:
         return {"model": "none (a dry run)", "engine.replies": json.dumps(config.engine.replies)}
@@ -31,7 +44,7 @@ def terms_of(config: Config, model: ModelInfo) -> dict[str, str]:
     }
 
 
-def settings_of(config: Config) -> str:
+def settings_of(config: SharingSettings) -> str:
     """The arguments that make a command with default settings meet these terms."""
     if config.dry_run:
         return shlex.join(["engine.name=scripted", f"engine.replies={json.dumps(config.engine.replies)}"])

@@ -1,5 +1,6 @@
 """vLLM, run inside the calling process: a separate engine process would add a minute of imports to every start."""
 
+import copy
 import itertools
 import os
 import tempfile
@@ -79,7 +80,7 @@ class VllmEngine:
                 "gpu_memory_utilization": 0.01,  # it would insist on finding this share of the host's memory free
             }
         try:
-            arguments = EngineArgs(**{**tuned, **config.vllm, **fixed})
+            arguments = EngineArgs(**copy.deepcopy(tuned | config.vllm | fixed))  # vLLM may write into what it is given
         except TypeError as error:
             raise InputError(f"engine.vllm: {error}") from None
         self._engine = LLMEngine.from_engine_args(arguments)

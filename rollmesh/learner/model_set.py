@@ -13,6 +13,7 @@ from rollmesh.learner.backend import Backend, recompute_blocks
 from rollmesh.learner.deepspeed import DeepSpeedBackend
 from rollmesh.learner.fsdp import Fsdp
 from rollmesh.learner.network import Network
+from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.device import pick_dtype
 from rollmesh.models.info import ModelInfo, critic_model
 from rollmesh.models.lora import load_policy
@@ -27,7 +28,7 @@ Parameters = Mapping[str, torch.Tensor]
 class ModelSet:
     """With a value head on the policy, `critic` is `policy`."""
 
-    def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
+    def __init__(self, model: ModelInfo, config: LearnerSettings | Config, device: torch.device) -> None:
         learner = config.learner
         self.dtype = pick_dtype(model.dtype, device)
         self.branching = learner.packing != "flat"

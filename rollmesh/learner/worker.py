@@ -16,9 +16,10 @@ from rollmesh.errors import Disagreement
 from rollmesh.learner.backend import rank_and_size, summed
 from rollmesh.learner.microbatches import DEFAULT_BUDGET, MicroBatch, plan_passes, split_minibatches
 from rollmesh.learner.model_set import ModelSet
+from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.device import dtype_name
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.weights import Chunk
+from rollmesh.models.weights import Chunk, WeightSink
 from rollmesh.types import ForwardResult, Metrics, Sample
 
 
@@ -52,10 +53,11 @@ class _Tally:
 
 
 class LearnerWorker:
-    def __init__(self, model: ModelInfo, config: Config, device: torch.device) -> None:
+    def __init__(self, model: ModelInfo, config: LearnerSettings | Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self._loss = find_loss(config.algorithm)
         self.team = ModelSet(model, config, device)
+        self._open_state: Iterator[Chunk] = iter(())
 
     def describe(self) -> str:
         learner, layout = self.config.learner, "prefix trees" if self.team.branching else "flat rows"
@@ -63,7 +65,8 @@ class LearnerWorker:
         return f"{self.device.type}, {dtype_name(self.team.dtype)}, {backend}{layout}"
 
     @torch.no_grad()
-    def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
+    def forward(self, samples: Sequence[Sample]) -> list[ForwardResult]:
+        """The critic's values and the reference's log-probs, where the run has those."""
         team, passes = self.team, self.plan(self.team.keyed(samples))
         lengths = [len(sample.sampled) for sample in samples]
 
@@ -135,8 +138,22 @@ class LearnerWorker:
     def weights(self) -> Iterator[Chunk]:
         return self.team.weights()
 
+    def publish(self, sink: WeightSink, version: int) -> None:
+        chunks = self.weights()
+        if rank_and_size()[0] == 0:
+            sink.publish(version, chunks)
+        for _ in chunks:  # gathering a tensor takes every worker
+            pass
+
     def state(self, part: str) -> Iterator[Chunk]:
         return self.team.state(part)
+
+    def open_state(self, part: str) -> None:
+        """For a caller in another process, which then takes `state` a chunk at a time from `next_state`."""
+        self._open_state = self.state(part)
+
+    def next_state(self) -> Chunk | None:
+        return next(self._open_state, None)
 
     def restore(self, chunk: Chunk) -> None:
         self.team.restore(chunk)

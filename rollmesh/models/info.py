@@ -11,10 +11,10 @@ from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from rollmesh.config.explain import nearest
-from rollmesh.config.schema import Adapter, Config, ModelConfig
+from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig
 from rollmesh.errors import InputError
 from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
@@ -28,6 +28,19 @@ VISION_MODELS: dict[str, dict[str, Any]] = {
     "idefics3": {"do_image_splitting": False},
     "qwen2_5_vl": {},
 }
+
+
+class ModelSettings(Protocol):
+    """The slice of the config that says which models a run loads, and how."""
+
+    @property
+    def model(self) -> ModelConfig: ...
+    @property
+    def algorithm(self) -> AlgorithmConfig: ...
+    @property
+    def critic(self) -> CriticConfig: ...
+    @property
+    def learner(self) -> LearnerConfig: ...
 
 
 @dataclass(frozen=True)
@@ -93,7 +106,7 @@ def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
     return [name for name in names if name.rpartition(".")[2] in (wanted or known)]
 
 
-def critic_model(config: Config, policy: ModelInfo) -> ModelInfo:
+def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
     """A separate critic is loaded as the policy is: with its adapter settings, its dtype and its processor's."""
     path = config.critic.path
     if path is None:
@@ -111,7 +124,7 @@ def critic_model(config: Config, policy: ModelInfo) -> ModelInfo:
     return critic
 
 
-def check_models(config: Config, model: ModelInfo) -> None:
+def check_models(config: ModelSettings, model: ModelInfo) -> None:
     """Refuse what the learner would only find out once it has started."""
     learner = config.learner
     if learner.backend == "deepspeed":

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
@@ -13,6 +13,11 @@ Chunk = dict[str, np.ndarray]
 """Tensors by name. NumPy has no bfloat16, so uint16 stands for its bits."""
 
 CHUNK_BYTES = 256 * 2**20
+
+
+class WeightSink(Protocol):
+    def publish(self, version: int, chunks: Iterable[Chunk]) -> None:
+        """Keep a copy of these weights for the sampler. A chunk may be the very memory that the next update changes."""
 
 
 def to_chunks(tensors: Iterable[tuple[str, "torch.Tensor"]], limit: int = CHUNK_BYTES) -> Iterator[Chunk]:

@@ -149,6 +149,16 @@ NAMES = {
     "rollmesh.algorithms.loss": {"Terms": "LossInputs"},
     "rollmesh.algorithms.ppo": {"credits": "compute_advantages"},
     "rollmesh.cluster.doctor_checks": {"survey": "check_cluster"},
+    "rollmesh.cluster.learner_client": {
+        "TrainLearner": "rollmesh.old_names.train_learner:TrainLearner",
+    },
+    "rollmesh.cluster.mesh": {
+        "Mesh.read": "learner.read",
+        "Mesh.update": "learner.update",
+        "Mesh.publish": "learner.publish",
+        "Mesh.restore": "learner.restore",
+        "Mesh.state": "learner.state",
+    },
     "rollmesh.cluster.policy_server.deployment": {"StandingPolicy": "PolicyServer"},
     "rollmesh.cluster.policy_server.local_head": {"kept_cluster": "background_head"},
     "rollmesh.cluster.serve_app": {"App": "ServeApp"},
@@ -180,6 +190,9 @@ NAMES = {
     "rollmesh.learner.deepspeed": {"Zero": "DeepSpeedBackend"},
     "rollmesh.learner.microbatches": {"Pass": "MicroBatch"},
     "rollmesh.learner.model_set": {"Team": "ModelSet"},
+    "rollmesh.learner.worker": {
+        "LearnerWorker.read": "forward",
+    },
     "rollmesh.loggers.cursor": {"Ledger": "UploadCursor"},
     "rollmesh.rollout.openai_chat": {"ServerChat": "OpenAIChat"},
     "rollmesh.rollout.openai_client": {"ChatServer": "OpenAIClient"},

@@ -5,14 +5,31 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Protocol
 
 import numpy as np
 
-from rollmesh.config import Config
-from rollmesh.config.schema import TrainEntry
+from rollmesh.config.schema import DataConfig, EvalConfig, EvalEntry, RolloutConfig, RunConfig, Task, TrainEntry
 from rollmesh.errors import InputError
 from rollmesh.harness.registry import evaluation_size, same_rows
 from rollmesh.types import FIRST_EVAL_SEED, GroupSpec, Progress
+
+
+class ScheduleSettings(Protocol):
+    """The slice of the config that a schedule may read."""
+
+    @property
+    def tasks(self) -> Mapping[str, Task]: ...
+    @property
+    def data(self) -> DataConfig: ...
+    @property
+    def rollout(self) -> RolloutConfig: ...
+    @property
+    def eval(self) -> EvalConfig: ...
+    @property
+    def run(self) -> RunConfig: ...
+    def max_tokens(self, entry: EvalEntry) -> int: ...
+    def temperature(self, entry: TrainEntry) -> float: ...
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -26,7 +43,7 @@ def _shuffled(size: int, seed: int) -> np.ndarray:
 
 
 class Schedule:
-    def __init__(self, config: Config, sizes: Mapping[str, int | None]) -> None:
+    def __init__(self, config: ScheduleSettings, sizes: Mapping[str, int | None]) -> None:
         self._config, self.sizes = config, sizes
         self._left_out: dict[str, list[int]] = {}
         self._rows = {name: self._split(name, size) for name, size in sizes.items() if size is not None}

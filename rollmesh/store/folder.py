@@ -108,12 +108,12 @@ class RunFolder:
             for path in (self.path / name).glob(".*.partial"):
                 path.unlink()
         self.load_rows()
-        self.rows = [row for row in self.rows if 0 < step >= row["step"]]
+        self.rows = [row for row in self.rows if step > 0 and row["step"] <= step]
         write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
         remote = self._bucket.files("episodes") if self._bucket else {}
         for path in {*(self.path / "episodes").iterdir(), *(self.path / name for name in remote)}:
             match = re.fullmatch(r"(?:faults-)?(?:train|eval)-(\d+)\.jsonl", path.name)
-            if match and not 0 < step >= int(match[1]):
+            if match and (step == 0 or int(match[1]) > step):
                 path.unlink(missing_ok=True)
                 if self._mirror:
                     self._mirror.remove(path)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+from rollmesh.config.schema import AlgorithmConfig, ModelConfig
 from rollmesh.viewer.records import StoredCall, StoredEpisode
 from rollmesh.viewer.run import Batch, RunView
 
@@ -74,7 +75,6 @@ def _load(path: str, _changed: float) -> Any:
 def _stand_in() -> Any:
     from tokenizers import Tokenizer
 
-    from rollmesh.config.schema import ModelConfig
     from rollmesh.models.info import stand_in_model
 
     return Tokenizer.from_str(stand_in_model(ModelConfig.model_construct(max_context=None)).tokenizer)
@@ -103,6 +103,7 @@ def _untrained(run: RunView, batch: Batch, call: StoredCall) -> str | None:
     if call.advantage is None:
         return "its group was filtered out"
     warmup = run.settings.get("critic.warmup_steps")
-    if run.settings.get("algorithm.name") == "ppo" and isinstance(warmup, int) and batch.step <= warmup:
+    algorithm = AlgorithmConfig.model_construct(name=run.settings.get("algorithm.name"))
+    if algorithm.has_critic and isinstance(warmup, int) and batch.step <= warmup:
         return "only the critic learns in this step"
     return None

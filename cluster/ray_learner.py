@@ -1,0 +1,112 @@
+"""The Learner's workers as a Ray Train run that takes commands."""
+
+import asyncio
+import itertools
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import ray
+from ray.train import RunConfig, ScalingConfig
+
+from rollmesh.actors.common import brief, on_node, reply_of, this_node
+from rollmesh.actors.learner_link import Command, LearnerLink, WorkerStarted
+from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer
+from rollmesh.cluster.plan import CPU_RESERVATION, Plan
+from rollmesh.errors import RunError
+from rollmesh.learner.settings import LearnerSettings
+from rollmesh.models.info import ModelInfo
+from rollmesh.utils import tracing
+from rollmesh.utils.functions import Shipment
+from rollmesh.utils.process_tuning import importing, use_cores
+from rollmesh.utils.shutdown import in_thread
+
+if TYPE_CHECKING:
+    from rollmesh.learner.worker import LearnerWorker
+
+T = TypeVar("T")
+
+# On CPUs, malloc returns each micro-batch's activations to the kernel, and faulting them in again takes a seventh of an
+# update. It uses huge pages only in its main arena. glibc before 2.35, and other systems, ignore the first setting.
+_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1")}
+
+
+class _OwnGroupBackend(Backend):
+    share_cuda_visible_devices = True  # NCCL needs to see a node's other GPUs
+
+
+class _OwnGroup(BackendConfig):
+    """The workers make their process group themselves: that of `TorchTrainer` would listen on every interface."""
+
+    @property
+    def backend_cls(self) -> type[Backend]:
+        return _OwnGroupBackend
+
+
+class RayTransport:
+    """A `Transport`. Starts at once; `started` waits for it."""
+
+    def __init__(
+        self, name: str, config: LearnerSettings, model: ModelInfo, plan: Plan, logs: str, scratch: str
+    ) -> None:
+        self._timeout = config.faults.learner_timeout
+        self._numbers = itertools.count()
+        options = {"name": f"{name}-LearnerLink", **on_node(this_node())}
+        self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
+        on_gpus = plan.placement != "cpu"
+        resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
+        threads, link = plan.learner_threads, self._link
+        shipment = Shipment.of([config.algorithm.loss])
+
+        def learner() -> None:
+            use_cores(threads, plan.crowded)
+            with importing():  # here, or Train's controller would import torch before any worker can start
+                from rollmesh.cluster.learner_worker import serve_commands
+            shipment.unpack()
+            serve_commands(config, model, threads, link, logs)
+
+        trainer = DataParallelTrainer(
+            learner,
+            backend_config=_OwnGroup(),
+            scaling_config=ScalingConfig(num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker=resources),
+            run_config=RunConfig(
+                name=name,
+                storage_path=f"{scratch}/rollmesh",
+                worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
+            ),
+        )
+        self._fitting = in_thread(trainer.fit)
+
+    async def started(self) -> list[WorkerStarted]:
+        return await self._ask(None, limit=None)  # starting has the mesh's deadline
+
+    async def call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
+        replies = await self._ask(Command(label, ray.put(work)), self._timeout)
+        return await reply_of("Learner", replies[0].result, self._timeout)
+
+    def check(self) -> None:
+        """Raises if the workers are gone."""
+        if self._fitting.done():
+            error = self._fitting.exception()
+            cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+            cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
+            raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
+
+    async def stop(self, wait: float) -> None:
+        """Workers that are still busy or unscheduled after `wait` seconds end with the driver."""
+        ray.kill(self._link)
+        await asyncio.wait([self._fitting], timeout=wait)
+
+    async def _ask(self, command: Command | None, limit: float | None) -> list[Any]:
+        asking = asyncio.create_task(reply_of("Learner", self._link.ask.remote(next(self._numbers), command), limit))
+        try:
+            await asyncio.wait([asking, self._fitting], return_when=asyncio.FIRST_COMPLETED)
+            if not asking.done():
+                self.check()
+            replies, events = asking.result()
+            tracing.adopt(events)
+        finally:
+            asking.cancel()
+        if isinstance(replies[0], Exception):
+            raise replies[0]
+        return replies
