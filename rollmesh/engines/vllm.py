@@ -94,6 +94,8 @@ class VllmEngine:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
+        from rollmesh.engines.vllm_compat import render_with_images
+
         parameters = SamplingParams(
             max_tokens=request.max_tokens,
             temperature=request.temperature,
@@ -111,7 +113,7 @@ class VllmEngine:
                 "multi_modal_data": {"image": [decoded(image) for image in request.images]},
                 "multi_modal_uuids": {"image": [image.digest for image in request.images]},
             }
-            (prompt,) = self._engine.renderer.render_cmpl([raw])
+            prompt = render_with_images(self._engine, raw)
         self._engine.add_request(key, prompt, parameters, lora_request=self._lora)
 
     def step(self) -> dict[str, Completion]:
@@ -145,12 +147,11 @@ class VllmEngine:
             self._engine.wake_up()
 
     def close(self) -> None:
-        """vLLM keeps process groups in globals, which would stand in the way of the process's next engine."""
-        from vllm.distributed import cleanup_dist_env_and_memory
+        from rollmesh.engines.vllm_compat import release_process_groups, stop_workers
 
-        self._engine.engine_core.shutdown()
+        stop_workers(self._engine)
         del self._engine
-        cleanup_dist_env_and_memory()
+        release_process_groups()
 
     def _load_weights(self, chunks: Iterable[Chunk]) -> None:
         self._engine.collective_rpc("begin_load")

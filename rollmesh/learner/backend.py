@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
 from rollmesh.learner.network import Network
+from rollmesh.models.transformers_compat import block_class_names
 
 
 class Backend(ABC):
@@ -56,7 +57,7 @@ def summed(values: torch.Tensor) -> torch.Tensor:
 
 
 def blocks(model: Any, part: Any) -> list[Any]:
-    names = set(model._no_split_modules or ())
+    names = block_class_names(model)
     return [module for module in part.modules() if type(module).__name__ in names]
 
 

@@ -1,15 +1,14 @@
 """The DeepSpeed backend: ZeRO 2 and 3 around torch's AdamW, so that no kernel has to be compiled."""
 
-import importlib
 import math
-import os
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from rollmesh.config.schema import LearnerConfig, OptimConfig
-from rollmesh.learner.backend import Backend, rank_and_size
+from rollmesh.learner.backend import Backend
+from rollmesh.learner.deepspeed_compat import full_shape, import_deepspeed, load_master, relink_optimizer_state
 from rollmesh.learner.microbatches import MicroBatch
 from rollmesh.learner.network import Network
 
@@ -21,7 +20,7 @@ class DeepSpeedBackend(Backend):
 
     def __init__(self, network: Network, config: LearnerConfig, optim: OptimConfig, device: torch.device) -> None:
         self.network, self._device = network, device
-        self._deepspeed = _deepspeed_on(device)
+        self._deepspeed = import_deepspeed(device)
         self._adam = torch.optim.AdamW(
             network.groups(), 0.0, optim.betas, optim.eps, optim.weight_decay, fused=not config.offload_optimizer
         )
@@ -35,9 +34,8 @@ class DeepSpeedBackend(Backend):
         self.step([0.0, 0.0])
         for state in self._adam.state.values():
             state["step"].zero_()
-        if config.zero_stage == 2:  # it links to that state once the first group has stepped, and so misses the others
-            self._engine.optimizer._hp_optimizer_states_linked = False
-            self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        if config.zero_stage == 2:
+            relink_optimizer_state(self._engine.optimizer)
         for parameter, value in masters if network.dtype != torch.float32 else ():
             self.put(parameter, "", value)
 
@@ -70,7 +68,7 @@ class DeepSpeedBackend(Backend):
             for state in self._adam.state.values():
                 state["step"].copy_(value)
         elif parameter.requires_grad:
-            self._put_master(parameter, key or None, value)
+            load_master(self._engine.optimizer, parameter, key or None, value)
         if not key:
             with self._deepspeed.zero.GatheredParameters(parameter, modifier_rank=0):  # the copy that passes use
                 parameter.copy_(value)
@@ -79,24 +77,7 @@ class DeepSpeedBackend(Backend):
         """DeepSpeed moves its state only around its own compiled Adam, so what was not offloaded at the start stays."""
 
     def shape(self, parameter: torch.Tensor) -> torch.Size:
-        return getattr(parameter, "ds_shape", parameter.shape)
-
-    def _put_master(self, parameter: Any, key: str | None, value: torch.Tensor) -> None:
-        if not hasattr(parameter, "ds_id"):
-            return parameter.set_full_hp_param(value, key)
-        # ZeRO-3's own setter for whole tensors fails on one whose size the workers do not divide.
-        (rank, workers), size = rank_and_size(), parameter.ds_tensor.numel()
-        padded = torch.nn.functional.pad(value.flatten(), (0, size * workers - value.numel()))
-        self._engine.optimizer.set_local_hp_param(padded.view(workers, size)[rank], parameter, key)
-
-
-def _deepspeed_on(device: torch.device) -> Any:
-    os.environ.update(DS_ACCELERATOR=device.type, LOCAL_RANK=str(device.index or 0))
-    import deepspeed
-
-    # On CPUs it would compile a shared-memory all-reduce, which takes a C++ compiler and a minute. Gloo does the same.
-    vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
-    return deepspeed
+        return full_shape(parameter)
 
 
 def _settings(config: LearnerConfig, optim: OptimConfig, dtype: torch.dtype, device: torch.device) -> dict[str, Any]:

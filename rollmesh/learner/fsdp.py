@@ -38,7 +38,8 @@ class Fsdp(Backend):
         norm = summed(torch.nn.utils.get_total_norm(gradients).to(self._device).double() ** 2).sqrt().item()
         if math.isfinite(norm):
             if 0 < self._clip < norm:
-                torch._foreach_mul_(gradients, self._clip / (norm + 1e-6))
+                for gradient in gradients:
+                    gradient.mul_(self._clip / (norm + 1e-6))
             for group, rate in zip(self._optimizer.param_groups, rates, strict=False):
                 group["lr"] = rate
             self._move_moments(self._home)

@@ -17,6 +17,7 @@ from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.device import pick_dtype
 from rollmesh.models.info import ModelInfo, critic_model
 from rollmesh.models.lora import load_policy
+from rollmesh.models.peft_compat import adapters_disabled, check_adapters_can_be_disabled
 from rollmesh.models.vision import Vision
 from rollmesh.models.weights import Chunk, from_chunk, to_chunks
 from rollmesh.types import Sample
@@ -53,23 +54,20 @@ class ModelSet:
         if kind == "separate":
             self.critic = join(critic_model(config, model), head=kind)
         self.has_reference = needs_reference(config)
-        # Under LoRA, the policy without its adapter is the reference.
-        self.reference = join(model, trained=False) if self.has_reference and not model.adapter else None
+        self.reference: Backend | None = None
+        if self.has_reference and model.adapter:  # the policy without its adapter is the reference
+            check_adapters_can_be_disabled()
+        elif self.has_reference:
+            self.reference = join(model, trained=False)
 
     @contextmanager
     def as_reference(self) -> Iterator[Backend]:
-        """For passes without gradients."""
-        # PEFT's own switch would also freeze the adapters, which a backend has laid out as trainable.
-        layers = (
-            [] if self.reference else [module for module in self.policy.network.modules() if hasattr(module, "lora_A")]
-        )
-        try:
-            for layer in layers:
-                layer._disable_adapters = True  # type: ignore[assignment]
-            yield self.reference or self.policy
-        finally:
-            for layer in layers:
-                layer._disable_adapters = False  # type: ignore[assignment]
+        """The reference policy, for forward passes without gradients."""
+        if self.reference:
+            yield self.reference
+        else:
+            with adapters_disabled(self.policy.network):
+                yield self.policy
 
     def keyed(self, samples: Sequence[Sample]) -> Sequence[Sample]:
         """The samples with each image expanded to its keys. Each model meets the images in one order, so all agree."""

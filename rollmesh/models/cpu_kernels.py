@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from rollmesh.models.torch_compat import onednn_linear
+
 _FEW_ROWS = 64
 
 
@@ -43,25 +45,21 @@ def _forward(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return linear(x, module.weight, module.bias)
 
 
-def _times_transposed(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
-
-
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
         if x.shape[:-1].numel() > _FEW_ROWS:
-            return _times_transposed(x, weight)
+            return onednn_linear(x, weight)
         # oneDNN repacks its right operand at every call. When decoding, doing that to the weight costs most.
-        product = _times_transposed(weight, x.flatten(0, -2).contiguous())
+        product = onednn_linear(weight, x.flatten(0, -2).contiguous())
         return product.t().view(*x.shape[:-1], -1).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
         x, weight = ctx.saved_tensors
         # With transposed operands oneDNN wins only by AVX-512, which MKL leaves unused on these CPUs.
-        times = _times_transposed if _has_avx512() else torch.nn.functional.linear
+        times = onednn_linear if _has_avx512() else torch.nn.functional.linear
         by_weight = None
         if ctx.needs_input_grad[1]:
             by_weight = times(grad.flatten(0, -2).t(), x.flatten(0, -2).contiguous().t())

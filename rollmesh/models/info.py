@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig
 from rollmesh.errors import InputError
+from rollmesh.models.transformers_compat import block_class_names
 from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
 
@@ -95,7 +96,7 @@ def _architecture(folder: str) -> tuple[Any, Any]:
 
 def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
     """The whole names of the linear layers in the language model's blocks; of those `wanted`, if any are."""
-    decoder, blocks = model.get_decoder(), set(model._no_split_modules or ())
+    decoder, blocks = model.get_decoder(), block_class_names(model)
     inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
     names = [name for name, module in model.named_modules() if module in inside and type(module).__name__ in _LINEAR]
     known = {name.rpartition(".")[2] for name in names}

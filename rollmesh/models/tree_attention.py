@@ -8,6 +8,7 @@ import torch
 
 from rollmesh.models import sparse_attention
 from rollmesh.models.prefix_tree import Tree, pack
+from rollmesh.models.transformers_compat import attention_implementation, set_attention_implementation
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +21,11 @@ _MASKABLE = {"full_attention", "sliding_attention"}
 def choose_masking(model: Any, device: torch.device, dtype: torch.dtype) -> Masking:
     """The best that this model honours. Its attention function is replaced where that needs it."""
     config = model.config.get_text_config()
-    if config._attn_implementation == "sdpa" and model.is_backend_compatible():
-        config._attn_implementation = sparse_attention.IMPLEMENTATION
+    if attention_implementation(config) == "sdpa" and model.is_backend_compatible():
+        set_attention_implementation(config, sparse_attention.IMPLEMENTATION)
         if takes_trees(model, "blocks"):
             return "flex" if device.type == "cuda" and sparse_attention.flex_works(config, device, dtype) else "blocks"
-        config._attn_implementation = "sdpa"
+        set_attention_implementation(config, "sdpa")
     return "dense" if takes_trees(model) else "none"
 
 

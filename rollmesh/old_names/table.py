@@ -176,6 +176,10 @@ NAMES = {
     "rollmesh.doctor.player": {"Bench": "CheckRunner"},
     "rollmesh.doctor.tasks": {"Trial": "TaskTrial"},
     "rollmesh.engines.deterministic": {"Forgetful": "CacheResettable"},
+    "rollmesh.engines.vllm_worker": {
+        "layer_utils": "rollmesh.engines.vllm_compat:layer_utils",
+        "stock_cpu_dispatch": "rollmesh.engines.vllm_compat:stock_cpu_dispatch",
+    },
     "rollmesh.envs.agentgym.dialects": {"State": "ServerState"},
     "rollmesh.envs.agentgym.instances": {"Ledger": "InstanceRegistry", "Status": "InstanceStatus"},
     "rollmesh.envs.agentgym.session": {"Visit": "ServerSession"},

@@ -14,6 +14,7 @@ from tokenizers import Tokenizer
 from rollmesh.errors import InputError
 from rollmesh.models.image_processor import Processor
 from rollmesh.models.info import ModelInfo
+from rollmesh.models.transformers_compat import chat_template_compiler
 from rollmesh.types import IMAGE_GONE, IMAGE_PLACE, Image
 from rollmesh.web.openai.tools import ToolCall
 
@@ -60,11 +61,8 @@ class Memo:
 
 class Renderer:
     def __init__(self, model: ModelInfo) -> None:
-        # It takes a second to import, which a command that refuses its input should not wait for.
-        from transformers.utils.chat_template_utils import _compile_jinja_template
-
         self.model = model
-        self._compile = _compile_jinja_template
+        self._compile = chat_template_compiler()
         self._tokenizer = Tokenizer.from_str(model.tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

@@ -39,9 +39,9 @@ def test_no_bit_of_a_deterministic_completion_depends_on_other_requests(child, t
 
 
 def gap_after_a_stock_reload(folder):
-    from rollmesh.engines import vllm_worker
+    from rollmesh.engines import vllm_compat, vllm_worker  # noqa: F401 (importing it replaces the function, once)
 
-    vllm_worker.layer_utils.dispatch_cpu_unquantized_gemm = vllm_worker.stock_cpu_dispatch
+    vllm_compat.layer_utils.dispatch_cpu_unquantized_gemm = vllm_compat.stock_cpu_dispatch
     engine, model = make_engine(folder, "engine.name=vllm"), load_model(folder)
     for parameter in model.parameters():
         parameter.data *= 1.5

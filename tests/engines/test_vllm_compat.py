@@ -1,0 +1,43 @@
+"""Needs neither a model nor a GPU. What these parts do is tested on a running engine, in test_contract.py."""
+
+import inspect
+
+import pytest
+
+from rollmesh.engines import vllm_build
+from tests.support.remote import Child
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not vllm_build(), reason="needs vLLM: make install, on Linux")]
+
+
+def check_private_parts():
+    from vllm import LLMEngine
+    from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+    from vllm.renderers import BaseRenderer
+    from vllm.v1.engine.core_client import InprocClient
+
+    from rollmesh.engines import vllm_compat, vllm_worker
+
+    calls = [
+        (vllm_compat.stock_cpu_dispatch, "layer", "remove_weight"),
+        (vllm_compat.set_current_vllm_config, "config"),
+        (vllm_compat.initialize_layerwise_reload, "model"),
+        (vllm_compat.finalize_layerwise_reload, "model", "model_config"),
+        (vllm_compat.cleanup_dist_env_and_memory,),
+        (BaseRenderer.render_cmpl, "self", "prompts"),
+        (InprocClient.shutdown, "self"),
+    ]
+    for function, *arguments in calls:
+        inspect.signature(function).bind(*arguments)
+    assert {"renderer", "engine_core"} <= set(LLMEngine.__init__.__code__.co_names)
+
+    # The replacement works only while vLLM looks the function up at each use, and then calls what that left behind.
+    assert vllm_worker.WeightLoader is vllm_compat.WeightLoader
+    assert vllm_compat.layer_utils.dispatch_cpu_unquantized_gemm is not vllm_compat.stock_cpu_dispatch
+    assert "import dispatch_cpu_unquantized_gemm" in inspect.getsource(UnquantizedLinearMethod)
+    assert "layer.cpu_linear(" in inspect.getsource(vllm_compat.layer_utils.cpu_unquantized_gemm)
+
+
+def test_the_private_parts_are_there_and_take_our_arguments():
+    with Child() as child:
+        child.submit(check_private_parts).result()
