@@ -18,7 +18,7 @@ from rollmesh import Env, InputError, Observation, Outcome, RunError
 from rollmesh.serve import viewer
 from tests.support.commands import ROOT, rows_of, summary_of
 from tests.support.datasets import DRY, ROWS, exact
-from tests.support.engines import needs_vllm
+from tests.support.engines import VLLM_SETTINGS, needs_vllm
 from tests.support.models import load_model
 from tests.support.processes import wait_for
 
@@ -253,5 +253,6 @@ def test_a_script_stops_at_each_breakpoint_in_turn_and_needs_no_ray(tmp_path):
 @needs_vllm
 def test_vllm_starts_twice_in_one_process_and_needs_no_ray(tiny, tmp_path):
     settings = [f"model.path={tiny}", "cluster.local=true", "engine={name: vllm, cache_gib: 0.1}", "run.steps=2"]
+    settings += VLLM_SETTINGS
     output = script(tmp_path, *settings, "rollout={n: 4, groups: 1, max_tokens: 4}", "eval.every=0", runs=2)
     assert output.count("Policy ready: vLLM") == 2 and float(output.split()[-1]) < 1e-4

@@ -15,7 +15,7 @@ from rollmesh.data.sources import SAMPLES
 from rollmesh.store.files import read_lines
 from tests.support import dashboard, plugins, wandb
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
-from tests.support.engines import needs_vllm
+from tests.support.engines import VLLM_ON_GPU, VLLM_SETTINGS, needs_vllm
 from tests.support.local import tiny_run
 from tests.support.processes import end_family, running, titled, wait_for
 from tests.support.secrets import CONFIG, PLANTED, leaks
@@ -36,12 +36,23 @@ def cluster(started):
     started.wait_until_clean()
 
 
+@pytest.fixture
+def vllm_cluster(request):
+    """A CUDA build of vLLM needs a cluster with the GPU in it, which would move the other tests' models there too."""
+    if VLLM_ON_GPU:
+        with Cluster().started(gpus=1, jobs=True) as cluster:
+            yield cluster
+            cluster.wait_until_clean()
+    else:
+        yield request.getfixturevalue("cluster")
+
+
 def task(name, env, **settings):
     return f"tasks.{name}={json.dumps({'env': f'tests.support.plugins:{env}', **settings})}"
 
 
 @needs_vllm
-def test_a_job_trains_on_verls_files_with_a_reward_whose_modules_bear_our_scripts_names(cluster, tiny, tmp_path):
+def test_a_job_trains_on_verls_files_with_a_reward_whose_modules_bear_our_scripts_names(vllm_cluster, tiny, tmp_path):
     work = tmp_path / "work"
     shutil.copytree(ROOT / "jobs", work / "jobs")
     sample = [
@@ -64,7 +75,8 @@ def test_a_job_trains_on_verls_files_with_a_reward_whose_modules_bear_our_script
     )
     line = ["data.train_files=train.parquet", "data.val_files=test.parquet", "custom_reward_function.path=reward.py"]
     small = [f"model.path={tiny}", f"run.dir={tmp_path}/run", "run.steps=2", "rollout={n: 4, groups: 2, max_tokens: 4}"]
-    with cluster.job("submit", "--working-dir=.", "--", "python", "jobs/grpo.py", *line, *small, cwd=work) as job:
+    small += VLLM_SETTINGS
+    with vllm_cluster.job("submit", "--working-dir=.", "--", "python", "jobs/grpo.py", *line, *small, cwd=work) as job:
         assert job.status() == 0
         assert "Policy ready: vLLM" in job.output and "form 0." in job.output
     *_, last = rows_of(tmp_path / "run")
@@ -74,33 +86,33 @@ def test_a_job_trains_on_verls_files_with_a_reward_whose_modules_bear_our_script
 
 
 @needs_vllm
-def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(cluster, tiny, tmp_path):
+def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(vllm_cluster, tiny, tmp_path):
     work, folder = tmp_path / "work", tmp_path / "rollmesh" / "runs" / "mine"
     shutil.copytree(ROOT / "jobs", work / "jobs")
     shutil.copy(plugins.__file__, work / "my_envs.py")
     (work / "serve.py").write_text("raise SystemExit('this shadows nothing')")
     (tmp_path / ".ray").symlink_to(Path.home() / ".ray")  # the job gets another home, and needs Ray's token there
     own = ["tasks.parity.env=my_envs:Parity", "run.dir=runs/mine", "engine.name=vllm", "run.save_every=1"]
-    own += ["run.loggers=[console,wandb]"]
+    own += ["run.loggers=[console,wandb]", *VLLM_SETTINGS]
 
     def submit(name, steps):
         home = json.dumps({"env_vars": {"HOME": str(tmp_path), **wandb.private(tmp_path / "wandb")}})
         options = [f"--submission-id={name}", "--working-dir=.", f"--runtime-env-json={home}"]
         script = ["python", "jobs/grpo.py", *tiny_run(tiny, tmp_path), *own, f"run.steps={steps}"]
-        return cluster.job("submit", *options, "--", *script, cwd=work)
+        return vllm_cluster.job("submit", *options, "--", *script, cwd=work)
 
     with submit("first", 100_000) as job:
         job.wait_to_say("eval parity at step 4")
-        assert "Policy ready: vLLM, cpu, float32" in job.output
-        dashboard.check_names(cluster.jobs, "mine")
-        assert dashboard.get(cluster.jobs, "/api/jobs/first")["status"] == "RUNNING"
-        exported = dashboard.wait_for_metrics(cluster.metrics, "mine", dashboard.charted() - dashboard.OF_TROUBLE)
+        assert f"Policy ready: vLLM, {'cuda' if VLLM_ON_GPU else 'cpu'}, float32" in job.output
+        dashboard.check_names(vllm_cluster.jobs, "mine")
+        assert dashboard.get(vllm_cluster.jobs, "/api/jobs/first")["status"] == "RUNNING"
+        exported = dashboard.wait_for_metrics(vllm_cluster.metrics, "mine", dashboard.charted() - dashboard.OF_TROUBLE)
         assert exported["sampled_tokens_total"] > 0 and exported["step"] >= 1
         rewards = [row["train/reward_mean"] for row in read_lines(folder / "metrics.jsonl")[1:]]
         assert pytest.approx(exported["reward_mean"]) in rewards
-        with cluster.job("stop", "first") as stop:
+        with vllm_cluster.job("stop", "first") as stop:
             assert stop.status() == 0
-    cluster.wait_until_clean()
+    vllm_cluster.wait_until_clean()
     stopped = summary_of(folder)
     assert stopped["status"] == "stopped" and stopped["up_since"]
 

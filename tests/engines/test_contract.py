@@ -7,7 +7,7 @@ import torch
 
 from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
-from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.engines import complete, largest_gap, make_engine, needs_two_devices, needs_vllm
 from tests.support.models import load_model, make_model
 from tests.support.remote import Child
 
@@ -21,7 +21,7 @@ VLLM = [pytest.mark.slow, needs_vllm]
         pytest.param(("transformers", 1, True), id="transformers"),
         pytest.param(("transformers", 1, False), id="transformers-untied"),
         pytest.param(("vllm", 1, True), id="vllm", marks=VLLM),
-        pytest.param(("vllm", 2, False), id="vllm-untied-tensor-parallel", marks=VLLM),
+        pytest.param(("vllm", 2, False), id="vllm-untied-tensor-parallel", marks=[*VLLM, needs_two_devices]),
     ],
 )
 def loaded(request, tmp_path_factory):

@@ -6,7 +6,15 @@ from rollmesh.config import load_config
 from rollmesh.errors import Disagreement
 from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
-from tests.support.engines import answers_by_company, complete, largest_gap, make_engine, needs_vllm
+from tests.support.engines import (
+    VLLM_SETTINGS,
+    answers_by_company,
+    complete,
+    largest_gap,
+    make_engine,
+    needs_cpu_vllm,
+    needs_vllm,
+)
 from tests.support.local import LocalMesh, tiny_run, withhold
 from tests.support.models import load_model
 from tests.support.remote import Child
@@ -30,7 +38,8 @@ def child():
 
 
 def test_a_withheld_update_stops_the_run(child, tiny, tmp_path):
-    rows = child.submit(train_withholding_version_2, [*tiny_run(tiny, tmp_path), "engine.name=vllm"]).result()
+    settings = [*tiny_run(tiny, tmp_path), "engine.name=vllm", *VLLM_SETTINGS]
+    rows = child.submit(train_withholding_version_2, settings).result()
     assert [row["step"] for row in rows if row.get("train/logprob_gap", 1) < 1e-4] == [1, 2]
 
 
@@ -50,6 +59,7 @@ def gap_after_a_stock_reload(folder):
     return largest_gap(model, requests, complete(engine, requests))
 
 
+@needs_cpu_vllm
 def test_vllm_still_needs_live_weights(tiny):
     with Child() as child:
         assert child.submit(gap_after_a_stock_reload, tiny).result() > 0.01

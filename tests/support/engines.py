@@ -1,6 +1,9 @@
 """Making engines, and running requests through one."""
 
+import os
+
 import pytest
+import torch
 
 from rollmesh.config import load_config
 from rollmesh.engines import create_engine, vllm_build
@@ -8,12 +11,27 @@ from rollmesh.models.info import inspect_model
 from rollmesh.types import Request
 from tests.support.models import reference_logprobs
 
-needs_vllm = pytest.mark.skipif(vllm_build() != "cpu", reason="needs a CPU build of vLLM: make install, on Linux")
+VLLM_ON_GPU = vllm_build() == "cuda" and torch.cuda.is_available()
+"""vLLM runs on the device that it was built for. The reference that it is compared with stays on the CPU."""
+
+VLLM_SETTINGS = ["model.dtype=float32", "engine.gpu_memory_utilization=0.1"] if VLLM_ON_GPU else []
+"""On a GPU, the tolerances of the tests need float32, and several engines must fit side by side."""
+
+needs_vllm = pytest.mark.skipif(
+    vllm_build() != "cpu" and not VLLM_ON_GPU, reason="needs a vLLM that runs here: make install, on Linux"
+)
+needs_cpu_vllm = pytest.mark.skipif(vllm_build() != "cpu", reason="is about the CPU build of vLLM")
+needs_two_devices = pytest.mark.skipif(VLLM_ON_GPU and torch.cuda.device_count() < 2, reason="needs two GPUs")
+
+if VLLM_ON_GPU:
+    os.environ.setdefault("TRITON_F32_DEFAULT", "ieee")  # else attention rounds float32 to TF32
 
 
 def make_engine(folder, *overrides):
-    config = load_config([], [f"model.path={folder}", "engine.cache_gib=0.05", *overrides])
-    return create_engine(config.engine, inspect_model(config.model), gpu=False)
+    on_gpu = VLLM_ON_GPU and "engine.name=vllm" in overrides
+    settings = [f"model.path={folder}", "engine.cache_gib=0.05", *(VLLM_SETTINGS if on_gpu else ()), *overrides]
+    config = load_config([], settings)
+    return create_engine(config.engine, inspect_model(config.model), gpu=on_gpu)
 
 
 def complete(engine, requests):

@@ -17,6 +17,7 @@ from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir
 from rollmesh.types import BASE_VERSION
 from rollmesh.utils.console import Console
+from tests.support.engines import VLLM_ON_GPU
 
 CPU = torch.device("cpu")
 
@@ -75,7 +76,8 @@ class LocalMesh:
     def __init__(self, config):
         self.config, found = config, preflight(config, training=True)
         self.weights = LocalWeights()
-        self.sampler = EngineRunner(lambda: create_engine(config.engine, found.model, gpu=False), self.weights)
+        gpu = VLLM_ON_GPU and config.engine.name == "vllm"
+        self.sampler = EngineRunner(lambda: create_engine(config.engine, found.model, gpu), self.weights)
         self.renderer = Renderer(found.model)
         self.output = io.StringIO()
         self.run = Run(config, found.schedule, RunFolder(run_dir(config)), Console(self.output))
