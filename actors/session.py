@@ -3,12 +3,13 @@
 import asyncio
 import os
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, assert_never
 
 import ray
 
+from rollmesh.actors import messages
 from rollmesh.actors.common import Process, log_to
 from rollmesh.actors.lease import Lease
 from rollmesh.actors.machine_lock import lock_client
@@ -17,6 +18,7 @@ from rollmesh.config.schema import Machine
 from rollmesh.errors import EnvFault, SessionLost
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.harness.registry import find_env
+from rollmesh.old_names.session_calls import OldCall, to_session
 from rollmesh.utils import redaction, tracing
 from rollmesh.utils.batched_rpc import Answers, answer
 from rollmesh.utils.functions import Shipment
@@ -48,7 +50,7 @@ class RuntimeEnv:
 
 @ray.remote(max_concurrency=100_000)
 class Session:
-    """Hosts any number of episodes; or, while it holds a machine, one."""
+    """Holds any number of episodes; or, while it holds a machine, one."""
 
     def __init__(self, tasks: Mapping[str, Task], home: RuntimeEnv, logs: str) -> None:
         home.enter()
@@ -61,40 +63,50 @@ class Session:
     async def identify(self) -> Process:
         return Process.current()
 
-    async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
-        """Each call is the name of one of the operations below, and its arguments."""
-        async for answers in answer(calls, self._dispatch):
+    async def handle(self, calls: list[messages.ToSession | OldCall]) -> AsyncIterator[Answers]:
+        async for answers in answer(calls, self._traced):
             yield answers
 
-    async def handle_one(self, call: tuple[Any, ...]) -> Answers:
+    async def handle_one(self, call: messages.ToSession | OldCall) -> Answers:
         """For a call that travels alone, as all do on a machine: a plain reply costs far less than a stream."""
-        (answers,) = [answers async for answers in answer([call], self._dispatch)]
+        (answers,) = [answers async for answers in answer([call], self._traced)]
         return answers
 
-    async def _dispatch(self, call: tuple[Any, ...]) -> Any:
-        with tracing.span(call[0]):
-            return await getattr(self, f"_{call[0]}")(*call[1:])
+    async def _traced(self, call: messages.ToSession | OldCall) -> object:
+        message = to_session(call)
+        with tracing.span(message.first.name if isinstance(message, messages.CreateEnv) else message.name):
+            return await self._dispatch(message)
 
-    async def _load(self, task: str) -> None:
-        """Import the environment now, so that the time is not counted against a reset."""
-        find_env(self._tasks[task].env)
-
-    async def _reset(self, session: str, task: str, machine: Machine | None, *item: Any) -> Any:
-        env = self._envs[session] = GuardedEnv(self._tasks[task], machine)
-        return await self._interruptible(session, env.reset(*item))
-
-    async def _score_group(self, session: str, task: str, machine: Machine | None, *group: Any) -> Any:
-        env = self._envs[session] = GuardedEnv(self._tasks[task], machine)
-        return await self._interruptible(session, env.score_group(*group))
-
-    async def _step(self, session: str, reply: str) -> Any:
-        return await self._interruptible(session, self._env(session).step(reply))
-
-    async def _finish(self, session: str) -> Any:
-        return await self._interruptible(session, self._env(session).finish())
+    async def _dispatch(self, message: messages.ToSession | messages.EpisodeCall) -> object:
+        match message:
+            case messages.LoadEnv(task):
+                find_env(self._tasks[task].env)
+            case messages.CreateEnv(task, machine, first):
+                self._envs[first.session] = GuardedEnv(self._tasks[task], machine)
+                return await self._dispatch(first)
+            case messages.Reset(session, seed, progress):
+                return await self._interruptible(session, self._env(session).reset(seed, progress))
+            case messages.Step(session, reply):
+                return await self._interruptible(session, self._env(session).step(reply))
+            case messages.Finish(session):
+                return await self._interruptible(session, self._env(session).finish())
+            case messages.ScoreGroup(session, seed, episodes, progress):
+                return await self._interruptible(session, self._env(session).score_group(seed, episodes, progress))
+            case messages.CloseEnv(session):
+                return await self._close(session)
+            case messages.AcquireMachine(task, machine, ticket):
+                return await self._acquire(task, machine, ticket)
+            case messages.ProbeMachine(task, machine):
+                await GuardedEnv(self._tasks[task], machine).probe()
+            case messages.ReleaseMachine():
+                await self._release()
+            case messages.Ping():
+                pass
+            case _:
+                assert_never(message)
+        return None
 
     async def _close(self, session: str) -> bool:
-        """Whether every call of the episode was answered."""
         if call := self._busy.get(session):
             call.cancel()
             await asyncio.wait([call])
@@ -108,12 +120,6 @@ class Session:
         self._lease = Lease(machine, ticket, self._job, lock_client(machine.name, limits.silence))
         return await self._lease.acquire(limits.lease)
 
-    async def _ping(self) -> None:
-        """Shows that a Session which waits for a lease is not frozen."""
-
-    async def _probe(self, task: str, machine: Machine) -> None:
-        await GuardedEnv(self._tasks[task], machine).probe()
-
     async def _release(self) -> None:
         lease, self._lease = self._lease, None
         if lease:
@@ -124,7 +130,7 @@ class Session:
             raise SessionLost("the session is closed")
         return self._envs[session]
 
-    async def _interruptible(self, session: str, work: Any) -> Any:
+    async def _interruptible(self, session: str, work: Awaitable[object]) -> object:
         """Each call runs in a task of its own, which `_close` cancels."""
         self._busy[session] = asyncio.current_task()
         try:

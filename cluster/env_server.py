@@ -38,8 +38,8 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
             async def main() -> None:
                 stopper = Stopper.on_signals()
                 async with (
-                    _seats(config, offered, idle, cluster, logs, stopper) as seats,
-                    serving(make_app(seats, access), listener) as server,
+                    _http_sessions(config, offered, idle, cluster, logs, stopper) as sessions,
+                    serving(make_app(sessions, access), listener) as server,
                 ):
                     console.say(
                         f"EnvProxy ready at {url_of(listener)} with task(s) {', '.join(offered)}\n"
@@ -48,7 +48,7 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
                     try:
                         await stopper.unless_asked(asyncio.shield(server))
                     finally:
-                        await seats.stop(_GRACE_SECONDS, config.close_limit)
+                        await sessions.stop(_GRACE_SECONDS, config.close_limit)
 
             with suppress(Interrupted):  # the way to stop it
                 asyncio.run(main())
@@ -56,20 +56,20 @@ def proxy(config: Config, access: Access, port: int, idle: float, console: Conso
 
 
 @asynccontextmanager
-async def _seats(
+async def _http_sessions(
     config: Config, offered: Mapping[str, Offered], idle: float, cluster: Cluster, logs: Path, stopper: Stopper
 ) -> AsyncIterator[HttpSessions]:
     """A run's Serve app, without a Policy. What this cannot remove, the janitor or the private cluster's end does."""
     from rollmesh.actors.common import on_node, this_node
     from rollmesh.actors.weight_store import StoredWeights, WeightStore
     from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
-    from rollmesh.serve.env_proxy import EnvProxyClient, share_home
+    from rollmesh.serve.env_proxy import EnvProxyClient, share_runtime_env
 
     name, node, limit = logs.parent.name, this_node(), config.close_limit
     # It stays empty: it is the actor of the driver's whose death the janitor waits for.
     weights = StoredWeights(WeightStore.options(**on_node(node)).remote())  # type: ignore[attr-defined]
     machines = {task: offer.machines for task, offer in offered.items()}
-    app = ServeApp(name, config, stand_in_model(config.model), machines, weights, share_home(), node, str(logs))
+    app = ServeApp(name, config, stand_in_model(config.model), machines, weights, share_runtime_env(), node, str(logs))
 
     async def start() -> EnvProxyClient:
         try:

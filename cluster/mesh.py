@@ -27,7 +27,7 @@ from rollmesh.learner.settings import LearnerSettings
 from rollmesh.loop import Learner
 from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
-from rollmesh.serve.env_proxy import EnvProxyClient, share_home
+from rollmesh.serve.env_proxy import EnvProxyClient, share_runtime_env
 from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
@@ -62,7 +62,7 @@ class Mesh:
         self._collector = _start(
             Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name
         )
-        where = share_home(), this_node(), self._logs
+        where = share_runtime_env(), this_node(), self._logs
         self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._learner = LearnerClient(self.weights, self._sleep_policy if plan.placement == "colocated" else None)
         self._workers: RayTransport | None = None
@@ -177,7 +177,7 @@ class Mesh:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
         client = PolicyClient(self._policies, config.faults.sample_timeout, self._key if served else None)
         connecting = self._collector.connect.remote(
-            EnvProxyClient(proxy, config.tasks, brisk=True), self._server or client
+            EnvProxyClient(proxy, config.tasks, fused=True), self._server or client
         )
         await reply_of("Collector", connecting)
         self._waiting_for.remove(part)

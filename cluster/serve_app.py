@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class ServeApp:
-    """`home` is `share_home()`, and `node` the driver's node. A `viewed` app serves its run's pages."""
+    """`home` is `share_runtime_env()`, and `node` the driver's node. A `viewed` app serves its run's pages."""
 
     name: str
     config: Config

@@ -10,11 +10,13 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, assert_never
 
 import ray
 
+from rollmesh.actors import messages
 from rollmesh.actors.common import brief, log_to, on_node, this_node
+from rollmesh.actors.messages import RemoteCall, Reply
 from rollmesh.actors.ray_compat import get_replica_context
 from rollmesh.actors.session import RuntimeEnv, Session
 from rollmesh.actors.telemetry import Meter
@@ -23,6 +25,7 @@ from rollmesh.config.schema import Machine
 from rollmesh.errors import EnvFault, Fault, SessionLost
 from rollmesh.harness.guard import time_limit
 from rollmesh.harness.host_lock import BEATS
+from rollmesh.old_names.session_calls import OldCall, to_proxy
 from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.machine_scheduler import MachineScheduler
@@ -59,7 +62,7 @@ class EnvProxy(Batched):
         self,
         tasks: Mapping[str, Task],
         machines: Mapping[str, Sequence[Machine]],
-        home: Sequence[Any],
+        runtime_env: Sequence[Any],
         logs: str,
         viewed: bool,
         _policies: Sequence[Any],
@@ -70,22 +73,17 @@ class EnvProxy(Batched):
         if viewed:
             viewer.mount(Path(logs))
         self._tasks, self._needs = tasks, machines
-        # `home` is an object reference, since the driver's variables must not be stored with the deployment.
-        self._session_args = tasks, home[0], logs
+        # `runtime_env` is an object reference: the driver's variables must not be stored with the deployment.
+        self._session_args = tasks, runtime_env[0], logs
         self._open: dict[str, _Open] = {}
         self._stopping = False
         self._app = get_replica_context().app_name
         pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
-        self._hosts = SessionPool(self._start_host, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
-        self._machines = MachineScheduler(self._start_host, tasks, machines, Meter(self._app))
+        self._pool = SessionPool(self._start_process, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
+        self._machines = MachineScheduler(self._start_process, tasks, machines, Meter(self._app))
 
-    async def handle(self, calls: list[tuple[Any, ...]]) -> AsyncIterator[Answers]:
-        """Each call is "open", "reset", "step", "finish", "score_group" or "close", a session id, and more.
-
-        "keep" takes the ids of all the sessions that the caller still uses. "begin" is "open" and "reset", and "end"
-        is "finish" and "close": each saves a round trip in which a machine would stand idle.
-        """
-        async for answers in answer(calls, lambda call: self._dispatch(*call)):
+    async def handle(self, calls: list[messages.ToProxy | OldCall]) -> AsyncIterator[Answers]:
+        async for answers in answer(calls, lambda call: self._dispatch(to_proxy(call))):
             yield answers
 
     async def check_health(self) -> None:
@@ -98,58 +96,68 @@ class EnvProxy(Batched):
         await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
         await self._machines.stop()
 
-    async def _dispatch(self, operation: str, session: Any, *args: Any) -> Any:
-        if operation == "keep":
-            for kept in self._open.keys() & session:
-                self._open[kept].missed = 0
-            return None
-        if operation == "open":
-            return await self._place(session, *args)
-        if operation == "begin":
-            task, isolated, *item = args
-            return await self._dispatch("reset", session, *item) if await self._place(session, task, isolated) else None
-        if operation == "end":
-            outcome = await self._dispatch("finish", session)
-            try:
+    async def _dispatch(self, message: messages.ToProxy) -> object:
+        match message:
+            case messages.Open(session, request):
+                return await self._open_session(session, request)
+            case messages.Reset(session):
+                if message.slot and not await self._open_session(session, message.slot):
+                    return None
+                return await self._forward(message)
+            case messages.Step() | messages.ScoreGroup():
+                return await self._forward(message)
+            case messages.Finish(session, close):
+                outcome = await self._forward(message)
+                if close:
+                    try:
+                        await self._close(session)
+                    except Fault as error:  # the score stands
+                        log.warning("%s", error)
+                return outcome
+            case messages.Close(session):
                 await self._close(session)
-            except Fault as error:  # the score stands
-                log.warning("%s", error)
-            return outcome
-        if operation == "close":
-            return await self._close(session)
-        entry = self._open.get(session)
+            case messages.KeepAlive(sessions):
+                for kept in self._open.keys() & sessions:
+                    self._open[kept].missed = 0
+            case _:
+                assert_never(message)
+        return None
+
+    async def _forward(self, call: messages.EpisodeCall) -> object:
+        entry = self._open.get(call.session)
         if entry is None or entry.closing:
             raise Fault("the EnvProxy has no such session: it was closed or fell silent, or the proxy has restarted")
-        place = entry.placing.result()
-        if operation in ("reset", "score_group"):
-            args = entry.task, place.machine, *args
-        place.clean = False
+        slot = entry.placing.result()
+        slot.clean = False
         entry.calls += 1
         started = time.monotonic()
         try:
-            return await self._call(entry.task, place, operation, session, *args)
+            if isinstance(call, messages.Reset | messages.ScoreGroup):
+                return await self._send(entry.task, slot, call.name, messages.CreateEnv(entry.task, slot.machine, call))
+            return await self._send(entry.task, slot, call.name, call)
         except Fault as error:
             fault = error
-            if isinstance(error, SessionLost) and place.fenced and await place.fenced():
+            if isinstance(error, SessionLost) and slot.fenced and await slot.fenced():
                 fault = EnvFault(f"{error}; it had lost its lease")  # so the death is not the action's doing
-            if operation == "reset":
-                fault.machine = place.machine.name if place.machine else None
+            if isinstance(call, messages.Reset):
+                fault.machine = slot.machine.name if slot.machine else None
                 fault.reset_seconds = time.monotonic() - started
             raise fault from None
         finally:
             entry.calls -= 1
 
-    async def _place(self, session: str, task: str, isolated: bool) -> bool:
-        """False while there is no place yet. The caller asks again, so that a long wait holds no request open."""
+    async def _open_session(self, session: str, request: messages.SlotRequest) -> bool:
+        """False while there is no slot yet."""
+        task = request.task
         if self._stopping:
             raise Fault("the run is stopping")
         if session not in self._open:
             if self._needs[task]:
                 placing = self._machines.leased(task)
-            elif isolated or self._tasks[task].isolated:
-                placing = self._hosts.isolated(task, retry=not self._tasks[task].isolated)
+            elif request.isolated or self._tasks[task].isolated:
+                placing = self._pool.isolated(task, retry=not self._tasks[task].isolated)
             else:
-                placing = self._hosts.pooled(task)
+                placing = self._pool.pooled(task)
             exits = AsyncExitStack()
             self._open[session] = _Open(task, asyncio.create_task(exits.enter_async_context(placing)), exits)
             if self._needs[task]:
@@ -165,7 +173,7 @@ class EnvProxy(Batched):
         return entry.placing.done()
 
     async def _expire(self, session: str, entry: _Open) -> None:
-        """Take the machine back from a client that has frozen, or has given up without its "close" arriving."""
+        """Take the machine back from a client that has frozen, or has given up without its `Close` arriving."""
         while entry.missed < BEATS:
             await asyncio.sleep(self._tasks[entry.task].timeouts.silence / BEATS)
             entry.missed += 1
@@ -182,45 +190,49 @@ class EnvProxy(Batched):
         if entry.expiring:
             entry.expiring.cancel()
         try:
-            (place,) = await asyncio.gather(entry.placing, return_exceptions=True)
-            if isinstance(place, Slot) and place.host.alive:
-                place.clean, idle = False, not entry.calls  # "close" could overtake a call that is on its way
-                place.clean = await self._call(entry.task, place, "close", session) and idle
+            (slot,) = await asyncio.gather(entry.placing, return_exceptions=True)
+            if isinstance(slot, Slot) and slot.process.alive:
+                slot.clean, idle = False, not entry.calls  # closing could overtake a call that is on its way
+                slot.clean = await self._send(entry.task, slot, "close", messages.CloseEnv(session)) and idle
         finally:
             await entry.exits.aclose()
             self._open.pop(session, None)
 
-    async def _call(self, task: str, place: Slot, operation: str, *args: Any) -> Any:
-        label = f"{self._tasks[task].env}.{operation}" + (f" on machine {place.machine.name}" if place.machine else "")
-        return await place.host.call(label, time_limit(self._tasks[task], place.machine, operation), operation, *args)
+    async def _send(self, task: str, slot: Slot, operation: str, message: RemoteCall[Reply]) -> Reply:
+        label = f"{self._tasks[task].env}.{operation}" + (f" on machine {slot.machine.name}" if slot.machine else "")
+        return await slot.process.send(label, time_limit(self._tasks[task], slot.machine, operation), message)
 
-    def _start_host(self, machine: str | None = None) -> SessionProcess:
+    def _start_process(self, machine: str | None = None) -> SessionProcess:
         name = f"{self._app}-Session-{redact(machine) + '-' if machine else ''}{uuid.uuid4().hex[:8]}"
         actor = Session.options(name=name, **on_node(this_node())).remote(*self._session_args)  # type: ignore[attr-defined]
         return SessionProcess(actor, singly=machine is not None)
 
 
-def share_home() -> list[Any]:
-    """In the driver: the EnvProxy's `home` argument."""
+def share_runtime_env() -> list[Any]:
+    """In the driver: the EnvProxy's `runtime_env` argument."""
     return [ray.put(RuntimeEnv.current())]
 
 
 class EnvProxyClient:
-    """`Sessions`, through the proxy. A `brisk` session waits for its place in `reset`, and closes in `finish`."""
+    """`Sessions`, through the proxy.
 
-    def __init__(self, handle: Any, tasks: Mapping[str, Task], brisk: bool = False) -> None:
-        self._handle, self._tasks, self._brisk = handle, tasks, brisk
+    With `fused` calls, a session waits for its slot in `reset` and closes in `finish`. Each saves a round trip in which
+    a machine would stand idle. Without them, `open` waits, so that its caller can limit the wait alone.
+    """
+
+    def __init__(self, handle: Any, tasks: Mapping[str, Task], fused: bool = False) -> None:
+        self._handle, self._tasks, self._fused = handle, tasks, fused
         self._in_use: set[str] = set()
         self._keeping: asyncio.Task[None] | None = None
 
     async def open(self, task: str, isolated: bool) -> "RemoteSession":
         self._keeping = self._keeping or asyncio.create_task(self._keep())
-        if self._brisk:
-            return _BriskSession(self._relay, self._tasks[task], self._in_use, (task, isolated))
-        session = RemoteSession(self._relay, self._tasks[task], self._in_use)
+        request = messages.SlotRequest(task, isolated)
+        if self._fused:
+            return RemoteSession(self._rpc, self._tasks[task], self._in_use, request)
+        session = RemoteSession(self._rpc, self._tasks[task], self._in_use)
         try:
-            while not await session.call("open", OPEN_POLL_SECONDS, task, isolated):
-                pass
+            await session.wait_for_slot(request)
         except asyncio.CancelledError:
             await asyncio.gather(session.close(), return_exceptions=True)
             raise
@@ -235,72 +247,60 @@ class EnvProxyClient:
             await asyncio.sleep(2 * silence / BEATS)
             if self._in_use:
                 with suppress(Fault, TimeoutError):
-                    await self._relay.call(("keep", set(self._in_use)), silence / 2)
+                    await self._rpc.call(messages.KeepAlive(frozenset(self._in_use)), silence / 2)
 
     @cached_property
-    def _relay(self) -> BatchedRpc:
+    def _rpc(self) -> BatchedRpc:
         return BatchedRpc(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
 
 
 class RemoteSession:
-    def __init__(self, relay: BatchedRpc, task: Task, in_use: set[str]) -> None:
-        self._relay, self._limits, self._in_use = relay, task.timeouts, in_use
-        self._id = uuid.uuid4().hex
-        in_use.add(self._id)
+    """Given the `slot` to ask for, it fuses its calls: the first one opens it, and `finish` closes it."""
+
+    def __init__(self, rpc: BatchedRpc, task: Task, in_use: set[str], slot: messages.SlotRequest | None = None) -> None:
+        self.id = uuid.uuid4().hex
+        self._rpc, self._limits, self._in_use, self._slot = rpc, task.timeouts, in_use, slot
+        self._closed = False
+        in_use.add(self.id)
+
+    async def wait_for_slot(self, request: messages.SlotRequest) -> None:
+        while not await self.send(OPEN_POLL_SECONDS, messages.Open(self.id, request)):
+            pass
 
     async def reset(self, seed: int, progress: Progress | None = None) -> ResetResult:
-        return await self.call("reset", self._limits.restore + self._limits.reset, seed, progress)
+        limit = self._limits.restore + self._limits.reset + (OPEN_POLL_SECONDS if self._slot else 0)
+        while not (result := await self.send(limit, messages.Reset(self.id, seed, progress, self._slot))):
+            pass
+        return result
 
     async def score_group(
         self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
     ) -> list[Outcome | None]:
-        return await self.call("score_group", self._limits.finish, seed, episodes, progress)
+        if self._slot:
+            await self.wait_for_slot(self._slot)
+        return await self.send(self._limits.finish, messages.ScoreGroup(self.id, seed, episodes, progress))
 
     async def step(self, reply: str) -> Outcome:
-        return await self.call("step", self._limits.step, reply)
+        return await self.send(self._limits.step, messages.Step(self.id, reply))
 
     async def finish(self) -> Outcome | None:
-        return await self.call("finish", self._limits.finish)
-
-    async def close(self) -> None:
-        self.abandon()
-        await self.call("close", self._limits.close)
-
-    def abandon(self) -> None:
-        """The proxy soon takes back a machine that the session holds, even if no call reaches it."""
-        self._in_use.discard(self._id)
-
-    async def call(self, operation: str, limit: float, *args: Any) -> Any:
-        try:
-            return await self._relay.call((operation, self._id, *args), limit + PROXY_SECONDS)
-        except TimeoutError:
-            raise Fault(f"the EnvProxy gave no answer to {operation} within {limit + PROXY_SECONDS:g} s") from None
-
-
-class _BriskSession(RemoteSession):
-    def __init__(self, relay: BatchedRpc, task: Task, in_use: set[str], where: tuple[str, bool]) -> None:
-        super().__init__(relay, task, in_use)
-        self._where, self._closed = where, False
-
-    async def score_group(
-        self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
-    ) -> list[Outcome | None]:
-        while not await self.call("open", OPEN_POLL_SECONDS, *self._where):
-            pass
-        return await super().score_group(seed, episodes, progress)
-
-    async def reset(self, seed: int, progress: Progress | None = None) -> ResetResult:
-        limit = OPEN_POLL_SECONDS + self._limits.restore + self._limits.reset
-        while not (opening := await self.call("begin", limit, *self._where, seed, progress)):
-            pass
-        return opening
-
-    async def finish(self) -> Outcome | None:
-        outcome = await self.call("end", self._limits.finish + self._limits.close)
-        self._closed = True
+        close = self._slot is not None
+        limit = self._limits.finish + (self._limits.close if close else 0)
+        outcome = await self.send(limit, messages.Finish(self.id, close))
+        self._closed = close
         return outcome
 
     async def close(self) -> None:
         self.abandon()
         if not self._closed:
-            await super().close()
+            await self.send(self._limits.close, messages.Close(self.id))
+
+    def abandon(self) -> None:
+        """The proxy soon takes back a machine that the session holds, even if no call reaches it."""
+        self._in_use.discard(self.id)
+
+    async def send(self, limit: float, message: RemoteCall[Reply]) -> Reply:
+        try:
+            return await self._rpc.call(message, limit + PROXY_SECONDS)
+        except TimeoutError:
+            raise Fault(f"the EnvProxy gave no answer to {message.name} within {limit + PROXY_SECONDS:g} s") from None

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollmesh.actors.machine_lock import LockClient, Party, View, lock_client
+from rollmesh.actors.messages import AcquireMachine, ProbeMachine, ReleaseMachine
 from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
@@ -27,7 +28,7 @@ _MAX_LOSSES = 2
 @dataclass(eq=False)
 class _Waiter:
     task: str
-    place: asyncio.Future[Slot]
+    slot: asyncio.Future[Slot]
     done: asyncio.Event = field(default_factory=asyncio.Event)
     failed_on: set[str] = field(default_factory=set)
 
@@ -69,7 +70,7 @@ class MachineScheduler:
         self._start, self._tasks, self._meter = start, tasks, meter
         self._machines = {task: {machine.name: machine for machine in own} for task, own in machines.items()}
         self._waiters: list[_Waiter] = []
-        self._hosts: dict[str, SessionProcess] = {}
+        self._processes: dict[str, SessionProcess] = {}
         self._serving: dict[str, asyncio.Task[None]] = {}
         self._leasing: set[str] = set()
         self._lent: set[str] = set()
@@ -82,15 +83,15 @@ class MachineScheduler:
             if name not in self._serving or self._serving[name].done():
                 self._serving[name] = asyncio.create_task(self._serve(name))
         try:
-            asked, place = time.monotonic(), await waiter.place
+            asked, slot = time.monotonic(), await waiter.slot
             self._meter.observe("lease_wait_seconds", time.monotonic() - asked)
-            yield place
+            yield slot
         finally:
             self._waiters.remove(waiter)
             waiter.done.set()
 
     def report(self) -> None:
-        self._meter.set("queue_depth", sum(not waiter.place.done() for waiter in self._waiters), queue="lease")
+        self._meter.set("queue_depth", sum(not waiter.slot.done() for waiter in self._waiters), queue="lease")
         for name in {name for own in self._machines.values() for name in own}:
             self._meter.set("machine_busy", int(name in self._lent), machine=name)
 
@@ -101,7 +102,7 @@ class MachineScheduler:
         await asyncio.gather(*self._serving.values(), return_exceptions=True)
 
     def _waiting_for(self, name: str) -> list[_Waiter]:
-        return [waiter for waiter in self._waiters if not waiter.place.done() and name in self._machines[waiter.task]]
+        return [waiter for waiter in self._waiters if not waiter.slot.done() and name in self._machines[waiter.task]]
 
     async def _serve(self, name: str) -> None:
         losses = 0
@@ -117,54 +118,54 @@ class MachineScheduler:
                     self._refuse(name, error)
 
     async def _take_turn(self, name: str, task: str) -> None:
-        if name not in self._hosts or not self._hosts[name].alive:
-            self._hosts[name] = self._start(name)
-        host, released = self._hosts[name], False
-        ticket = _Ticket(lock_client(name, self._tasks[task].timeouts.silence))
+        if name not in self._processes or not self._processes[name].alive:
+            self._processes[name] = self._start(name)
+        process, released = self._processes[name], False
+        lock = lock_client(name, self._tasks[task].timeouts.silence)
+        ticket = _Ticket(lock)
         renewing = asyncio.create_task(ticket.keep_renewing())
         try:
             with tracing.span("lease", machine=name):
-                await self._lease(host, name, task, ticket)
-            if await self._lend(host, name, ticket):
-                await host.wait(f"releasing machine {name}", ticket.lock.limit, ticket.lock.silence, "release")
+                await self._lease(process, name, task, ticket)
+            if await self._lend(process, name, ticket):
+                await process.send_with_pings(f"releasing machine {name}", lock.limit, lock.silence, ReleaseMachine())
                 released = True
         finally:
             renewing.cancel()
             if not released:
-                await host.kill()
+                await process.kill()
                 with suppress(OSError):  # starts the machine's rest for other commands, even if this run now ends
                     HostLock(self._machines[task][name]).view()
                 await ticket.give_up()
 
-    async def _lease(self, host: SessionProcess, name: str, task: str, ticket: _Ticket) -> None:
+    async def _lease(self, process: SessionProcess, name: str, task: str, ticket: _Ticket) -> None:
         machine, limits = self._machines[task][name], self._tasks[task].timeouts
         self._leasing.add(name)
         try:
             for user in self._machines:
                 if name in self._machines[user]:
-                    await host.load(user)
+                    await process.load(user)
             patience = 2 * limits.lease + (machine.settle or 0) + ticket.lock.limit  # the cluster's, then the host's
-            if await host.wait(
-                f"leasing machine {name}", patience, limits.silence, "acquire", task, machine, ticket.id
-            ):
-                await host.call(f"probing machine {name}", limits.step, "probe", task, machine)
+            acquire = AcquireMachine(task, machine, ticket.id)
+            if await process.send_with_pings(f"leasing machine {name}", patience, limits.silence, acquire):
+                await process.send(f"probing machine {name}", limits.step, ProbeMachine(task, machine))
         finally:
             self._leasing.discard(name)
 
-    async def _lend(self, host: SessionProcess, name: str, ticket: _Ticket) -> bool:
+    async def _lend(self, process: SessionProcess, name: str, ticket: _Ticket) -> bool:
         """Let the first waiter play, if another machine has not served them all. True if it ended clean."""
         for waiter in self._waiters:
             waiter.failed_on.discard(name)
         for waiter in self._waiting_for(name)[:1]:
             # Clean until it is used, so that a waiter which leaves at this moment costs no `settle`.
-            place = Slot(host, self._machines[waiter.task][name], clean=True, fenced=ticket.fenced)
-            waiter.place.set_result(place)
+            slot = Slot(process, self._machines[waiter.task][name], clean=True, fenced=ticket.fenced)
+            waiter.slot.set_result(slot)
             self._lent.add(name)
             try:
                 await waiter.done.wait()
             finally:
                 self._lent.discard(name)
-            return place.clean
+            return slot.clean
         return True
 
     def _refuse(self, name: str, error: Exception) -> None:
@@ -172,4 +173,4 @@ class MachineScheduler:
         for waiter in self._waiting_for(name):
             waiter.failed_on.add(name)
             if waiter.failed_on == set(self._machines[waiter.task]):
-                waiter.place.set_exception(error if isinstance(error, InputError) else EnvFault(str(error)))
+                waiter.slot.set_exception(error if isinstance(error, InputError) else EnvFault(str(error)))

@@ -10,6 +10,7 @@ import ray
 from ray.exceptions import RayError
 
 from rollmesh.actors.common import Process, brief
+from rollmesh.actors.messages import LoadEnv, Ping, RemoteCall, Reply, ToSession
 from rollmesh.config.schema import Machine
 from rollmesh.errors import EnvTimeout, SessionLost
 from rollmesh.harness.host_lock import BEATS
@@ -28,7 +29,7 @@ class SessionProcess:
         self.alive = True
         self._actor = actor
         self._process: Process | None = None
-        self._relay = BatchedRpc(self._send, self._lost, singly)
+        self._rpc = BatchedRpc(self._send_batch, self._lost, singly)
         self._loaded: dict[str, asyncio.Task[None]] = {}
 
     async def load(self, task: str) -> None:
@@ -37,21 +38,21 @@ class SessionProcess:
             self._loaded[task] = asyncio.create_task(self._load(task))
         await asyncio.shield(self._loaded[task])
 
-    async def call(self, label: str, limit: float, *call: Any) -> Any:
+    async def send(self, label: str, limit: float, message: RemoteCall[Reply]) -> Reply:
         try:
-            return await self._relay.call(call, limit + GRACE_SECONDS)
+            return await self._rpc.call(message, limit + GRACE_SECONDS)
         except TimeoutError:
             await self.kill()
             raise EnvTimeout(f"{label} gave no answer within {limit:g} s, and its process was blocked") from None
         except SessionLost as error:
             raise SessionLost(f"{label}: {error}") from None
 
-    async def wait(self, label: str, limit: float, silence: float, *call: Any) -> Any:
-        """A call that runs none of the user's code, so that a process which falls silent can only be frozen."""
-        waiting = asyncio.create_task(self.call(label, limit, *call))
+    async def send_with_pings(self, label: str, limit: float, silence: float, message: RemoteCall[Reply]) -> Reply:
+        """For a call that runs none of the user's code, so that a process which falls silent can only be frozen."""
+        waiting = asyncio.create_task(self.send(label, limit, message))
         try:
             while not (await asyncio.wait([waiting], timeout=silence / BEATS))[0]:
-                await self.call(label, silence, "ping")
+                await self.send(label, silence, Ping())
         except EnvTimeout:
             raise SessionLost(f"{label}: its process froze") from None
         finally:
@@ -71,9 +72,9 @@ class SessionProcess:
         except (RayError, TimeoutError) as error:
             await self.kill()
             raise SessionLost(f"no Session started for task {task}: {brief(error)}") from None
-        await self.call(f"importing the environment of task {task}", START_SECONDS, "load", task)
+        await self.send(f"importing the environment of task {task}", START_SECONDS, LoadEnv(task))
 
-    async def _send(self, calls: list[Any]) -> AsyncIterator[Answers]:
+    async def _send_batch(self, calls: list[ToSession]) -> AsyncIterator[Answers]:
         if len(calls) == 1:
             yield await self._actor.handle_one.remote(calls[0])
             return
@@ -93,14 +94,14 @@ class Slot:
     Session that has died had lost its lease first.
     """
 
-    host: SessionProcess
+    process: SessionProcess
     machine: Machine | None = None
     clean: bool = False
     fenced: Callable[[], Awaitable[bool]] | None = None
 
 
 class SessionPool:
-    """Places for episodes that need no machine."""
+    """Slots for episodes that need no machine."""
 
     def __init__(self, start: Callable[[], SessionProcess], pool_size: int) -> None:
         self._start = start
@@ -114,20 +115,20 @@ class SessionPool:
         index = self._turn = (self._turn + 1) % len(self._pool)
         if not self._pool[index].alive:
             self._pool[index] = self._start()
-        host = self._pool[index]
-        await host.load(task)
-        yield Slot(host)
+        process = self._pool[index]
+        await process.load(task)
+        yield Slot(process)
 
     @asynccontextmanager
     async def isolated(self, task: str, retry: bool) -> AsyncIterator[Slot]:
         """A process for this episode alone. Retries queue, or one dead pool would start a process for each tenant."""
         async with self._retry_slots if retry else nullcontext():
-            place = Slot(self._idle.pop() if self._idle else self._start())
+            slot = Slot(self._idle.pop() if self._idle else self._start())
             try:
-                await place.host.load(task)
-                yield place
+                await slot.process.load(task)
+                yield slot
             finally:
-                if place.clean and place.host.alive:
-                    self._idle.append(place.host)
+                if slot.clean and slot.process.alive:
+                    self._idle.append(slot.process)
                 else:
-                    await place.host.kill()
+                    await slot.process.kill()

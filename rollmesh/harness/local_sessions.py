@@ -1,4 +1,4 @@
-"""Places for episodes in this very process. Machines are taken under the lock that all commands of a host respect."""
+"""Slots for episodes in this very process. Machines are taken under the lock that all commands of a host respect."""
 
 import asyncio
 import uuid

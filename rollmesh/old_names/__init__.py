@@ -65,6 +65,9 @@ def _old_attribute(module: ModuleType, name: str) -> Any:
 def _add_member(module: ModuleType, old: str, new: str) -> None:
     owner, _, member = old.partition(".")
     kind = getattr(module, owner)
+    if ":" in new:
+        setattr(kind, member, pkgutil.resolve_name(new))
+        return
     field = property(operator.attrgetter(new), lambda self, value: setattr(self, new, value))
     setattr(kind, member, vars(kind)[new] if callable(getattr(kind, new, None)) else field)
 

@@ -198,12 +198,35 @@ NAMES = {
         "LearnerWorker.read": "forward",
     },
     "rollmesh.loggers.cursor": {"Ledger": "UploadCursor"},
+    "rollmesh.rollout.chat": {"Chat.setbacks": "retried_errors"},
     "rollmesh.rollout.openai_chat": {"ServerChat": "OpenAIChat"},
     "rollmesh.rollout.openai_client": {"ChatServer": "OpenAIClient"},
-    "rollmesh.serve.api.sessions": {"Seat": "HttpSession", "Seats": "HttpSessions", "Progress": "SessionProgress"},
+    "rollmesh.rollout.timeline": {"Timeline.mishap": "failure_record"},
+    "rollmesh.serve.api.routes": {"make_app(seats)": "sessions"},
+    "rollmesh.serve.api.sessions": {
+        "Seat": "HttpSession",
+        "Seats": "HttpSessions",
+        "Progress": "SessionProgress",
+        "HttpSession.__init__(place)": "slot",
+    },
+    "rollmesh.serve.env_proxy": {
+        "share_home": "share_runtime_env",
+        "EnvProxy.__init__(home)": "runtime_env",
+        "EnvProxyClient.__init__(brisk)": "fused",
+        "RemoteSession.__init__(relay)": "rpc",
+        "RemoteSession.call": "rollmesh.old_names.session_calls:call_proxy",
+    },
     "rollmesh.serve.machine_scheduler": {"Machines": "MachineScheduler"},
     "rollmesh.serve.policy": {"Site": "ReplicaPlacement"},
-    "rollmesh.serve.session_pool": {"Host": "SessionProcess", "Hosts": "SessionPool", "Place": "Slot"},
+    "rollmesh.serve.session_pool": {
+        "Host": "SessionProcess",
+        "Hosts": "SessionPool",
+        "Place": "Slot",
+        "SessionProcess.call": "rollmesh.old_names.session_calls:call_session",
+        "SessionProcess.wait": "rollmesh.old_names.session_calls:wait_for_session",
+        "Slot.host": "process",
+        "Slot.__init__(host)": "process",
+    },
     "rollmesh.store.s3.download": {"State": "CopyState"},
     "rollmesh.store.s3.writer_lease": {"Claim": "WriterLease"},
     "rollmesh.types": {"Reading": "ForwardResult", "Mishap": "FailureRecord", "Opening": "ResetResult"},
@@ -227,4 +250,5 @@ NAMES = {
 """By a module's present path: from an old name to the present one, which is `module:name` if it lives elsewhere.
 
 An old name may also be a member, as in `Class.member`, or a plain function's keyword, as in `Class.__init__(keyword)`.
+A member whose present name is `module:function` is a method that lives there.
 """

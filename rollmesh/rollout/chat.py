@@ -37,13 +37,13 @@ class Options:
 
 
 class Chat:
-    """`setbacks` are faults that a call got over by itself. `usage` counts the last call's prompt and reply."""
+    """`retried_errors` are faults that a call got over by itself. `usage` counts the last call's prompt and reply."""
 
     usage = 0, 0
 
     def __init__(self, sampler: Sampler, renderer: Renderer, spec: GroupSpec, member: int, version: int) -> None:
         self.calls: list[Call] = []
-        self.setbacks: list[str] = []
+        self.retried_errors: list[str] = []
         self._sampler = sampler
         self._renderer = renderer
         self._spec = spec

@@ -26,7 +26,7 @@ SCORING_PAUSE = 2.0
 
 class Sessions(Protocol):
     async def open(self, task: str, isolated: bool) -> Session:
-        """Wait for a place to play, with a machine if the task has any. `isolated` asks for a process of its own."""
+        """Wait for a slot to play in, with a machine if the task has any. `isolated` asks for a process of its own."""
 
 
 class _Slots(asyncio.Semaphore):
@@ -130,12 +130,13 @@ class Collection:
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
                 episode = await self._play(attempt, spec, isolated)
-                faults += map(FailureRecord, attempt.chat.setbacks)
-                self.faulted[spec.task] += len(attempt.chat.setbacks)
+                faults += map(FailureRecord, attempt.chat.retried_errors)
+                self.faulted[spec.task] += len(attempt.chat.retried_errors)
                 return episode
             except Fault as fault:
-                faults += [*map(FailureRecord, attempt.chat.setbacks), attempt.timeline.mishap(str(fault))]
-                self.faulted[spec.task] += len(attempt.chat.setbacks) + 1
+                faults += map(FailureRecord, attempt.chat.retried_errors)
+                faults.append(attempt.timeline.failure_record(str(fault)))
+                self.faulted[spec.task] += len(attempt.chat.retried_errors) + 1
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # A shared process may have died of a neighbour, so only a death alone can convict the action.
                 own_doing = isinstance(fault, EnvCrash) or (isinstance(fault, SessionLost) and isolated)

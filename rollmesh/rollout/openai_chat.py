@@ -26,7 +26,7 @@ class _Reply(Message):
 
 class OpenAIChat(Chat):
     def __init__(self, server: OpenAIClient, spec: GroupSpec, member: int) -> None:
-        self.calls, self.setbacks = [], []
+        self.calls, self.retried_errors = [], []
         self._server, self._spec, self._member = server, spec, member
 
     @property
@@ -64,7 +64,7 @@ class OpenAIChat(Chat):
                 tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
             ]
         seed = derive_seed(spec.seed, self._member, len(self.calls))
-        choice = await self._server.complete(request, room, seed, self.setbacks.append)
+        choice = await self._server.complete(request, room, seed, self.retried_errors.append)
 
         reply = choice["message"]
         try:

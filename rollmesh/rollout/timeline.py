@@ -9,7 +9,7 @@ from rollmesh.types import FailureRecord, ResetResult, Span
 
 
 class Timeline:
-    """It starts when the attempt begins to wait for a place."""
+    """It starts when the attempt begins to wait for a slot."""
 
     def __init__(self) -> None:
         self.spans: list[Span] = []
@@ -25,7 +25,7 @@ class Timeline:
             self.spans.append(Span(name, start, max(time.time() - start, 0)))
 
     async def opened(self, resetting: Awaitable[ResetResult]) -> ResetResult:
-        """One call may both wait for a place and reset, so it is the far side that tells how long the reset took."""
+        """One call may both wait for a slot and reset, so it is the far side that tells how long the reset took."""
         try:
             opening = await resetting
         except Fault as fault:
@@ -34,12 +34,12 @@ class Timeline:
         self._placed(opening.machine, opening.reset_seconds)
         return opening
 
-    def mishap(self, message: str) -> FailureRecord:
+    def failure_record(self, message: str) -> FailureRecord:
         if not self.spans:
             self._placed(None, 0)
-        mishap = FailureRecord(message)
-        mishap.machine, mishap.spans = self.machine, tuple(self.spans)
-        return mishap
+        record = FailureRecord(message)
+        record.machine, record.spans = self.machine, tuple(self.spans)
+        return record
 
     def _placed(self, machine: str | None, reset_seconds: float) -> None:
         waited = max(time.time() - self._began - reset_seconds, 0)

@@ -26,7 +26,7 @@ MOST_CALLS = 64
 class BatchedRpc:
     """The caller's side. If `send` itself fails, each unanswered call raises what `lost` makes of the error.
 
-    A call waits a moment for company, unless it is the only one under way or calls always come `singly`.
+    A call waits a moment for others to join its batch, unless it is alone under way or calls always come `singly`.
     """
 
     def __init__(
@@ -56,36 +56,36 @@ class BatchedRpc:
                 del result, future  # a cycle through the traceback would keep the caller's images
         return result
 
-    async def _travel(self, company: _Waiting) -> None:
-        quiet = len(company) == len(self._travelling) == 1
-        if not (self._singly or quiet) and len(company) < MOST_CALLS:
+    async def _travel(self, batch: _Waiting) -> None:
+        quiet = len(batch) == len(self._travelling) == 1
+        if not (self._singly or quiet) and len(batch) < MOST_CALLS:
             await asyncio.sleep(GATHER_SECONDS)
-        if company is self._waiting:
+        if batch is self._waiting:
             self._waiting = []
-        batch = [(call, future) for call, _, future in company if not future.done()]
+        wanted = [(call, future) for call, _, future in batch if not future.done()]
         later = asyncio.get_running_loop().call_later
-        timers = [later(limit, _expire, company, limit) for limit in {limit for _, limit, _ in company} if limit]
+        timers = [later(limit, _expire, batch, limit) for limit in {limit for _, limit, _ in batch} if limit]
         failure: BaseException = ConnectionError("the answers ended early")
         try:
-            if batch:
-                async for answers in self._send([call for call, _ in batch]):
+            if wanted:
+                async for answers in self._send([call for call, _ in wanted]):
                     for index, result in answers:
                         if index == TRACE:
                             tracing.adopt(result)
-                        elif not batch[index][1].done():
-                            batch[index][1].set_result(result)
+                        elif not wanted[index][1].done():
+                            wanted[index][1].set_result(result)
         except Exception as error:
             failure = error
         finally:
             for timer in timers:
                 timer.cancel()
-            for _, future in batch:
+            for _, future in wanted:
                 if not future.done():
                     future.set_result(self._lost(failure))
 
 
-def _expire(company: _Waiting, passed: float) -> None:
-    for _, limit, future in company:
+def _expire(batch: _Waiting, passed: float) -> None:
+    for _, limit, future in batch:
         if limit == passed and not future.done():
             future.set_result(TimeoutError())
 

@@ -28,8 +28,8 @@ _PROBLEMS: dict[int | str, str] = {
 }
 
 
-def make_app(seats: HttpSessions, access: Access) -> FastAPI:
-    bearer = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")  # the Gate enforces it
+def make_app(sessions: HttpSessions, access: Access) -> FastAPI:
+    bearer = HTTPBearer(auto_error=False, description=f"The server's {TOKEN_VARIABLE}.")  # the middleware checks
     app = FastAPI(
         title="rollmesh EnvProxy",
         version="1",
@@ -54,48 +54,53 @@ def make_app(seats: HttpSessions, access: Access) -> FastAPI:
                 size=offer.size,
                 machines=[machine.name for machine in offer.machines],
             )
-            for name, offer in seats.offered.items()
+            for name, offer in sessions.offered.items()
         ]
 
     @app.post("/sessions", status_code=201, response_model=schema.Opened, responses=_problems(404, 422, 502, 503))
     async def open_session(body: schema.OpenRequest, request: Request) -> Response:
         """Wait for a machine, if the task has any, and reset an environment. Disconnecting gives up the place."""
-        seat = seats.open(body.task, body.seed, body.wait)
+        session = sessions.open(body.task, body.seed, body.wait)
         disconnect = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
-        disconnect.add_done_callback(lambda done: None if done.cancelled() else seat.leave())
+        disconnect.add_done_callback(lambda done: None if done.cancelled() else session.leave())
         try:
-            opening = await seat.opened()
+            opening = await session.opened()
         except BaseException:
-            seat.leave()
+            session.leave()
             raise
         finally:
             disconnect.cancel()
-        task = seat.offered.task
+        task = session.offered.task
         opened = schema.Opened(
-            id=seat.id,
+            id=session.id,
             observation=schema.Observation.of(opening.observation),
             system_prompt=opening.system_prompt,
             tools=opening.tools,
             reply_prefix=task.reply_prefix or opening.reply_prefix,
             reply_suffix=task.reply_suffix,
             max_turns=task.max_turns,
-            idle_seconds=seats.idle,
+            idle_seconds=sessions.idle,
         )
         return Json(opened.model_dump(), 201)
 
     @app.get("/sessions/{id}", responses=_problems(404, 422, 502))
     async def get_session(id: str) -> schema.Status:
         """Where the episode stands. Like every request that names the session, this puts off its expiry."""
-        (seat := seats.find(id)).require_sound()
-        task, now = seat.offered.name, seat.progress
+        (session := sessions.find(id)).require_sound()
+        task, now = session.offered.name, session.progress
         return schema.Status(
-            task=task, seed=seat.seed, turns=now.turn, stop=_stop(now), in_progress=seat.busy, finished=now.finished
+            task=task,
+            seed=session.seed,
+            turns=now.turn,
+            stop=_stop(now),
+            in_progress=session.busy,
+            finished=now.finished,
         )
 
     @app.post("/sessions/{id}/step", response_model=schema.Stepped, responses=_problems(404, 409, 422, 502, 503))
     async def step(id: str, body: schema.StepRequest) -> Response:
         """Act on one reply. The latest step, sent again, gets the same answer and does not run twice."""
-        now, repeated = await seats.find(id).step(body.turn, body.reply)
+        now, repeated = await sessions.find(id).step(body.turn, body.reply)
         assert now.outcome
         fields = schema.Outcome.fields_of(now.outcome)
         return Json(schema.Stepped(turn=now.turn, stop=_stop(now), repeated=repeated, **fields).model_dump())
@@ -103,7 +108,7 @@ def make_app(seats: HttpSessions, access: Access) -> FastAPI:
     @app.post("/sessions/{id}/finish", response_model=schema.Score, responses=_problems(404, 409, 422, 502, 503))
     async def finish(id: str) -> Response:
         """Score the episode, at any turn, and give its machine back. Sent again, it gets the same answer."""
-        now = await seats.find(id).finish()
+        now = await sessions.find(id).finish()
         final = schema.Outcome(**schema.Outcome.fields_of(now.outcome)) if now.outcome else None
         score = schema.Score(
             reward=now.reward,
@@ -118,8 +123,8 @@ def make_app(seats: HttpSessions, access: Access) -> FastAPI:
     @app.delete("/sessions/{id}", status_code=204, response_class=Response, responses=_problems(404, 422))
     async def close_session(id: str) -> None:
         """Close the environment, after any call that is under way, and forget the session. It is not scored."""
-        (seat := seats.find(id)).leave()
-        await asyncio.wait([seat.life])
+        (session := sessions.find(id)).leave()
+        await asyncio.wait([session.life])
 
     return app
 

@@ -56,19 +56,30 @@ class SessionProgress:
         return replace(self, outcome=outcome, reward=self.reward + outcome.reward, components=components)
 
 
+@dataclass(frozen=True)
+class _Step:
+    turn: int
+    reply: str
+
+
+@dataclass(frozen=True)
+class _Finish:
+    pass
+
+
 class HttpSession:
     """One episode. A single task makes all of its calls, so none overlaps another or ends with its HTTP request."""
 
-    def __init__(self, offered: Offered, seed: int, idle: float, place: AbstractAsyncContextManager[Session]) -> None:
+    def __init__(self, offered: Offered, seed: int, idle: float, slot: AbstractAsyncContextManager[Session]) -> None:
         self.id = secrets.token_urlsafe(24)
         self.offered, self.seed, self.progress = offered, seed, SessionProgress()
         self.leaving = False
         self._idle, self._expires, self._deadline = idle, 0.0, 0.0
-        self._placed = False
-        self._asked: tuple[Any, ...] = ()
+        self._has_slot = False
+        self._asked: _Step | _Finish | None = None
         self._answer: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
         self._woken = asyncio.Event()
-        self.life = asyncio.create_task(self._live(place))
+        self.life = asyncio.create_task(self._live(slot))
         self.life.add_done_callback(lambda _: self._settle(Refusal(503, "closed", "the session ended during the call")))
 
     @property
@@ -80,19 +91,19 @@ class HttpSession:
 
     async def step(self, turn: int, reply: str) -> tuple[SessionProgress, bool]:
         """Also says whether this repeats the latest call, whose answer it then is."""
-        if not (repeated := self._asked == (turn, reply)):
+        if not (repeated := self._asked == _Step(turn, reply)):
             self._require_free()
             if self.progress.finished or self.progress.stop:
                 raise Refusal(409, "ended", f"the episode takes no more steps ({self.progress.stop or 'finished'})")
             if turn != self.progress.turn + 1:
                 raise Refusal(409, "wrong_turn", f"the next turn is {self.progress.turn + 1}, not {turn}")
-            self._ask(turn, reply)
+            self._ask(_Step(turn, reply))
         return await self._answered(), repeated
 
     async def finish(self) -> SessionProgress:
-        if self._asked != ("finish",):
+        if self._asked != _Finish():
             self._require_free()
-            self._ask("finish")
+            self._ask(_Finish())
         return await self._answered()
 
     def require_sound(self) -> None:
@@ -106,7 +117,7 @@ class HttpSession:
 
     def leave(self) -> None:
         """A call that is under way runs to its end: cut short, it would cost the machine its `settle`."""
-        if not (self._placed or self.leaving):
+        if not (self._has_slot or self.leaving):
             self.life.cancel()
         self.leaving = True
         self._woken.set()
@@ -116,7 +127,7 @@ class HttpSession:
         if self.busy:
             raise Refusal(409, "in_progress", "another call of this session is under way")
 
-    def _ask(self, *call: Any) -> None:
+    def _ask(self, call: _Step | _Finish) -> None:
         self._asked, self._answer = call, asyncio.get_running_loop().create_future()
         self._woken.set()
 
@@ -130,11 +141,11 @@ class HttpSession:
             self._answer.set_result(answer)
             self._expires = time.monotonic() + self._idle
 
-    async def _live(self, place: AbstractAsyncContextManager[Session]) -> None:
+    async def _live(self, slot: AbstractAsyncContextManager[Session]) -> None:
         async with AsyncExitStack() as stack:
             try:
-                session = await stack.enter_async_context(place)
-                self._placed = True
+                session = await stack.enter_async_context(slot)
+                self._has_slot = True
                 await self._play(session)
             except Refusal as refusal:
                 self._settle(refusal)
@@ -148,10 +159,10 @@ class HttpSession:
         self._deadline = time.monotonic() + self.offered.task.timeouts.episode
         self._settle(opening)
         while not self.progress.finished and await self._called():
-            if self._asked == ("finish",):
-                self.progress = self._after_finish(await session.finish())
+            if isinstance(self._asked, _Step):
+                self.progress = self._after_step(await session.step(self._asked.reply))
             else:
-                self.progress = self._after_step(await session.step(self._asked[1]))
+                self.progress = self._after_finish(await session.finish())
             self._settle(self.progress)
 
     async def _called(self) -> bool:
@@ -188,9 +199,9 @@ class HttpSessions:
 
     def __init__(self, offered: Mapping[str, Offered], sessions: Sessions, idle: float) -> None:
         self.offered, self.idle = offered, idle
-        self._sessions = sessions
+        self._proxy = sessions
         self._slots = {name: asyncio.Semaphore(offer.task.max_concurrent) for name, offer in offered.items()}
-        self._seats: dict[str, HttpSession] = {}
+        self._open: dict[str, HttpSession] = {}
         self._stopping = False
 
     def open(self, task: str, seed: int, wait: float | None) -> HttpSession:
@@ -201,37 +212,37 @@ class HttpSessions:
         if offered.size is not None and seed >= offered.size:
             raise Refusal(422, "invalid", f"seed: task {task} has rows 0 to {offered.size - 1}")
         limit = offered.task.timeouts.lease
-        seat = HttpSession(offered, seed, self.idle, self._place(task, min(wait or limit, limit)))
-        self._seats[seat.id] = seat
-        seat.life.add_done_callback(lambda _: self._seats.pop(seat.id))
-        return seat
+        session = HttpSession(offered, seed, self.idle, self._slot(task, min(wait or limit, limit)))
+        self._open[session.id] = session
+        session.life.add_done_callback(lambda _: self._open.pop(session.id))
+        return session
 
     def find(self, session: str) -> HttpSession:
-        seat = self._seats.get(session)
-        if seat is None or seat.leaving:
+        found = self._open.get(session)
+        if found is None or found.leaving:
             raise Refusal(404, "no_session", f"no such session; it may be closed, or was idle for {self.idle:g} s")
-        seat.touch()
-        return seat
+        found.touch()
+        return found
 
     async def stop(self, grace: float, limit: float) -> None:
         """Close them all. Calls that are under way get `grace` seconds, and closing gets `limit` more."""
         self._stopping = True
-        if seats := list(self._seats.values()):
-            for seat in seats:
-                seat.leave()
-            await asyncio.wait([seat.life for seat in seats], timeout=grace)
-            for seat in seats:
-                if seat.busy:
-                    seat.life.cancel()
-            await asyncio.wait([seat.life for seat in seats], timeout=limit)
+        if sessions := list(self._open.values()):
+            for session in sessions:
+                session.leave()
+            await asyncio.wait([session.life for session in sessions], timeout=grace)
+            for session in sessions:
+                if session.busy:
+                    session.life.cancel()
+            await asyncio.wait([session.life for session in sessions], timeout=limit)
 
     @asynccontextmanager
-    async def _place(self, task: str, wait: float) -> AsyncIterator[Session]:
+    async def _slot(self, task: str, wait: float) -> AsyncIterator[Session]:
         async with AsyncExitStack() as stack:
             try:
                 async with asyncio.timeout(wait):
                     await stack.enter_async_context(self._slots[task])
-                    session = await self._sessions.open(task, False)
+                    session = await self._proxy.open(task, False)
             except TimeoutError:
                 raise Refusal(503, "busy", f"task {task} had no free machine or place within {wait:g} s") from None
             try:

@@ -59,7 +59,7 @@ def place(address, overrides):
     from rollmesh.cluster.serve_app import ServeApp
     from rollmesh.config import load_config
     from rollmesh.models.info import stand_in_model
-    from rollmesh.serve.env_proxy import share_home
+    from rollmesh.serve.env_proxy import share_runtime_env
 
     @ray.remote(num_gpus=1, num_cpus=CPU_RESERVATION)
     class Worker:
@@ -75,7 +75,8 @@ def place(address, overrides):
         config = load_config([], ["engine.name=scripted", "engine.replies=[x]"])
         taken = start_workers() if plan.placement == "colocated" else []
         sites = plan.sites(taken)
-        ServeApp("placed", config, stand_in_model(config.model), {}, None, share_home(), this_node(), "").deploy(sites)
+        app = ServeApp("placed", config, stand_in_model(config.model), {}, None, share_runtime_env(), this_node(), "")
+        app.deploy(sites)
         taken = taken or start_workers()
         controller = serve.context._get_global_client()
         deployments = controller.get_serve_details()["applications"]["placed"]["deployments"]

@@ -77,6 +77,6 @@ async def test_a_callee_s_events_reach_the_caller_with_its_answers(monkeypatch):
             in_transit.extend(tracing.drain())
             yield answers
 
-    relay = BatchedRpc(send, EnvFault)
-    assert await asyncio.gather(relay.call(1), relay.call(2)) == [2, 4]
+    rpc = BatchedRpc(send, EnvFault)
+    assert await asyncio.gather(rpc.call(1), rpc.call(2)) == [2, 4]
     assert not in_transit and [event[4]["number"] for event in tracing.drain()] == [1, 2]

@@ -109,12 +109,12 @@ async def start(monkeypatch):
         async def started(name="till", idle=60, token="", **keys):
             offered = Offered.of(name, Task(**{"env": f"{__name__}:Till", "config": {"key": "secret"}, **keys}))
             access, machine = Access(token=token, variable=TOKEN_VARIABLE), OneMachine(offered.task)
-            seats, listener = HttpSessions({name: offered}, machine, idle), stack.enter_context(access.listen(0))
+            sessions, listener = HttpSessions({name: offered}, machine, idle), stack.enter_context(access.listen(0))
             url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-            await stack.enter_async_context(serving(make_app(seats, access), listener))
-            stack.push_async_callback(seats.stop, 0, 5)
+            await stack.enter_async_context(serving(make_app(sessions, access), listener))
+            stack.push_async_callback(sessions.stop, 0, 5)
             proxy = await stack.enter_async_context(Proxy(base_url=url, timeout=30, trust_env=False, verify=False))
-            proxy.machine, proxy.seats = machine, seats
+            proxy.machine, proxy.sessions = machine, sessions
             return proxy
 
         yield started
@@ -242,7 +242,7 @@ async def test_a_fault_is_an_error_for_good_and_frees_the_machine(start, reply, 
 async def test_a_failed_reset_leaves_no_session(start):
     proxy = await start()
     assert error(await proxy.post("/sessions", json={"task": "till", "seed": 9})) == (502, "fault")
-    await until(lambda: not proxy.seats._seats)
+    await until(lambda: not proxy.sessions._open)
     assert Till.log == ["reset", "close"] and not proxy.machine.lock.locked()
 
 
@@ -294,7 +294,7 @@ async def test_leaving_during_a_call_lets_it_end_so_that_the_machine_is_clean(st
     request = asyncio.create_task(proxy.step(session, 1, "step") if session else proxy.open())
     await until(lambda: call in Till.log)
     closing = asyncio.create_task(proxy.delete(session)) if session else request.cancel()
-    await until(lambda: all(seat.leaving for seat in proxy.seats._seats.values()))
+    await until(lambda: all(session.leaving for session in proxy.sessions._open.values()))
     Till.held.clear()
     await until(lambda: proxy.machine.clean == [True])
     assert not session or ((await request).status_code, (await closing).status_code) == (200, 204)
@@ -305,7 +305,7 @@ async def test_stopping_answers_every_request_and_closes_every_session(start):
     Till.held.add("hang")
     requests = asyncio.gather(proxy.step(session, 1, "hang"), proxy.post("/sessions", json={"task": "till"}))
     await until(lambda: "hang" in Till.log and proxy.machine.waiting)
-    await proxy.seats.stop(0.01, 5)
+    await proxy.sessions.stop(0.01, 5)
     late = await proxy.post("/sessions", json={"task": "till"})
     assert [error(one) for one in (*await requests, late)] == [(503, "closed")] * 3
     assert Till.log == ["reset", "hang", "close"]

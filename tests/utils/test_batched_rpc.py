@@ -14,7 +14,7 @@ def lost(error):
 
 
 class Line:
-    """A relay to a callee that doubles numbers, raises errors and waits for events."""
+    """A batched RPC to a callee that doubles numbers, raises errors and waits for events."""
 
     def __init__(self):
         self.batches = []
@@ -99,9 +99,9 @@ async def test_a_lost_connection_fails_only_the_unanswered_calls(error, cause):
         if error:
             raise error
 
-    relay = BatchedRpc(send, lost)
-    assert await outcomes(relay.call, 1, 2) == ["answered", f"SessionLost('{cause}')"]
-    assert await relay.call(3) == "answered"
+    rpc = BatchedRpc(send, lost)
+    assert await outcomes(rpc.call, 1, 2) == ["answered", f"SessionLost('{cause}')"]
+    assert await rpc.call(3) == "answered"
 
 
 async def test_callers_that_give_up_disturb_nobody():
