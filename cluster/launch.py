@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
 from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint
-from rollmesh.driver.preflight import Findings, preflight
+from rollmesh.driver.preflight import Findings, run_preflight
 from rollmesh.driver.run import Run
 from rollmesh.driver.signals import run_until_stopped
 from rollmesh.errors import InputError, Interrupted
@@ -48,7 +48,8 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, ma
     # A run that has a checkpoint of its own no longer needs the one that it started from.
     start_from = None if folder.checkpoints.steps() else choose_checkpoint(config, None, "last", console)
     with importing():
-        found = preflight(config, training=True, console=console)
+        found = run_preflight(config, training=True, console=console)
+    config = found.applied_to(config)
 
     with folder.claimed("train", config):
         on_logs(folder.path / "logs")
@@ -91,7 +92,8 @@ def evaluate(
     folder.check("eval", config)
     address = _find_cluster(config)
     checkpoint = None if url else choose_checkpoint(config, trained, which, console)
-    found = preflight(_with_model(config, asked) if url else config, training=False, console=console)
+    found = run_preflight(_with_model(config, asked) if url else config, training=False, console=console)
+    config = found.applied_to(config)
     if url:
         config = _with_model(config, found.model.name)
     or_served = bool(config.engine.attach and not checkpoint and which != BASE)

@@ -9,7 +9,7 @@ from rollmesh.cluster.sweep.folder import SweepFolder
 from rollmesh.cluster.sweep.results import LeaderboardRow, Objective, Trial, TrialStatus, as_csv, as_text, rank, rows_in
 from rollmesh.cluster.sweep.space import Candidate, naming, spell
 from rollmesh.config.explain import nearest
-from rollmesh.driver.preflight import check_fits, preflight
+from rollmesh.driver.preflight import check_fits, run_preflight
 from rollmesh.errors import InputError, Interrupted, RunError
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import durable
@@ -72,10 +72,10 @@ def _check(trials: Sequence[Trial]) -> dict[str, int]:
         key = repr(trial.config.model_dump(exclude={"optim": True, "run": {"dir"}}))
         if key not in checked:
             with naming(trial.point):
-                config = trial.config.model_copy(deep=True)
+                config = trial.config
                 if config.run.init_from and not config.dry_run and not RunFolder(trial.folder).checkpoints.steps():
                     check_fits(find_checkpoint(durable(config.run.init_from), lambda _: None), config)
-                checked[key] = preflight(config, training=True).schedule.steps
+                checked[key] = run_preflight(config, training=True).schedule.steps
         steps[trial.name] = checked[key]
     return steps
 

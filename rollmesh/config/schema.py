@@ -4,6 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rollmesh.config.compat import grl_entry
+
 
 def _not_bool(value: Any) -> Any:
     if isinstance(value, bool):
@@ -41,10 +43,6 @@ Name = Annotated[str, Field(min_length=1)]
 Logger = Literal["console", "wandb", "tensorboard"]
 
 MIN_TEMPERATURE = 0.01  # vLLM silently raises a lower one to this, and the learner would not know
-
-AGENT_KEY = "agent_config"  # where the agent layer's settings stand in a task's config
-AGENT_PREFIX = "agent/"  # before an environment's name, it adds the agent layer
-_AGENT_TYPES = {f"{name}Agent": name for name in ("sokoban", "tetris", "blocksworld", "gsm8k", "bird", "webshop")}
 
 
 class Section(BaseModel):
@@ -162,41 +160,12 @@ class Task(Section):
     @property
     def has_agent(self) -> bool:
         """Whether the agent layer plays it, as far as that shows without importing the environment."""
-        return _has_layer(self.env) or AGENT_KEY in self.config
+        return grl_entry.has_agent_layer(self.env) or grl_entry.AGENT_KEY in self.config
 
     @model_validator(mode="before")
     @classmethod
     def _from_agents_entry(cls, value: Any) -> Any:
-        """GRL's three keys as ours, and the limits that follow from them."""
-        if not isinstance(value, dict):
-            return value
-        task = dict(value)
-        if (kind := task.pop("agent_type", None)) is not None:
-            task.setdefault("env", _AGENT_TYPES.get(str(kind), f"{AGENT_PREFIX}{kind}"))
-        if not isinstance(task.get("config", {}), dict):
-            return task
-        config = _mapping(task, "env_config") | task.get("config", {})
-        if AGENT_KEY in task or AGENT_KEY in config or ("max_turns" in task and _has_layer(str(task.get("env")))):
-            agent = config[AGENT_KEY] = _mapping(task, AGENT_KEY) | _mapping(config, AGENT_KEY)
-            if "max_turns" in task:
-                agent["max_turns"] = task["max_turns"]
-        seconds, timeouts = config.get("step_timeout_seconds"), task.get("timeouts") or {}
-        if task.get("env") == "bird" and isinstance(seconds, int | float) and isinstance(timeouts, dict):
-            # A slow query should meet the environment's own limit, which is scored, before ours, which is a fault.
-            least = {key: max(getattr(Timeouts(), key), seconds + 60) for key in ("step", "reset")}
-            task["timeouts"] = least | timeouts
-        return task | {"config": config}
-
-
-def _has_layer(env: str) -> bool:
-    return env in _AGENT_TYPES.values() or env.startswith(AGENT_PREFIX)
-
-
-def _mapping(holder: dict[Any, Any], key: str) -> dict[Any, Any]:
-    """Takes it out of the holder."""
-    if not isinstance(value := holder.pop(key, None), dict | None):
-        raise ValueError(f"{key} should be a mapping of keys to values")
-    return value or {}
+        return grl_entry.as_task(value, dict(Timeouts())) if isinstance(value, dict) else value
 
 
 class EvalEntry(Section):

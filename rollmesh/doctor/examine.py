@@ -11,7 +11,7 @@ from rollmesh.doctor import host
 from rollmesh.doctor.child import in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
 from rollmesh.doctor.tasks import TaskTrial, check_endpoints, check_episodes, describe_machine
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.errors import InputError
 from rollmesh.harness.host_lock import HostLock
 from rollmesh.harness.registry import machines_of, size_of, with_turn_limit
@@ -78,7 +78,7 @@ class Examination:
 
     def _check_start(self) -> None:
         try:
-            preflight(self._config, training=bool(self._config.data.train))
+            run_preflight(self._config, training=bool(self._config.data.train))
             self._show(Finding(Verdict.OK, "start-up checks", "rows, engine and prompts are in order"))
         except InputError as error:
             self._show(Finding(Verdict.FAILED, "start-up checks", str(error), "Change the setting that this names."))

@@ -1,10 +1,10 @@
 """Everything that can be refused before Ray starts, cheapest first."""
 
 import io
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from rollmesh.algorithms import registry
-from rollmesh.config import Config, load_config
+from rollmesh.config import Config, Task, load_config
 from rollmesh.config.schema import Machine
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.driver.prompt_lengths import limit_prompts
@@ -27,16 +27,23 @@ from rollmesh.utils.shutdown import run_to_end
 
 @dataclass(frozen=True)
 class Findings:
-    """With a `server`, the model is a stand-in that only bears its name."""
+    """With a `server`, the model is a stand-in that only bears its name.
+
+    `tasks` are those that are played, with their environments' own limits and with absolute paths.
+    """
 
     model: ModelInfo
     schedule: Schedule
     machines: dict[str, list[Machine]]
     server: OpenAIClient | None = None
+    tasks: dict[str, Task] = field(default_factory=dict)
+
+    def applied_to(self, config: Config) -> Config:
+        """The config to run and to store."""
+        return config.model_copy(update={"tasks": config.tasks | self.tasks})
 
 
-def preflight(config: Config, training: bool, console: Console | None = None) -> Findings:
-    """This also gives the tasks in `config` their environments' own turn limits."""
+def run_preflight(config: Config, training: bool, console: Console | None = None) -> Findings:
     console = console or Console(io.StringIO())
     entries = [*config.data.train, *(config.data.eval if config.eval.every else ())] if training else config.data.eval
     if not entries:
@@ -45,11 +52,11 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
         Callbacks(config.run.callbacks)
         registry.check(config)
     tasks = {entry.task: config.tasks[entry.task] for entry in entries}
-    config.tasks.update({name: with_turn_limit(name, task) for name, task in tasks.items()})
+    resolved = {name: with_turn_limit(name, task) for name, task in tasks.items()}
     schedule = Schedule(config, {name: size_of(name, task) for name, task in tasks.items()})
     schedule.check(training)
     for name in (entry.task for entry in config.data.train if training and config.tasks[entry.task].select):
-        _select_rows(config, name, schedule, console)
+        resolved[name] = _select_rows(name, resolved[name], schedule, console)
     machines = {name: machines_of(name, task) for name, task in tasks.items()}
     for name, task in tasks.items():  # reading the config imports no class, and so missed this one's layer
         unseen = issubclass(find_env(task.env), Agent) and not (task.has_agent or task.max_tokens)
@@ -59,7 +66,7 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
         for name in (name for name, task in tasks.items() if task.max_prompt_tokens):
             console.warn(f"a server's tokens cannot be counted here, so task {name} also plays its long prompts")
         server = _meet_server(config, config.engine.url, console)
-        return Findings(replace(stand_in_model(config.model), name=server.model), schedule, machines, server)
+        return Findings(replace(stand_in_model(config.model), name=server.model), schedule, machines, server, resolved)
     if not config.engine.attach:
         check_engine(config)
 
@@ -84,7 +91,7 @@ def preflight(config: Config, training: bool, console: Console | None = None) ->
         if task.max_prompt_tokens and not config.dry_run:  # whose tokens are bytes
             limit_prompts(name, task, schedule, renderer, console.say)
             schedule.check(training)
-    return Findings(model, schedule, machines)
+    return Findings(model, schedule, machines, tasks=resolved)
 
 
 def check_engine(config: Config) -> None:
@@ -105,8 +112,9 @@ def check_fits(checkpoint: Checkpoint, config: Config) -> None:
         )
 
 
-def _select_rows(config: Config, name: str, schedule: Schedule, console: Console) -> None:
-    task, select = config.tasks[name], config.tasks[name].select
+def _select_rows(name: str, task: Task, schedule: Schedule, console: Console) -> Task:
+    """Narrows the schedule. Returns the task as it is stored, which means the same from any folder."""
+    select = task.select
     assert select
     file = locate(select.pass_rates)
     rates, rows = read_pass_rates(file, name, task, schedule.sizes[name], console.warn), schedule.training_rows(name)
@@ -121,8 +129,9 @@ def _select_rows(config: Config, name: str, schedule: Schedule, console: Console
     console.say(f"task {name}: training on the {len(chosen)} of {len(rows)} rows that have {between}")
     if unmeasured := len(rows) - len(measured):
         console.warn(f"{path} has no rate for {unmeasured} training row(s) of task {name}, which are left out")
-    if file.is_absolute():  # so that the stored config means the same from any folder
-        config.tasks[name] = task.model_copy(update={"select": select.model_copy(update={"pass_rates": path})})
+    if not file.is_absolute():
+        return task
+    return task.model_copy(update={"select": select.model_copy(update={"pass_rates": path})})
 
 
 def _meet_server(config: Config, url: str, console: Console) -> OpenAIClient:

@@ -37,7 +37,7 @@ class GuardedEnv:
         self.task = task
         self.answered = True
         self._machine = machine
-        self._config = copy.deepcopy(machine.config if machine else own_config(task.config))
+        self._config = copy.deepcopy(machine.config) if machine else own_config(task.config)
         self._env: Env | None = None
 
     async def probe(self) -> None:

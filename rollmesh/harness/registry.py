@@ -1,5 +1,6 @@
 """Finds an environment's class, and asks it what the run needs to know beforehand."""
 
+import copy
 import operator
 from collections.abc import Callable
 from functools import cache
@@ -14,7 +15,8 @@ from rollmesh.config.compat.grl import env_config
 from rollmesh.config.compat.vagen import own_config, seeds_of
 from rollmesh.config.explain import nearest
 from rollmesh.config.load import merge_settings
-from rollmesh.config.schema import AGENT_KEY, AGENT_PREFIX, Machine
+from rollmesh.config.compat.grl_entry import AGENT_KEY, AGENT_PREFIX
+from rollmesh.config.schema import Machine
 from rollmesh.errors import InputError
 from rollmesh.harness import vagen
 from rollmesh.harness.env import Env
@@ -161,7 +163,7 @@ def machines_of(name: str, task: Task) -> list[Machine]:
         machines = [
             machine.model_copy(update={"config": merge_settings(config, machine.config)}) for machine in machines
         ]
-        if task.machines and (real := env.identify([machine.config for machine in machines])):
+        if task.machines and (real := env.identify([copy.deepcopy(machine.config) for machine in machines])):
             machines = [
                 _as(Machine.model_validate(item), machine) for item, machine in zip(real, machines, strict=True)
             ]

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from rollmesh.config.compat.grl import AgentConfig, agent_config, env_config
-from rollmesh.config.schema import AGENT_KEY
+from rollmesh.config.compat.grl_entry import AGENT_KEY
 from rollmesh.harness.answer_tags import actions_in, prefill
 from rollmesh.harness.env import Check, Env
 from rollmesh.harness.rules import Rules

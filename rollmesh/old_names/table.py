@@ -188,6 +188,11 @@ NAMES = {
     "rollmesh.envs.waa.practice.machine": {"Machine": "PracticeMachine"},
     "rollmesh.envs.waa.practice.wire": {"Request": "WireRequest"},
     "rollmesh.config.compat.rules": {"estimator": "rollmesh.config.compat.objective:estimator"},
+    "rollmesh.config.schema": {
+        "AGENT_KEY": "rollmesh.config.compat.grl_entry:AGENT_KEY",
+        "AGENT_PREFIX": "rollmesh.config.compat.grl_entry:AGENT_PREFIX",
+    },
+    "rollmesh.driver.preflight": {"preflight": "rollmesh.old_names.in_place_preflight:preflight"},
     "rollmesh.errors": {"describe": "rollmesh.utils.redaction:describe"},
     "rollmesh.harness.function_agent": {"OwnAgent": "FunctionAgent"},
     "rollmesh.harness.host_lock": {"Claim": "HostClaim"},

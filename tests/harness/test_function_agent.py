@@ -15,7 +15,7 @@ import pytest
 
 from rollmesh.algorithms import to_samples
 from rollmesh.config import load_config
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.errors import EnvFault, Fault, InputError
 from rollmesh.harness import function_agent
 from rollmesh.harness.guard import GuardedEnv
@@ -410,11 +410,11 @@ async def test_an_agent_is_evaluated_on_another_server():
 )
 def test_what_cannot_apply_is_refused_before_the_run(task, message):
     with pytest.raises(InputError, match=message):
-        preflight(configure(f"tasks.walk={task}"), training=True)
+        run_preflight(configure(f"tasks.walk={task}"), training=True)
 
 
 def test_the_example_s_size_holds_rows_out():
-    assert preflight(load_config(["own_agent", "dry_run"]), training=True).schedule.sizes == {"maze_agent": 432}
+    assert run_preflight(load_config(["own_agent", "dry_run"]), training=True).schedule.sizes == {"maze_agent": 432}
 
 
 async def test_a_person_plays_the_example_as_its_model():

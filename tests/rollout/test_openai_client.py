@@ -10,7 +10,7 @@ import pytest
 
 from rollmesh import Env, Observation, Outcome
 from rollmesh.config import load_config
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.errors import InputError
 from rollmesh.rollout import openai_client as client
 from rollmesh.rollout.collect import Collection
@@ -48,7 +48,8 @@ def server(monkeypatch):
 def meet(server, *overrides, env="tests.support.plugins:Parity"):
     settings = [f"engine.url={server.url}", f"tasks.a={{env: '{env}', max_turns: 2}}", "eval.episodes=1"]
     config = load_config([], [*settings, "faults.retries=0", *overrides], training=False)
-    return config, preflight(config, False, Console(output := io.StringIO())), output
+    found = run_preflight(config, False, Console(output := io.StringIO()))
+    return found.applied_to(config), found, output
 
 
 def play(server, answer, *overrides, **options):

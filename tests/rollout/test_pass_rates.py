@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.errors import InputError
 from rollmesh.rollout.pass_rates import FILE, write_pass_rates
 from rollmesh.types import Episode, Group, GroupSpec, Observation, Outcome, ResetResult, Stop
@@ -31,7 +31,8 @@ def rates(tmp_path):
 
 def selected(path, *overrides):
     config = configure(SIZED, f"tasks.walk.select.pass_rates={path}", "eval.every=1", *overrides)
-    return config, preflight(config, True, Console(output := io.StringIO())).schedule, output.getvalue()
+    found = run_preflight(config, True, Console(output := io.StringIO()))
+    return found.applied_to(config), found.schedule, output.getvalue()
 
 
 def test_a_rate_is_over_the_scored_episodes(rates):

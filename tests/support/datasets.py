@@ -3,7 +3,7 @@
 import asyncio
 
 from rollmesh.api.arguments import Arguments
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.harness.local_sessions import LocalSessions
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
@@ -25,7 +25,8 @@ class Played:
         given = dict.fromkeys(["model", "eval_dataset", "rewards", "tools", "loss", "advantage", "callbacks"])
         with Arguments([*DRY, *settings], dataset=None if env else dataset, env=env, **given | functions) as arguments:
             config = arguments.for_training()
-            found = preflight(config, training=True)
+            found = run_preflight(config, training=True)
+            config = found.applied_to(config)
             self.schedule, self.contexts = found.schedule, []
             self._renderer = Renderer(template(found.model) if template else found.model)
             self._replies = {

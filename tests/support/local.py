@@ -4,7 +4,7 @@ import io
 
 import torch
 
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.driver.run import Run
 from rollmesh.engines import create_engine
 from rollmesh.engines.runner import EngineRunner
@@ -74,7 +74,8 @@ class LocalMesh:
     """Its parts are attributes, for a test to watch or to break before `train`."""
 
     def __init__(self, config):
-        self.config, found = config, preflight(config, training=True)
+        found = run_preflight(config, training=True)
+        self.config = config = found.applied_to(config)
         self.weights = LocalWeights()
         gpu = VLLM_ON_GPU and config.engine.name == "vllm"
         self.sampler = EngineRunner(lambda: create_engine(config.engine, found.model, gpu), self.weights)

@@ -9,7 +9,7 @@ import numpy as np
 
 from rollmesh import Env, Observation, Outcome
 from rollmesh.config import load_config
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.driver.run import Run
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.loop import Training
@@ -89,7 +89,8 @@ class Rig:
 
     def __init__(self, config, model=None):
         Walk.rig = self
-        found = preflight(config, training=True)
+        found = run_preflight(config, training=True)
+        config = found.applied_to(config)
         self.config, self.renderer = (
             config,
             Renderer(replace(found.model, **({"image_token": None, **model} if model else {}))),

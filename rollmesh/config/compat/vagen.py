@@ -1,5 +1,6 @@
 """Reads VAGEN's `envs:` list as tasks."""
 
+import copy
 import random
 from collections.abc import Mapping
 from functools import lru_cache
@@ -73,8 +74,8 @@ def tasks_from(envs: Any, origin: str) -> dict[str, Any]:
 
 
 def own_config(config: Mapping[Any, Any]) -> dict[Any, Any]:
-    """What the environment is given."""
-    return {key: value for key, value in config.items() if key != SEEDS_KEY}
+    """What the environment is given: a copy, since its code may change it."""
+    return copy.deepcopy({key: value for key, value in config.items() if key != SEEDS_KEY})
 
 
 def seeds_of(config: Mapping[Any, Any]) -> tuple[int, ...]:

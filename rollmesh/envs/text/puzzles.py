@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self, TypeVar
 from pydantic import Field, model_validator
 
 from rollmesh.config.compat.grl import AgentConfig
-from rollmesh.config.schema import AGENT_KEY, Count, Name, Number
+from rollmesh.config.compat.grl_entry import AGENT_KEY
+from rollmesh.config.schema import Count, Name, Number
 from rollmesh.errors import InputError
 from rollmesh.harness.settings import EnvSettings
 from rollmesh.types import FIRST_EVAL_SEED

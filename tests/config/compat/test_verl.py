@@ -8,7 +8,7 @@ from rollmesh.config.compat.hydra import flags_as_arguments
 from rollmesh.config.compat.rule import ACTOR, GYM, MODEL, ROLLOUT
 from rollmesh.config.compat.table import SHORT_NAMES, TABLE
 from rollmesh.config.compat.tasks import ROUNDS
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.errors import InputError
 from tests.support.settings import settings
 
@@ -196,7 +196,7 @@ def test_validation_is_never_on_a_training_row(here, difference, name, trained, 
     here("val.yaml", yaml.safe_dump({"envs": [entry | difference]}))
     line = ["data.train_files=train.yaml", "data.val_files=[val.yaml]", "data.train_batch_size=1"]
     config = load_config(overrides=[*line, "engine={name: scripted, replies: [a]}"])
-    schedule = preflight(config, training=True).schedule
+    schedule = run_preflight(config, training=True).schedule
     assert [[one.task for one in side] for side in (config.data.train, config.data.eval)] == [["walk"], [name]]
     assert len({schedule.training(step)[0].item for step in range(1, 41)}) == trained
     assert len(schedule.evaluation()) == evaluated
@@ -208,7 +208,7 @@ def test_other_seeds_do_not_make_an_environments_own_rows_unseen(here):
     here("val.yaml", yaml.safe_dump({"envs": [entry | {"seed": [21, 40, 1]}]}))
     line = ["data.train_files=train.yaml", "data.val_files=val.yaml", "engine={name: scripted, replies: [a]}"]
     with pytest.raises(InputError, match="no held-out row"):
-        preflight(load_config(overrides=line), training=True)
-    schedule = preflight(load_config(overrides=[*line, "tasks.own.holdout=0.25"]), training=True).schedule
+        run_preflight(load_config(overrides=line), training=True)
+    schedule = run_preflight(load_config(overrides=[*line, "tasks.own.holdout=0.25"]), training=True).schedule
     trained = {spec.item for step in range(1, 41) for spec in schedule.training(step)}
     assert (len(trained), len({spec.item for spec in schedule.evaluation()} - trained)) == (30, 10)

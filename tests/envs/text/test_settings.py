@@ -6,7 +6,7 @@ import pytest
 
 from rollmesh import Observation, Outcome
 from rollmesh.config import load_config
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.envs.text.gsm8k_numbers import last_number
 from rollmesh.errors import InputError
 from rollmesh.harness.registry import find_env, size_of
@@ -24,9 +24,9 @@ def task_of(*overrides):
 def test_a_task_on_the_same_data_is_not_evaluated_on_training_rows(other):
     line = ["tasks={a: {env: gsm8k}, b: {env: gsm8k}}", f"tasks.b={other}", "data={train: [a], eval: [b]}", DRY]
     config = load_config([], [*line, "eval.episodes=999"])
-    trained = set(preflight(config, training=True).schedule.training_rows("a"))
+    trained = set(run_preflight(config, training=True).schedule.training_rows("a"))
     for training in (True, False):
-        items = {spec.item for spec in preflight(config, training).schedule.evaluation()}
+        items = {spec.item for spec in run_preflight(config, training).schedule.evaluation()}
         assert (len(items), len(items & trained)) == (12, 0)
 
 
@@ -35,7 +35,7 @@ def test_a_task_that_is_held_out_whole_may_be_as_large_as_the_training_data(tmp_
         (tmp_path / f"{name}.csv").write_text("question,answer\n" + f"{name}?,1\n" * 10)
     line = [f"tasks.{name}={{env: gsm8k, config: {{dataset_path: {tmp_path}/{name}.csv}}}}" for name in "ab"]
     config = load_config([], [*line, "tasks.b.holdout=1", "data={train: [a], eval: [b]}", DRY])
-    assert len(preflight(config, training=True).schedule.evaluation()) == 10
+    assert len(run_preflight(config, training=True).schedule.evaluation()) == 10
 
 
 def test_the_tasks_turn_limit_bounds_the_rooms_that_sokoban_deals():

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from rollmesh.config import Task, dump_config, load_config
-from rollmesh.driver.preflight import preflight
+from rollmesh.driver.preflight import run_preflight
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import catalogue
 from rollmesh.errors import InputError
@@ -88,7 +88,7 @@ def test_max_steps_governs_unless_the_task_has_a_limit():
     config = load_config(
         [], ["tasks.t={env: waa, config: {task_id: a, max_steps: 30}}", "engine.name=scripted", "engine.replies=[a]"]
     )
-    preflight(config, training=True)
+    config = run_preflight(config, training=True).applied_to(config)
     assert config.tasks["t"].max_turns == 30
     assert "max_turns" not in dump_config(config)
     assert with_turn_limit("t", Task(env="waa", config={"task_id": "a"}, max_turns=10)).max_turns == 10
