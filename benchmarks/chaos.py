@@ -27,7 +27,7 @@ def run(folder: Path, options: argparse.Namespace) -> list[str]:
                 say(f"{' + '.join(faults):38} idle {one.outage:4.1f} s   both jobs back in {one.returned:4.1f} s")
             passes += 1
         violations = chaos.violations()
-        owners = Counter(visit.owner for visit in chaos.machine.scored())
+        owners = Counter(session.owner for session in chaos.machine.scored())
         say(f"\n{owners.total()} scored episodes: {', '.join(f'{n} by {who}' for who, n in sorted(owners.items()))}")
         say(f"{sum(len(one.faults) for one in chaos.rounds)} faults in {len(chaos.rounds)} rounds")
         say(f"{interleavings(chaos.machine.log)} interleaved episodes")

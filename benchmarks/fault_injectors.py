@@ -38,7 +38,7 @@ _TITLES = {
 }
 
 
-class Harms:
+class FaultInjector:
     """`struck` are the attempts that a fault has cut off, of which none may be scored."""
 
     def __init__(self, bed: Testbed, chance: random.Random) -> None:
@@ -54,7 +54,7 @@ class Harms:
 
         def spring(work: Work) -> str | None:
             try:
-                doomed = self._harm_all(faults, work, pick)
+                doomed = self._inject_all(faults, work, pick)
                 hit.set_result((time.monotonic(), doomed))
             except Exception as error:
                 hit.set_exception(error)
@@ -82,14 +82,14 @@ class Harms:
 
         command.spin_until(caught)
         try:
-            doomed = self._harm_all(faults, None, self._chance.random())
+            doomed = self._inject_all(faults, None, self._chance.random())
         finally:
             driver.resume()
         return self._seen(faults, time.monotonic(), doomed)
 
-    def _harm_all(self, faults: Round, work: Work | None, pick: float) -> list[psutil.Process]:
+    def _inject_all(self, faults: Round, work: Work | None, pick: float) -> list[psutil.Process]:
         ordered = sorted(faults, key="kill node".__eq__)  # a Train worker could not be found after its node
-        return [one for fault in ordered for one in self._harm(fault, work, pick)]
+        return [one for fault in ordered for one in self._inject(fault, work, pick)]
 
     def _seen(self, faults: Round, when: float, doomed: Sequence[psutil.Process]) -> float:
         wait_for(lambda: not running(doomed), 120)
@@ -100,9 +100,9 @@ class Harms:
     def repair(self) -> None:
         (self._bed.disk / "ballast").unlink(missing_ok=True)
 
-    def _harm(self, fault: str, work: Work | None, pick: float) -> Sequence[psutil.Process]:
+    def _inject(self, fault: str, work: Work | None, pick: float) -> Sequence[psutil.Process]:
         """Returns the processes that must now end: those that it killed, or those that rollmesh has to replace."""
-        harm, _, part = fault.partition(" ")
+        action, _, part = fault.partition(" ")
         if fault == "hang environment":
             return []
         if fault == "fill disk":
@@ -118,7 +118,7 @@ class Harms:
             found = titled(self._bed.processes(), _TITLES[part])
             victims = [found[int(pick * len(found))]]
         assert running(victims)
-        for victim in victims if harm == "kill" else ():
+        for victim in victims if action == "kill" else ():
             with suppress(psutil.NoSuchProcess):  # a node's processes may be quick to follow its raylet
                 victim.kill()
         return victims

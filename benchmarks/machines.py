@@ -15,12 +15,12 @@ import time
 from collections.abc import Sequence
 
 from tests.support.commands import DRY, Cluster
-from tests.support.machine import FakeMachine, Visit, interleavings
+from tests.support.machine import FakeMachine, MachineSession, interleavings
 
 STEP_SECONDS = 0.2
 
 
-def measure(cluster: Cluster, count: int, jobs: int, options: argparse.Namespace) -> list[list[Visit]]:
+def measure(cluster: Cluster, count: int, jobs: int, options: argparse.Namespace) -> list[list[MachineSession]]:
     """Each machine's episodes, from when every job has had every machine."""
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
@@ -46,11 +46,11 @@ def measure(cluster: Cluster, count: int, jobs: int, options: argparse.Namespace
     return played
 
 
-def rate(played: Sequence[Sequence[Visit]]) -> float:
+def rate(played: Sequence[Sequence[MachineSession]]) -> float:
     return sum((len(own) - 1) / (own[-1].start - own[0].start) for own in played)
 
 
-def hand_overs(played: Sequence[Sequence[Visit]]) -> str:
+def hand_overs(played: Sequence[Sequence[MachineSession]]) -> str:
     """From the end of one episode's last request to the start of the next episode's first."""
     gaps = [1000 * (later.start - earlier.end) for own in played for earlier, later in itertools.pairwise(own)]
     tenths = statistics.quantiles(gaps, n=10)

@@ -41,7 +41,7 @@ class Empty(Env):
         return Outcome(Observation("."))
 
 
-class Bench:
+class Benchmark:
     def __init__(self, cluster: Cluster, scratch: Path) -> None:
         self.cluster, self._folders = cluster, (scratch / str(number) for number in itertools.count())
         self._locks = scratch / "locks"
@@ -81,58 +81,58 @@ def rate(rows: list[dict[str, Any]]) -> float:
     return turns / sum(row["time/step"] for row in rows)
 
 
-def throughput(bench: Bench) -> Iterator[str]:
-    with bench.start(256, 20, 6) as command:
+def throughput(benchmark: Benchmark) -> Iterator[str]:
+    with benchmark.start(256, 20, 6) as command:
         command.wait_to_say("step 1/")
-        cpu = bench.by_part(command, _cpu_seconds)
+        cpu = benchmark.by_part(command, _cpu_seconds)
         command.wait_to_say("step 5/")
-        cpu = bench.by_part(command, _cpu_seconds) - cpu
+        cpu = benchmark.by_part(command, _cpu_seconds) - cpu
         assert command.status() == 0, command.output
-    yield f"256 sessions: {rate(bench.rows()[1:]):.0f} steps/s"
+    yield f"256 sessions: {rate(benchmark.rows()[1:]):.0f} steps/s"
     yield "  CPU a step: " + ", ".join(f"{part} {1e6 * one / (4 * 256 * 20):.0f} us" for part, one in cpu.most_common())
     # A batch ends with its slowest episode, so the next ones are started meanwhile, with the same 256 places.
-    rows = bench.run(256, 20, 10, "rollout.max_staleness=4", config={"slow": 0.01, "seconds": 1})
+    rows = benchmark.run(256, 20, 10, "rollout.max_staleness=4", config={"slow": 0.01, "seconds": 1})
     yield f"256 sessions, 1% of steps take 1 s: {rate(rows[:-4]):.0f} steps/s"
 
 
-def lone(bench: Bench) -> Iterator[str]:
-    bench.run(2, 20, 6, max_concurrent=1)
+def lone(benchmark: Benchmark) -> Iterator[str]:
+    benchmark.run(2, 20, 6, max_concurrent=1)
     turns = [
         first["seconds"] + second["seconds"]
-        for spans in bench.spans()
+        for spans in benchmark.spans()
         for first, second in itertools.pairwise(spans)
         if first["name"] == "generating"
     ]
     yield f"a lone step: median {1000 * statistics.median(turns):.1f} ms, of {len(turns)}"
 
 
-def scale(bench: Bench) -> Iterator[str]:
-    base = rate(bench.run(104, 5, 11))
+def scale(benchmark: Benchmark) -> Iterator[str]:
+    base = rate(benchmark.run(104, 5, 11))
     yield f"104 sessions of 5 turns: {base:.0f} steps/s"
-    yield f"10x the sessions: {base / rate(bench.run(1040, 5, 3)):.2f}x the time a step"
-    yield f"10x the turns: {base / rate(bench.run(104, 50, 3)):.2f}x the time a step"
+    yield f"10x the sessions: {base / rate(benchmark.run(1040, 5, 3)):.2f}x the time a step"
+    yield f"10x the turns: {base / rate(benchmark.run(104, 50, 3)):.2f}x the time a step"
 
 
-def soak(bench: Bench) -> Iterator[str]:
+def soak(benchmark: Benchmark) -> Iterator[str]:
     memory = {}
-    with bench.start(8, 2, 100_000, config={"pixels": 256}) as command:
+    with benchmark.start(8, 2, 100_000, config={"pixels": 256}) as command:
         for step in 30, 100, 200, 300:
-            command.wait_until(lambda: (bench.folder / "episodes" / f"train-{step + 1:06d}.jsonl").exists())  # noqa: B023
-            memory[step] = bench.by_part(command, _megabytes)
+            command.wait_until(lambda: (benchmark.folder / "episodes" / f"train-{step + 1:06d}.jsonl").exists())  # noqa: B023
+            memory[step] = benchmark.by_part(command, _megabytes)
         command.process.terminate()
         command.status()
     # From start to start, so that what the driver does between steps counts too.
     starts = [
-        event["ts"] for event in read_lines(bench.folder / "traces" / "driver.jsonl") if event["name"] == "collect"
+        event["ts"] for event in read_lines(benchmark.folder / "traces" / "driver.jsonl") if event["name"] == "collect"
     ]
     yield f"10x the steps: {(starts[300] - starts[270]) / (starts[35] - starts[5]):.2f}x the time a step"
     yield "memory, with images: " + ", ".join(f"{mb.total():.0f} MB at step {step}" for step, mb in memory.items())
     yield "  growth: " + ", ".join(f"{part} {mb:.1f} MB" for part, mb in (memory[300] - memory[30]).most_common())
 
 
-def lease(bench: Bench) -> Iterator[str]:
-    bench.run(2, 4, 4, "rollout.max_staleness=1", machines=["benchmark"], config={"slow": 1, "seconds": 0.25})
-    held = [(spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]) for spans in bench.spans()]
+def lease(benchmark: Benchmark) -> Iterator[str]:
+    benchmark.run(2, 4, 4, "rollout.max_staleness=1", machines=["benchmark"], config={"slow": 1, "seconds": 0.25})
+    held = [(spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]) for spans in benchmark.spans()]
     share = sum(end - start for start, end in held) / (max(held)[1] - min(held)[0])
     yield f"one machine, staleness 1, episodes of 1 s: leased {share:.1%} of the time"
 
@@ -158,8 +158,8 @@ def main() -> None:
         tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
         Cluster().started() as cluster,
     ):
-        bench = Bench(cluster, Path(scratch))
-        for line in itertools.chain.from_iterable(rows[name](bench) for name in chosen):
+        benchmark = Benchmark(cluster, Path(scratch))
+        for line in itertools.chain.from_iterable(rows[name](benchmark) for name in chosen):
             print(line, file=out, flush=True)
 
 

@@ -19,7 +19,7 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from benchmarks.fault_injectors import FATAL, LIGHT, SETTLE, SLOW, Harms, Round
+from benchmarks.fault_injectors import FATAL, LIGHT, SETTLE, SLOW, FaultInjector, Round
 from benchmarks.report import add_time_limit, enclose, reported, say
 from benchmarks.testbed import Testbed
 from rollmesh.config import load_config
@@ -105,7 +105,7 @@ class Campaign:
     """Its methods yield violations. `seconds` has each round's time to the next step, or to the stop."""
 
     def __init__(self, bed: Testbed, job: Job, chance: random.Random) -> None:
-        self._bed, self._job, self._chance, self._harms = bed, job, chance, Harms(bed, chance)
+        self._bed, self._job, self._chance, self._injector = bed, job, chance, FaultInjector(bed, chance)
         self.seconds: dict[Round, list[float]] = defaultdict(list)
         self.hits: Counter[str] = Counter()
 
@@ -115,10 +115,10 @@ class Campaign:
             for number, (faults, following) in enumerate(itertools.zip_longest(rounds, rounds[1:], fillvalue=()), 1):
                 command, name = command or commands.enter_context(job.start()), " + ".join(faults)
                 if (phase := next(phases) if set(faults) <= set(FATAL) else "request") == "request":
-                    struck = self._harms.strike(faults, command, job.owner)
+                    struck = self._injector.strike(faults, command, job.owner)
                 else:
                     name += f", in the {phase}"
-                    struck = self._harms.interrupt(faults, command, partial(job.in_phase, phase, command))
+                    struck = self._injector.interrupt(faults, command, partial(job.in_phase, phase, command))
                 self.hits.update(faults)
                 # Half of the light faults get no time to heal, so that the next lands on their retries.
                 hurried = {*faults, *following} <= set(LIGHT) and self._chance.random() < 0.5
@@ -134,7 +134,7 @@ class Campaign:
                 )
                 if fatal:
                     command = None
-                    self._harms.repair()
+                    self._injector.repair()
                     yield from (f"{name}: {one} was left" for one in self._bed.leftovers())
                 if time.monotonic() > deadline:
                     break
@@ -153,7 +153,7 @@ class Campaign:
         servers = self._bed.servers
         logs = {task: [work for server in own for work in server.log] for task, own in servers.items()}
         schedule = Schedule(load_config([], self._job.settings), dict.fromkeys(logs))
-        audit = Audit(self._job.folder, schedule, logs, self._harms.struck)
+        audit = Audit(self._job.folder, schedule, logs, self._injector.struck)
         yield from itertools.chain(audit.unaccounted(), audit.scored_faults(), audit.litter())
         if shared := sum(interleavings(server.log) for server in servers["desk"]):
             yield f"{shared} episode(s) shared a machine"

@@ -47,7 +47,7 @@ class _Open:
     """`calls` are on their way, and `missed` counts heartbeats since the client last named the session."""
 
     task: str
-    placing: asyncio.Task[Slot]
+    acquiring: asyncio.Task[Slot]
     exits: AsyncExitStack
     closing: asyncio.Task[None] | None = None
     expiring: asyncio.Task[None] | None = None
@@ -127,7 +127,7 @@ class EnvProxy(Batched):
         entry = self._open.get(call.session)
         if entry is None or entry.closing:
             raise Fault("the EnvProxy has no such session: it was closed or fell silent, or the proxy has restarted")
-        slot = entry.placing.result()
+        slot = entry.acquiring.result()
         slot.clean = False
         entry.calls += 1
         started = time.monotonic()
@@ -153,24 +153,24 @@ class EnvProxy(Batched):
             raise Fault("the run is stopping")
         if session not in self._open:
             if self._needs[task]:
-                placing = self._machines.leased(task)
+                acquiring = self._machines.leased(task)
             elif request.isolated or self._tasks[task].isolated:
-                placing = self._pool.isolated(task, retry=not self._tasks[task].isolated)
+                acquiring = self._pool.isolated(task, retry=not self._tasks[task].isolated)
             else:
-                placing = self._pool.pooled(task)
+                acquiring = self._pool.pooled(task)
             exits = AsyncExitStack()
-            self._open[session] = _Open(task, asyncio.create_task(exits.enter_async_context(placing)), exits)
+            self._open[session] = _Open(task, asyncio.create_task(exits.enter_async_context(acquiring)), exits)
             if self._needs[task]:
                 self._open[session].expiring = asyncio.create_task(self._expire(session, self._open[session]))
         entry = self._open[session]
-        await asyncio.wait([entry.placing], timeout=OPEN_POLL_SECONDS)
+        await asyncio.wait([entry.acquiring], timeout=OPEN_POLL_SECONDS)
         if entry.closing:  # a client that was only frozen starts afresh, and loses no attempt
             await asyncio.wait([entry.closing])
             return False
-        if entry.placing.done() and (error := entry.placing.exception()):
+        if entry.acquiring.done() and (error := entry.acquiring.exception()):
             await self._close(session)
             raise error
-        return entry.placing.done()
+        return entry.acquiring.done()
 
     async def _expire(self, session: str, entry: _Open) -> None:
         """Take the machine back from a client that has frozen, or has given up without its `Close` arriving."""
@@ -186,11 +186,11 @@ class EnvProxy(Batched):
             await asyncio.shield(entry.closing)
 
     async def _vacate(self, session: str, entry: _Open) -> None:
-        entry.placing.cancel()
+        entry.acquiring.cancel()
         if entry.expiring:
             entry.expiring.cancel()
         try:
-            (slot,) = await asyncio.gather(entry.placing, return_exceptions=True)
+            (slot,) = await asyncio.gather(entry.acquiring, return_exceptions=True)
             if isinstance(slot, Slot) and slot.process.alive:
                 slot.clean, idle = False, not entry.calls  # closing could overtake a call that is on its way
                 slot.clean = await self._send(entry.task, slot, "close", messages.CloseEnv(session)) and idle

@@ -15,10 +15,10 @@ from rollmesh.config import secrets
 from rollmesh.config.combinations import check_combinations, idle_keys
 from rollmesh.config.compat import hydra
 from rollmesh.config.compat.grl import with_room_to_think
+from rollmesh.config.compat.grl_entry import AGENT_KEY
 from rollmesh.config.compat.translate import own_part, translate
 from rollmesh.config.compat.vagen import tasks_from
 from rollmesh.config.explain import nearest, validated
-from rollmesh.config.compat.grl_entry import AGENT_KEY
 from rollmesh.config.schema import Config
 from rollmesh.config.sources import parse_override, read_mapping
 from rollmesh.errors import InputError

@@ -71,12 +71,12 @@ class Check:
 async def run_checks(parent: Parent, subject: Subject, checks: Sequence[Check]) -> None:
     """Tells a `CheckResult` for each, but ends early after a fault on a machine."""
     sys.path[:] = dict.fromkeys([*subject.import_path, *sys.path])
-    bench = CheckRunner(parent, subject)
+    runner = CheckRunner(parent, subject)
     for check in checks:
-        what = bench.what = f"{subject.name}: {check.name}"
-        bench.begin(subject.task.timeouts.reset)
+        what = runner.what = f"{subject.name}: {check.name}"
+        runner.begin(subject.task.timeouts.reset)
         try:
-            passed = await check.run(bench)
+            passed = await check.run(runner)
             result = CheckResult(Finding(passed.verdict, what, passed.detail, passed.remedy))
         except Defect as defect:
             finding = Finding(Verdict.FAILED, what, str(defect), defect.remedy or check.remedy)
@@ -85,30 +85,30 @@ async def run_checks(parent: Parent, subject: Subject, checks: Sequence[Check]) 
             remedy = "size() and turn_limit() should give None or a whole number from 1 up. Check the task's `config`."
             result = CheckResult(Finding(Verdict.FAILED, what, str(error).partition(": ")[2], remedy), final=True)
         parent.tell(result)
-        if result.final or bench.fenced:
+        if result.final or runner.fenced:
             break
 
 
-async def _types(bench: CheckRunner) -> Passed:
-    played = await bench.play(bench.seeds[0])
+async def _types(runner: CheckRunner) -> Passed:
+    played = await runner.play(runner.seeds[0])
     tools = played.opening.tools
     if not (tools is None or (isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools))):
         raise Defect(f"tools() gave {tools!r:.80}", "Give None, or a list of JSON schemas as dicts.")
     return Passed(f"an episode of {len(played.steps)} step(s) gave what `Env` describes")
 
 
-async def _size(bench: CheckRunner) -> Passed:
-    if bench.size is None:
+async def _size(runner: CheckRunner) -> Passed:
+    if runner.size is None:
         seeds, what = [FIRST_EVAL_SEED - 1, 2**31 - 1], "there is no size(), so any seed below 2^31 may come"
     else:
-        seeds, what = sorted({bench.size // 2, bench.size - 1}), f"size() is {bench.size}"
+        seeds, what = sorted({runner.size // 2, runner.size - 1}), f"size() is {runner.size}"
     for seed in seeds:
-        await _saying(f"{what}, but on seed {seed}", bench.play(seed))
+        await _saying(f"{what}, but on seed {seed}", runner.play(seed))
     return Passed(f"{what}; seed {seeds[-1]} plays")
 
 
-async def _rewards(bench: CheckRunner) -> Passed:
-    episodes = [await _saying(f"on seed {seed}", bench.play(seed)) for seed in bench.seeds]
+async def _rewards(runner: CheckRunner) -> Passed:
+    episodes = [await _saying(f"on seed {seed}", runner.play(seed)) for seed in runner.seeds]
     totals = [sum(outcome.reward for outcome in played.outcomes) for played in episodes]
     detail = f"finite; {len(totals)} episode(s) scored from {min(totals):g} to {max(totals):g}"
     if any(step.valid for played in episodes for step in played.steps):
@@ -116,43 +116,43 @@ async def _rewards(bench: CheckRunner) -> Passed:
     return Passed(f"{detail}, but no reply was valid", Verdict.NOTE, "Give real actions with --reply, to check more.")
 
 
-async def _same_seed(bench: CheckRunner) -> Passed:
-    first = {seed: await _transcript(bench, seed) for seed in bench.seeds}
-    await _repeat(bench, first, "played again")
-    bench.parent.tell(Reference(bench.size, first))
+async def _same_seed(runner: CheckRunner) -> Passed:
+    first = {seed: await _transcript(runner, seed) for seed in runner.seeds}
+    await _repeat(runner, first, "played again")
+    runner.parent.tell(Reference(runner.size, first))
     return Passed(f"{len(first)} episode(s) came out the same twice")
 
 
-async def _other_process(reference: Reference, bench: CheckRunner) -> Passed:
-    if bench.size != reference.size:
-        raise Defect(f"size() is {reference.size} in one process and {bench.size} in another")
-    await _repeat(bench, reference.transcripts, "in another process")
+async def _other_process(reference: Reference, runner: CheckRunner) -> Passed:
+    if runner.size != reference.size:
+        raise Defect(f"size() is {reference.size} in one process and {runner.size} in another")
+    await _repeat(runner, reference.transcripts, "in another process")
     return Passed("the same episodes came out there")
 
 
-async def _different_seeds(bench: CheckRunner) -> Passed:
-    if bench.size == 1:
+async def _different_seeds(runner: CheckRunner) -> Passed:
+    if runner.size == 1:
         return Passed("there is one row", Verdict.SKIPPED)
-    first = (await bench.play(0)).transcript()
+    first = (await runner.play(0)).transcript()
     # Some from afar too, since neighbouring rows may well start alike.
-    others = {*bench.seeds[1:], *((bench.size or FIRST_EVAL_SEED) * part // 7 for part in range(1, 7))} - {0}
-    for seed in sorted(others)[:: 4 if bench.machine else 1]:
-        if (await bench.play(seed)).transcript() != first:
+    others = {*runner.seeds[1:], *((runner.size or FIRST_EVAL_SEED) * part // 7 for part in range(1, 7))} - {0}
+    for seed in sorted(others)[:: 4 if runner.machine else 1]:
+        if (await runner.play(seed)).transcript() != first:
             return Passed(f"seeds 0 and {seed} give different episodes")
     raise Defect("every seed that was tried gave the same episode, so evaluation would repeat training")
 
 
-async def _odd_replies(bench: CheckRunner) -> Passed:
+async def _odd_replies(runner: CheckRunner) -> Passed:
     failures: list[tuple[str, Defect]] = []
     for kind, text in ODD_REPLIES.items():
         try:
-            for as_answers in (True, False) if bench.layered else (False,):
-                await bench.play(0, [text] * (1 if bench.machine else 2), as_answers)
+            for as_answers in (True, False) if runner.layered else (False,):
+                await runner.play(0, [text] * (1 if runner.machine else 2), as_answers)
         except NoMachine:
             raise
         except Defect as defect:
             failures.append((kind, defect))
-            if bench.fenced:
+            if runner.fenced:
                 break
     if failures:
         (kind, first), others = failures[0], ", ".join(kind for kind, _ in failures[1:])
@@ -160,27 +160,27 @@ async def _odd_replies(bench: CheckRunner) -> Passed:
     return Passed(f"{len(ODD_REPLIES)} kinds, from empty to huge, caused no fault")
 
 
-async def _finish(bench: CheckRunner) -> Passed:
-    idle = (await _saying("before any step", bench.play(0, []))).final
+async def _finish(runner: CheckRunner) -> Passed:
+    idle = (await _saying("before any step", runner.play(0, []))).final
     if idle and (idle.reward > 0 or idle.success):
         detail = f"an episode without a step scored {idle.reward:g}" + ", as a success" * idle.success
         raise Defect(detail, IDLE_REMEDY)
-    played = await bench.play(0)
+    played = await runner.play(0)
     if played.final and played.final.reward and played.final.reward == sum(step.reward for step in played.steps):
         detail = f"finish() gave {played.final.reward:g}, as the steps had, and the two are added"
         return Passed(detail, Verdict.NOTE, "Unless you mean that, give each reward once.")
     return Passed("it works before any step, and pays nothing then")
 
 
-async def _close(bench: CheckRunner) -> Passed:
+async def _close(runner: CheckRunner) -> Passed:
     async def unstarted() -> None:
-        async with bench.environment() as env:
+        async with runner.environment() as env:
             await env.construct()
 
     await _saying("without a reset", unstarted())
     counts = []
     for _ in range(4):  # what the first episode leaves may be a cache or a client that all share
-        await bench.play(0)
+        await runner.play(0)
         await asyncio.sleep(0.03)  # for what has been told to end
         gc.collect()
         counts.append(_resources())
@@ -191,17 +191,17 @@ async def _close(bench: CheckRunner) -> Passed:
     return Passed("it works without a reset, and episodes leave nothing open")
 
 
-async def _instances(bench: CheckRunner) -> Passed:
-    if _alone(bench) or bench.task.max_concurrent == 1:
+async def _instances(runner: CheckRunner) -> Passed:
+    if _alone(runner) or runner.task.max_concurrent == 1:
         return Passed("its episodes never share a process at the same time", Verdict.SKIPPED)
-    seeds = [0, bench.seeds[-1]]
-    alone = [await _transcript(bench, seed) for seed in seeds]
-    if alone != [await _transcript(bench, seed) for seed in seeds]:
+    seeds = [0, runner.seeds[-1]]
+    alone = [await _transcript(runner, seed) for seed in seeds]
+    if alone != [await _transcript(runner, seed) for seed in seeds]:
         return Passed("its episodes differ even when they are played alone", Verdict.SKIPPED)
-    limits = bench.task.timeouts
-    bench.least_limit = max(limits.reset, limits.step, limits.finish, limits.close)
-    together = await asyncio.gather(*(_transcript(bench, seed) for seed in seeds), return_exceptions=True)
-    bench.least_limit = 0
+    limits = runner.task.timeouts
+    runner.least_limit = max(limits.reset, limits.step, limits.finish, limits.close)
+    together = await asyncio.gather(*(_transcript(runner, seed) for seed in seeds), return_exceptions=True)
+    runner.least_limit = 0
     for seed, expected, seen in zip(seeds, alone, together, strict=True):
         if isinstance(seen, BaseException):
             raise Defect(f"beside another episode, {seen}")
@@ -209,30 +209,30 @@ async def _instances(bench: CheckRunner) -> Passed:
     return Passed("two episodes at once came out as each does alone")
 
 
-async def _event_loop(bench: CheckRunner) -> Passed:
-    if _alone(bench):
+async def _event_loop(runner: CheckRunner) -> Passed:
+    if _alone(runner):
         return Passed("each episode has a process of its own, and may block it", Verdict.SKIPPED)
-    stalls = (await bench.play(0)).stalls
+    stalls = (await runner.play(0)).stalls
     for _ in range(2):  # the least of three, so that neither a first load nor a busy host counts
         if max(stalls.values()) > MAX_STALL_SECONDS:
-            again = (await bench.play(0)).stalls
+            again = (await runner.play(0)).stalls
             stalls = {method: min(stall, again.get(method, 0)) for method, stall in stalls.items()}
     if stalls[worst := max(stalls, key=stalls.__getitem__)] > MAX_STALL_SECONDS:
         raise Defect(f"{worst} held up every episode of its process for {stalls[worst]:.2f} s")
     return Passed(f"no call blocked it for {MAX_STALL_SECONDS:g} s")
 
 
-def _alone(bench: CheckRunner) -> bool:
-    return bool(bench.machine) or bench.task.isolated
+def _alone(runner: CheckRunner) -> bool:
+    return bool(runner.machine) or runner.task.isolated
 
 
-async def _transcript(bench: CheckRunner, seed: int) -> Transcript:
-    return (await bench.play(seed)).transcript(images=not bench.machine)  # a real screen shows a clock
+async def _transcript(runner: CheckRunner, seed: int) -> Transcript:
+    return (await runner.play(seed)).transcript(images=not runner.machine)  # a real screen shows a clock
 
 
-async def _repeat(bench: CheckRunner, transcripts: Mapping[int, Transcript], how: str) -> None:
+async def _repeat(runner: CheckRunner, transcripts: Mapping[int, Transcript], how: str) -> None:
     for seed in reversed(list(transcripts)):  # in another order, which must not matter
-        _compare(transcripts[seed], await _transcript(bench, seed), f"seed {seed}, {how}")
+        _compare(transcripts[seed], await _transcript(runner, seed), f"seed {seed}, {how}")
 
 
 def _compare(expected: Transcript, seen: Transcript, when: str) -> None:

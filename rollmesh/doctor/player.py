@@ -179,10 +179,10 @@ class CheckRunner:
 class Watched(GuardedEnv):
     """Raises `Defect` for a fault, and also for values that the guard would quietly convert into something else."""
 
-    def __init__(self, bench: CheckRunner) -> None:
-        super().__init__(bench.task, bench.machine)
+    def __init__(self, runner: CheckRunner) -> None:
+        super().__init__(runner.task, runner.machine)
         self.stalls: dict[str, float] = {}
-        self._bench = bench
+        self._runner = runner
 
     async def construct(self) -> None:
         """The instance as it is when `reset` fails at once."""
@@ -194,7 +194,7 @@ class Watched(GuardedEnv):
         return await super()._checked(value)
 
     async def _call(self, phase: str, limit: float, call: Callable[[], Any]) -> Any:
-        self._bench.begin(limit, phase)
+        self._runner.begin(limit, phase)
         ticks = [time.monotonic()]
 
         async def tick() -> None:

@@ -12,10 +12,10 @@ from pydantic import ValidationError
 
 from rollmesh.config import Task
 from rollmesh.config.compat.grl import env_config
+from rollmesh.config.compat.grl_entry import AGENT_KEY, AGENT_PREFIX
 from rollmesh.config.compat.vagen import own_config, seeds_of
 from rollmesh.config.explain import nearest
 from rollmesh.config.load import merge_settings
-from rollmesh.config.compat.grl_entry import AGENT_KEY, AGENT_PREFIX
 from rollmesh.config.schema import Machine
 from rollmesh.errors import InputError
 from rollmesh.harness import vagen

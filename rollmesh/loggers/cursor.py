@@ -43,10 +43,10 @@ class UploadCursor:
         """In the driver, once the folder is rewound to its checkpoint."""
         if not resumes:
             (folder / STARTS).unlink(missing_ok=True)
-        ledger = cls.read(folder)
-        ledger.starts.append(Mark.after(rows))
-        write_atomically(folder / STARTS, to_json({"format": FORMAT, **asdict(ledger)}))
-        return ledger
+        cursor = cls.read(folder)
+        cursor.starts.append(Mark.after(rows))
+        write_atomically(folder / STARTS, to_json({"format": FORMAT, **asdict(cursor)}))
+        return cursor
 
     @property
     def attempt(self) -> int:

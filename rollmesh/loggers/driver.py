@@ -61,8 +61,8 @@ class _Logger:
             pipe = subprocess.PIPE
             # In a session of its own, it outlasts Ctrl-C and sends the last steps.
             self._child = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, stderr=log, start_new_session=True)
-        self._relay = threading.Thread(target=self._pass_on, daemon=True)
-        self._relay.start()
+        self._forwarder = threading.Thread(target=self._pass_on, daemon=True)
+        self._forwarder.start()
 
     def ask_to_end(self) -> None:
         assert self._child.stdin
@@ -80,7 +80,7 @@ class _Logger:
             )
         finally:
             self._kill()
-        self._relay.join(5)
+        self._forwarder.join(5)
 
     def _kill(self) -> None:
         if self._child.poll() is None:

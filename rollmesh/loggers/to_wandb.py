@@ -36,7 +36,7 @@ _CATCH_UP = "After that, the same `rollmesh train` sends what W&B lacks, even of
 class WandB:
     def __init__(self, job: Job) -> None:
         self._job, self._folder = job, Path(job.folder)
-        self._ledger = UploadCursor.read(self._folder)
+        self._cursor = UploadCursor.read(self._folder)
         for name, value in _QUIET_VARIABLES.items():
             os.environ.setdefault(name, value)
         try:
@@ -49,7 +49,7 @@ class WandB:
         job, wandb, variables = self._job, self._wandb, os.environ
         try:
             run = self._run = wandb.init(
-                id=self._ledger.id,
+                id=self._cursor.id,
                 resume="allow",
                 project=job.project or variables.get("WANDB_PROJECT") or "rollmesh",
                 name=job.name,
@@ -70,17 +70,17 @@ class WandB:
         run.define_metric("*", step_metric="step")
         place = "nowhere" if run.disabled else "offline" if run.offline else run.url
         self._service = f"{place} {run.project}"
-        sent = self._ledger.confirmed(self._folder, self._service)
+        sent = self._cursor.confirmed(self._folder, self._service)
         if run.offline:
             return sent, f"offline; send it with `wandb sync {run.settings.sync_dir}`"
         # After a lost host or a failed upload only the service knows what it has, though not of which keys.
         attempt, step = run.summary.get("attempt"), run.summary.get("step")
-        arrived = self._ledger.still_valid(attempt, Mark(step, 0)) if attempt and isinstance(step, int) else Mark()
+        arrived = self._cursor.still_valid(attempt, Mark(step, 0)) if attempt and isinstance(step, int) else Mark()
         return sent if sent.step == arrived.step else arrived, str(place)
 
     def write(self, entry: Entry) -> None:
         tables = {f"episodes/{side}": self._table(entry.step, episodes) for side, episodes in entry.samples.items()}
-        self._run.log({"step": entry.step, "attempt": self._ledger.attempt, **entry.figures, **tables})
+        self._run.log({"step": entry.step, "attempt": self._cursor.attempt, **entry.figures, **tables})
 
     def close(self, sent: Mark) -> None:
         summary = {}
@@ -89,7 +89,7 @@ class WandB:
         diagnoses = [diagnosis["name"] for diagnosis in summary.get("diagnoses", ())]
         self._run.summary.update({"status": summary.get("status"), "diagnoses": diagnoses})
         self._run.finish(exit_code=0 if summary.get("status") in ("finished", "stopped") else 1)
-        self._ledger.confirm(self._folder, self._service, sent)
+        self._cursor.confirm(self._folder, self._service, sent)
 
     def _table(self, step: int, episodes: list[dict[str, Any]]) -> Any:
         names = sorted({name for episode in episodes for name in episode["components"]})

@@ -64,7 +64,9 @@ class Chat:
         self.calls.pop()
         self._tips.pop(len(self.calls), None)
 
-    def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
+    def near_context_limit(
+        self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None
+    ) -> bool:
         """Whether the context leaves the next reply fewer tokens than it may have."""
         length = self._renderer.length(self._renderer.render(messages, prefix, tools, self._memo), _images(messages))
         return length + self._spec.max_tokens > self._renderer.model.context

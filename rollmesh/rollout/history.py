@@ -61,7 +61,7 @@ async def complete_truncating(
     The first `kept` messages and the latest turn always stay.
     """
     while len(replies := [at for at in range(kept, len(messages)) if messages[at].role == "assistant"]) > 1:
-        if not chat.cramped(messages, prefix, tools):
+        if not chat.near_context_limit(messages, prefix, tools):
             with suppress(ContextFull):  # from a server, which alone knows its limit
                 return await chat.complete(messages, prefix, tools)
         del messages[kept : replies[1]]

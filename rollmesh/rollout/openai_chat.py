@@ -39,7 +39,9 @@ class OpenAIChat(Chat):
     def retract(self) -> None:
         self.calls.pop()
 
-    def cramped(self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None) -> bool:
+    def near_context_limit(
+        self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None
+    ) -> bool:
         """Only the server knows, and says so by refusing."""
         return False
 

@@ -44,15 +44,15 @@ _HEADERS = {
 }
 
 
-def make_app(shelf: RunIndex, access: Access) -> ASGIApp:
+def make_app(index: RunIndex, access: Access) -> ASGIApp:
     files = {path.name: path for path in Path(__file__).with_name("static").iterdir()} | _plotly()
 
     def chosen(request: Request) -> list[RunView]:
         """Those that the request names, one by one or as a sweep."""
         sweep, names = request.query_params.get("sweep"), dict.fromkeys(request.query_params.getlist("run"))
-        runs = [run for run in shelf.runs() if run.sweep == sweep] if sweep else []
+        runs = [run for run in index.runs() if run.sweep == sweep] if sweep else []
         for name in names:
-            if not (run := shelf.find(name)):
+            if not (run := index.find(name)):
                 raise Refusal(404, "no_run", f"there is no run {name}")
             runs.append(run)
         if not runs:
@@ -62,11 +62,11 @@ def make_app(shelf: RunIndex, access: Access) -> ASGIApp:
         return runs
 
     def home(_: Request) -> Response:
-        runs = shelf.runs()
+        runs = index.runs()
         return RedirectResponse(link("overview", runs) if len(runs) == 1 else "runs")
 
     def all_runs(_: Request) -> Response:
-        runs = shelf.runs()
+        runs = index.runs()
         return _page("runs", {"runs": runs, "live": True, "watch": "pulse", "pulse": _pulse(runs)})
 
     def compare(request: Request) -> Response:
@@ -91,7 +91,7 @@ def make_app(shelf: RunIndex, access: Access) -> ASGIApp:
         return Response(json.dumps(runs, separators=(",", ":")), media_type="application/json")
 
     def pulse(request: Request) -> Response:
-        return PlainTextResponse(_pulse(chosen(request) if request.query_params else shelf.runs()))
+        return PlainTextResponse(_pulse(chosen(request) if request.query_params else index.runs()))
 
     def image(request: Request) -> Response:
         run, name = chosen(request)[0], request.query_params.get("name", "")

@@ -59,7 +59,7 @@ def make_app(sessions: HttpSessions, access: Access) -> FastAPI:
 
     @app.post("/sessions", status_code=201, response_model=schema.Opened, responses=_problems(404, 422, 502, 503))
     async def open_session(body: schema.OpenRequest, request: Request) -> Response:
-        """Wait for a machine, if the task has any, and reset an environment. Disconnecting gives up the place."""
+        """Wait for a machine, if the task has any, and reset an environment. Disconnecting gives up the slot."""
         session = sessions.open(body.task, body.seed, body.wait)
         disconnect = asyncio.ensure_future(request.receive())  # the body has been read, so nothing else can come
         disconnect.add_done_callback(lambda done: None if done.cancelled() else session.leave())

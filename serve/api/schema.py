@@ -17,7 +17,7 @@ class OpenRequest(Schema, extra="forbid", strict=True):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """The episode's seed; or its row, where the task has a size."""
     wait: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """Seconds to wait for a machine or a place. The default, and the most, is the task's `timeouts.lease`."""
+    """Seconds to wait for a machine or a slot. The default, and the most, is the task's `timeouts.lease`."""
 
 
 class StepRequest(Schema, extra="forbid", strict=True):

@@ -244,7 +244,7 @@ class HttpSessions:
                     await stack.enter_async_context(self._slots[task])
                     session = await self._proxy.open(task, False)
             except TimeoutError:
-                raise Refusal(503, "busy", f"task {task} had no free machine or place within {wait:g} s") from None
+                raise Refusal(503, "busy", f"task {task} had no free machine or slot within {wait:g} s") from None
             try:
                 yield session
             finally:

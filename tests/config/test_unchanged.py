@@ -48,7 +48,9 @@ def config(tmp_path):
     return load_config([], [f"tasks.t={json.dumps(task)}", f"run.dir={tmp_path / 'run'}", *small, *scripted])
 
 
-@pytest.mark.parametrize(("command", "metric"), [(launch.train, "train/reward_mean"), (launch.evaluate, "eval/t/reward_mean")])
+@pytest.mark.parametrize(
+    ("command", "metric"), [(launch.train, "train/reward_mean"), (launch.evaluate, "eval/t/reward_mean")]
+)
 def test_a_run_follows_the_environments_limits_and_leaves_the_config_as_it_was(config, command, metric):
     before = config.model_dump()
     folder = command(config, Console(io.StringIO()), may_exit=False)

@@ -13,7 +13,7 @@ from rollmesh.config.schema import Machine
 from rollmesh.harness.host_lock import HostLock
 from rollmesh.serve.api.auth import TOKEN_VARIABLE
 from tests.support.commands import DRY, Cluster, Command, ray_scratch
-from tests.support.machine import FakeMachine, interleavings, visits
+from tests.support.machine import FakeMachine, interleavings, sessions
 from tests.support.processes import listening, running, wait_for
 
 pytestmark = pytest.mark.slow
@@ -69,7 +69,7 @@ def test_clients_take_turns_with_a_run_and_a_killed_proxy_leaves_nothing(machine
         run.wait_until(lambda: len(machine.scored(reset.start, "run")) > 2)
         assert reset.owner == "http" and machine.scored(reset.start)[0].start > reset.end + 2
         assert client.get(abandoned).status_code == 404
-        assert "".join(visit.owner[0] for visit in visits(machine.log)).count("h") == 4
+        assert "".join(played.owner[0] for played in sessions(machine.log)).count("h") == 4
 
         open_session(client)
         reset = machine.log[-1]

@@ -57,12 +57,12 @@ def room_for_one(cluster):
         yield
 
 
-def wage(module, gate, pays, held, after, **task):
+def fixed_reward(module, counter, pays, held, after, **task):
     """Arguments for trials of four steps, in which the one that pays `held` hangs after step `after`."""
-    gate.write_text("")
-    task |= {"env": f"{module}:Wage", "config": {"held": held, "gate": str(gate), "after": 2 * after}}
-    settings = [*DRY, f"tasks.wage={json.dumps(task)}", "rollout={n: 2, groups: 1}", "run.steps=4"]
-    return [*settings, "--grid", f"tasks.wage.config.pay={pays}"]
+    counter.write_text("")
+    task |= {"env": f"{module}:FixedReward", "config": {"held": held, "counter": str(counter), "after": 2 * after}}
+    settings = [*DRY, f"tasks.fixed={json.dumps(task)}", "rollout={n: 2, groups: 1}", "run.steps=4"]
+    return [*settings, "--grid", f"tasks.fixed.config.pay={pays}"]
 
 
 def table_of(folder, *columns):
@@ -74,7 +74,7 @@ def test_three_trials_with_room_for_one_and_one_stopped_early_give_everything_ba
     work, folder = tmp_path / "work", tmp_path / "sweep"
     shutil.copytree(ROOT / "jobs", work / "jobs")
     shutil.copy(fixed_rewards.__file__, work / "my_envs.py")
-    arguments = [*wage("my_envs", tmp_path / "gate", "0.5,0.1,0.9", 0.1, 2), f"run.dir={folder}"]
+    arguments = [*fixed_reward("my_envs", tmp_path / "counter", "0.5,0.1,0.9", 0.1, 2), f"run.dir={folder}"]
     script = ["python", "jobs/sweep.py", *arguments, "--asha", "--grace=2", "--concurrency=3"]
     with room_for_one(cluster), cluster.job("submit", "--working-dir=.", "--", *script, cwd=work) as job:
         assert job.status() == 0
@@ -89,15 +89,17 @@ def test_three_trials_with_room_for_one_and_one_stopped_early_give_everything_ba
     assert said.index("trial-001 stopped early") < said.index("trial-002 started")
     assert "Trial" not in said and "Traceback" not in said
     assert (folder / "trial-001/checkpoints/step-000002").is_dir()
-    assert load_config([str(folder / "best.yaml")]).tasks["wage"].config["pay"] == 0.9
+    assert load_config([str(folder / "best.yaml")]).tasks["fixed"].config["pay"] == 0.9
 
 
 def test_a_killed_sweep_resumes_past_a_failed_trial_and_saves_on_ctrl_c(cluster, tmp_path):
-    gate, folder = tmp_path / "gate", tmp_path / "sweep"
-    reached = gate.with_suffix(".reached")
+    counter, folder = tmp_path / "counter", tmp_path / "sweep"
+    reached = counter.with_suffix(".reached")
 
     def sweep(pays, held, *options, **variables):
-        arguments = wage("tests.support.fixed_rewards", gate, pays, held, 1, machines=[{"name": "vm", "settle": 0}])
+        arguments = fixed_reward(
+            "tests.support.fixed_rewards", counter, pays, held, 1, machines=[{"name": "vm", "settle": 0}]
+        )
         arguments += [f"run.dir={folder}", "run.save_every=1", *options]
         return Command("rollmesh", "sweep", *arguments, **variables)
 

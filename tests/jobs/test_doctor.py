@@ -28,9 +28,9 @@ def doctor(tmp_path, monkeypatch):
     return run
 
 
-def patient(name, machines=(), **settings):
+def faulty_task(name, machines=(), **settings):
     listed = [{"name": one, "config": {"ails": one}} for one in machines]
-    return f"tasks.{name}={json.dumps({'env': 'tests.support.faulty_envs:Patient', 'machines': listed, **settings})}"
+    return f"tasks.{name}={json.dumps({'env': 'tests.support.faulty_envs:FaultyEnv', 'machines': listed, **settings})}"
 
 
 def lock(name, settle=0):
@@ -43,7 +43,7 @@ def has(out, *starts):
 
 @pytest.mark.slow
 def test_a_sound_config_passes_and_its_machine_is_left_clean(doctor, tiny):
-    status, out, _ = doctor(f"model.path={tiny}", patient("desk", ["vm"]), "--reply=go")
+    status, out, _ = doctor(f"model.path={tiny}", faulty_task("desk", ["vm"]), "--reply=go")
     assert (status, out.splitlines()[-1], lock("vm").view().rest) == (0, "no check failed", None)
     assert has(
         out,
@@ -65,8 +65,8 @@ def test_every_check_runs_whatever_fails(doctor):
         "rollout.n=1",
         "engine.replicas=100000",
         "tasks.lost.env=nowhere:Env",
-        patient("desk", ["bridge", "exit", "generous"]),
-        patient("slow", config={"ails": "checks block"}, timeouts={"step": 0.5}),
+        faulty_task("desk", ["bridge", "exit", "generous"]),
+        faulty_task("slow", config={"ails": "checks block"}, timeouts={"step": 0.5}),
         RAY_ADDRESS="ray://nowhere",
     )
     assert (status, err.splitlines()[-1]) == (1, "rollmesh: 10 check(s) failed")
@@ -75,7 +75,7 @@ def test_every_check_runs_whatever_fails(doctor):
         *(f"FAIL  {what}: " for what in ("config", "RAY_ADDRESS", "model", "task lost", "plan")),
         "FAIL  task desk: the bridge: refused\ufffd[2J",
         "      -> Start socat.",
-        "FAIL  task desk on machine bridge: reset, step, score: tests.support.faulty_envs:Patient.reset",
+        "FAIL  task desk on machine bridge: reset, step, score: tests.support.faulty_envs:FaultyEnv.reset",
         "FAIL  task desk on machine exit: reset, step, score: its process ended with status 3",
         "FAIL  task desk on machine generous: idle episode: scored 1",
         "FAIL  task slow: endpoints: no answer within 0.5 s",
@@ -90,7 +90,7 @@ async def test_a_busy_or_resting_machine_is_shown_and_skipped_and_a_rested_one_i
     for name, settle in ("resting", 600), ("unfit", 0):
         await (crashed := lock(name, settle)).acquire("ticket", 1)
         crashed.release(clean=False)
-    status, out, _ = doctor(*DRY, patient("desk", ["busy", "resting", "unfit"], timeouts={"step": 1}), "--wait=0.2")
+    status, out, _ = doctor(*DRY, faulty_task("desk", ["busy", "resting", "unfit"], timeouts={"step": 1}), "--wait=0.2")
     holder.release(clean=True)
     assert status == 1 and has(
         out,

@@ -32,18 +32,18 @@ def test_each_figure_comes_once_and_a_half_written_line_waits(tmp_path):
 def test_whatever_earlier_commands_lost_or_did_again_a_clean_one_leaves_the_service_right(tmp_path_factory, commands):
     folder, rows, service = tmp_path_factory.mktemp("run"), [], {}
     for number, (checkpoint, steps, ending) in enumerate([*commands, (9, 0, "clean")]):
-        ledger = UploadCursor.begin(folder, rows := rows[:checkpoint], resumes=True)
+        cursor = UploadCursor.begin(folder, rows := rows[:checkpoint], resumes=True)
         if rows and steps % 2:
             rows[-1].setdefault("eval", number)
         rows += [{"step": len(rows) + 1 + step, "train": number} for step in range(steps)]
         (folder / "metrics.jsonl").write_text(to_lines(rows))
-        follower = Follower(folder, 0, ledger.confirmed(folder, "there"))
+        follower = Follower(folder, 0, cursor.confirmed(folder, "there"))
         for entry in follower.news() if ending != "off" else ():
             service |= {(entry.step, key): value for key, value in entry.figures.items()}
         if ending == "clean":
-            ledger.confirm(folder, "there", follower.mark)
+            cursor.confirm(folder, "there", follower.mark)
     assert service.items() >= {(row["step"], key): row[key] for row in rows for key in list(row)[1:]}.items()
-    assert ledger.confirmed(folder, "there") == Mark.after(rows) and ledger.confirmed(folder, "elsewhere") == Mark()
+    assert cursor.confirmed(folder, "there") == Mark.after(rows) and cursor.confirmed(folder, "elsewhere") == Mark()
 
 
 def test_a_sweeps_trials_share_a_group_that_lasts_and_is_no_other_sweeps(tmp_path):

@@ -57,12 +57,12 @@ async def test_an_image_leaves_with_its_turn():
 
 async def test_a_server_is_asked_again_with_less():
     class Server:
-        cramped = OpenAIChat.cramped
+        near_context_limit = OpenAIChat.near_context_limit
 
         async def complete(self, messages, prefix, tools):
             if len(messages) > 3:
                 raise ContextFull
             return Message("assistant", "".join(message.content for message in messages))
 
-    messages = [Message("user", text) for text in "ABCDEFG"]
+    messages = [Message("assistant" if text in "BDF" else "user", text) for text in "ABCDEFG"]
     assert (await complete_truncating(Server(), messages, 1, "", None)).content == "AFG"

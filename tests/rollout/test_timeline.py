@@ -36,6 +36,6 @@ async def test_a_fault_is_stored_with_its_machine_and_phases_and_forgotten_with_
 
 
 async def test_a_fault_keeps_its_phases_between_processes(tmp_path):
-    group = await Rig(configure(f"run.dir={tmp_path}")).trouble("open", EnvFault("no place"), first(1)).group()
+    group = await Rig(configure(f"run.dir={tmp_path}")).trouble("open", EnvFault("no slot"), first(1)).group()
     (fault,) = pickle.loads(pickle.dumps(group)).faults
-    assert (fault, [span.name for span in fault.spans]) == ("no place", ["waiting"])
+    assert (fault, [span.name for span in fault.spans]) == ("no slot", ["waiting"])

@@ -110,7 +110,7 @@ class Audit:
         attempts = [self._requests[_named(one).get("attempt")] for one in episodes]
         if not (name.startswith("train") and attempts and all(attempts)):
             return 0
-        last = max(requests[-1].start for requests in attempts)  # a later visit is a canary's, in an outage
+        last = max(requests[-1].start for requests in attempts)  # a later session is a canary's, in an outage
         return sum(start < last for start in self._begun[spec.task, str(spec.item), attempts[0][0].owner])
 
     def _lines(self, name):

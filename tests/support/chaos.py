@@ -31,10 +31,10 @@ _SIGNALS = {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}
 
 LOCK_FAULTS = ["kill lock", "freeze lock"]
 JOB_FAULTS = [
-    *(f"{harm} {part}" for harm in _SIGNALS for part in ("session", "proxy", "driver")),
+    *(f"{action} {part}" for action in _SIGNALS for part in ("session", "proxy", "driver")),
     *("freeze collector", "freeze policy", "freeze before sending", "late request"),
 ]
-VISITOR_FAULTS = [f"{harm} {visitor}" for harm in ("run", *_SIGNALS) for visitor in ("play", "doctor")]
+VISITOR_FAULTS = [f"{action} {visitor}" for action in ("run", *_SIGNALS) for visitor in ("play", "doctor")]
 PRIVATE_FAULTS = ["freeze cluster", "freeze terminal"]
 
 
@@ -95,7 +95,7 @@ class Chaos:
         self._thaw()
         thawed = time.monotonic()
         self._await_jobs()
-        ends = [visit.end for visit in self.machine.scored(since - 1e-6)]
+        ends = [session.end for session in self.machine.scored(since - 1e-6)]
         outage = max(later - earlier for earlier, later in itertools.pairwise(ends))
         self.rounds.append(Round(tuple(faults), outage, time.monotonic() - thawed))
         return self.rounds[-1]
@@ -104,7 +104,7 @@ class Chaos:
         """Each job's share of the next episodes, with no fault."""
         since = time.monotonic()
         wait_for(lambda: len(self.machine.scored(since)) >= CALM_EPISODES, 60)
-        return Counter(visit.owner for visit in self.machine.scored(since)[:CALM_EPISODES])
+        return Counter(session.owner for session in self.machine.scored(since)[:CALM_EPISODES])
 
     def violations(self):
         shares = self.calm()
@@ -113,29 +113,29 @@ class Chaos:
         return found + [f"job {job} starves: {shares}" for job in JOBS if shares[job] < CALM_EPISODES / 3]
 
     def _strike(self, fault, job, aimed):
-        harm, _, part = fault.partition(" ")
+        action, _, part = fault.partition(" ")
         if fault == "late request":
             self.machine.trap("step", job, lambda _: time.sleep(SETTLE))()
         elif fault == "freeze before sending":
             pid = self.machine.trap("step", job, lambda _: "freeze")().pid
             self._frozen += [process for process in self._processes() if process.pid == pid]
         elif part in ("play", "doctor"):
-            self._visit(part, harm)
+            self._visit(part, action)
         elif aimed:
             victims = wait_for(lambda: self._find(part, job), 60)
-            self.machine.trap("step", job, lambda _: self._signal(victims, harm))()
+            self.machine.trap("step", job, lambda _: self._signal(victims, action))()
         else:
-            self._signal(wait_for(lambda: self._find(part, job), 60), harm)
+            self._signal(wait_for(lambda: self._find(part, job), 60), action)
 
-    def _visit(self, visitor, harm):
+    def _visit(self, visitor, action):
         def strike(_):
-            if harm != "run":
-                self._signal(self._commands[visitor].family(), harm)
+            if action != "run":
+                self._signal(self._commands[visitor].family(), action)
 
         sprung = self.machine.trap("reset", visitor, strike)
         command = self._start(visitor, visitor)
         sprung()
-        if harm == "run":
+        if action == "run":
             assert command.status() == 0 and "skip" not in command.output, command.output
             if visitor == "doctor" and self._cluster:
                 assert "in the cluster" in command.output, command.output  # its holder, its queue or both
@@ -151,10 +151,10 @@ class Chaos:
             return [one for one in processes if driver == (one.pid if part == "driver" else _group(one))]
         return [one for one in titled(processes, _TITLES[part]) if _writes_to(one, self._folder / job)]
 
-    def _signal(self, victims, harm):
+    def _signal(self, victims, action):
         for victim in victims:
             with suppress(psutil.NoSuchProcess):
-                victim.send_signal(_SIGNALS[harm])
+                victim.send_signal(_SIGNALS[action])
         self._frozen += victims
 
     def _thaw(self):

@@ -6,7 +6,7 @@ import time
 from rollmesh import Env, EnvFault, Observation, Outcome
 
 
-class Patient(Env):
+class FaultyEnv(Env):
     """`ails` names what is wrong with it."""
 
     @classmethod

@@ -28,7 +28,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class Visit:
+class MachineSession:
     """All the work for one episode, or one probe."""
 
     owner: str
@@ -37,13 +37,13 @@ class Visit:
     scored: bool
 
 
-def visits(log):
+def sessions(log):
     """In order of their start."""
     by_episode = {}
     for work in log:
         by_episode.setdefault(work.episode, []).append(work)
     found = [
-        Visit(
+        MachineSession(
             own[0].owner,
             own[0].start,
             max(work.end or time.monotonic() for work in own),
@@ -51,14 +51,14 @@ def visits(log):
         )
         for own in by_episode.values()
     ]
-    return sorted(found, key=lambda visit: visit.start)
+    return sorted(found, key=lambda session: session.start)
 
 
 def interleavings(log):
-    """The number of visits that began before an earlier one had ended."""
-    found = visits(log)
-    latest_ends = itertools.accumulate((visit.end for visit in found), max)
-    return sum(visit.start < end for visit, end in zip(found[1:], latest_ends, strict=False))
+    """The number of sessions that began before an earlier one had ended."""
+    found = sessions(log)
+    latest_ends = itertools.accumulate((session.end for session in found), max)
+    return sum(session.start < end for session, end in zip(found[1:], latest_ends, strict=False))
 
 
 class FakeMachine(socketserver.ThreadingTCPServer):
@@ -82,7 +82,7 @@ class FakeMachine(socketserver.ThreadingTCPServer):
                 machine.shutdown()
 
     def scored(self, since=0.0, owner=None):
-        found = visits(list(self.log))
+        found = sessions(list(self.log))
         return [one for one in found if one.scored and one.start > since and owner in (None, one.owner)]
 
     def trap(self, operation, owner, action):

@@ -43,13 +43,13 @@ async def test_calls_that_are_ready_together_travel_as_one():
 
 async def test_only_a_call_that_is_not_alone_waits_for_company(monkeypatch):
     monkeypatch.setattr("rollmesh.utils.batched_rpc.GATHER_SECONDS", 3600)
-    line, gate = Line(), asyncio.Event()
+    line, event = Line(), asyncio.Event()
     calls = []
-    for call in (gate, 1, 2):
+    for call in (event, 1, 2):
         calls.append(asyncio.create_task(line.call(call)))
         await asyncio.sleep(0.01)
-    gate.set()
-    assert (await asyncio.wait_for(calls[0], 30), line.batches) == (True, [[gate]])
+    event.set()
+    assert (await asyncio.wait_for(calls[0], 30), line.batches) == (True, [[event]])
 
 
 async def test_a_crowd_travels_in_several_trips_and_in_order():
@@ -59,21 +59,21 @@ async def test_a_crowd_travels_in_several_trips_and_in_order():
 
 
 async def test_each_call_of_a_trip_has_its_own_limit():
-    line, gate = Line(), asyncio.Event()
-    hasty, *patient = (asyncio.create_task(line.call(gate, limit)) for limit in (0.01, 600, None))
+    line, event = Line(), asyncio.Event()
+    hasty, *patient = (asyncio.create_task(line.call(event, limit)) for limit in (0.01, 600, None))
     with pytest.raises(TimeoutError):
         await hasty
-    gate.set()
+    event.set()
     assert (await asyncio.gather(*patient), len(line.batches)) == ([True, True], 1)
 
 
 async def test_a_slow_call_holds_neither_its_batch_nor_the_next():
-    line, gate = Line(), asyncio.Event()
-    slow, quick = asyncio.create_task(line.call(gate)), asyncio.create_task(line.call(1))
+    line, event = Line(), asyncio.Event()
+    slow, quick = asyncio.create_task(line.call(event)), asyncio.create_task(line.call(1))
     async with asyncio.timeout(30):
         assert (await quick, await line.call(2), slow.done()) == (2, 4, False)
-    gate.set()
-    assert (await slow, line.batches) == (True, [[gate, 1], [2]])
+    event.set()
+    assert (await slow, line.batches) == (True, [[event, 1], [2]])
 
 
 async def test_an_error_goes_to_its_own_caller_alone():
@@ -105,11 +105,11 @@ async def test_a_lost_connection_fails_only_the_unanswered_calls(error, cause):
 
 
 async def test_callers_that_give_up_disturb_nobody():
-    line, gate = Line(), asyncio.Event()
-    early, late, patient = (asyncio.create_task(line.call(call)) for call in (1, gate, gate))
+    line, event = Line(), asyncio.Event()
+    early, late, patient = (asyncio.create_task(line.call(call)) for call in (1, event, event))
     await asyncio.sleep(0)
     early.cancel()
     await line.call(2)
     late.cancel()
-    gate.set()
-    assert (await patient, line.batches) == (True, [[gate, gate, 2]])
+    event.set()
+    assert (await patient, line.batches) == (True, [[event, event, 2]])

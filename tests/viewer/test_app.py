@@ -164,8 +164,8 @@ def test_calls_may_branch_and_outnumber_turns(run, get):
         text = text_of(get("episode", line=line))
         assert "Call 1 advantage +1.5 abné 3 sampled token(s), not trained: a dry run" in text
         assert "Call 2 continues call 1 after 5 tokens" in text and "Call 3 branches from call 1 after 1" in text
-    story = re.findall("first|second|third|fourth|A new conv|A branch from turn 1|said twice", text_of(get("episode")))
-    assert story == ["first", "second", "A branch from turn 1", "third", "A new conv", "fourth"]
+    shown = re.findall("first|second|third|fourth|A new conv|A branch from turn 1|said twice", text_of(get("episode")))
+    assert shown == ["first", "second", "A branch from turn 1", "third", "A new conv", "fourth"]
     assert listed(get("episodes", text="THIRD")) == [(2, 1)] and get("group").status_code == 200
 
     (run / "config.yaml").write_text("model: {path: nobody/has-this}")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rollmesh.config.explain import validated
 from rollmesh.config.compat.grl_entry import AGENT_KEY
+from rollmesh.config.explain import validated
 from rollmesh.config.schema import Config, Count, Name, Number, Section
 from rollmesh.errors import InputError
 

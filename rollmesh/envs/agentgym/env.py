@@ -27,17 +27,17 @@ class AgentGym(Env):
         super().__init__(config)
         self._settings = Settings.of(config)
         self._dialect = self._settings.dialect
-        self._visits: list[ServerSession] = []
+        self._sessions: list[ServerSession] = []
         self._paid = 0.0
 
     async def reset(self, seed: int) -> Observation:
         rows = self._settings.rows()
         self._item = seed if rows is None else rows[seed % len(rows)]
         unanswered = []
-        for url, ledger in self._servers(seed):
-            self._visits.append(visit := ServerSession(url, self._settings, ledger))
+        for url, instances in self._servers(seed):
+            self._sessions.append(session := ServerSession(url, self._settings, instances))
             try:
-                state = await self._watched(visit.reset(self._item))
+                state = await self._watched(session.reset(self._item))
             except Refusal:
                 raise
             except EnvFault as fault:
@@ -53,15 +53,15 @@ class AgentGym(Env):
         elif (action := self._dialect.action(reply)) is None:
             state = ServerState(self._dialect.reminder, self._score, valid=False)
         else:
-            state = await self._watched(self._visits[-1].step(action))
+            state = await self._watched(self._sessions[-1].step(action))
         reward = state.score - self._paid
         self._score = self._paid = state.score
         info = {"item_id": f"{self._settings.name}_{self._item}", "score": state.score}
         return Outcome(Observation(state.text), reward, state.done, state.success, state.valid, info)
 
     async def close(self) -> None:
-        visits, self._visits = self._visits, []
-        await asyncio.shield(asyncio.gather(*(visit.leave() for visit in visits)))
+        sessions, self._sessions = self._sessions, []
+        await asyncio.shield(asyncio.gather(*(session.leave() for session in sessions)))
 
     def system_prompt(self) -> str:
         return self._dialect.prompt
@@ -74,11 +74,11 @@ class AgentGym(Env):
         return sorted(servers[first:] + servers[:first], key=lambda server: server[1].last_failure(self._item))
 
     async def _watched(self, call: Awaitable[ServerState]) -> ServerState:
-        ledger = self._visits[-1].ledger
+        instances = self._sessions[-1].instances
         try:
             return await call
         except (EnvFault, asyncio.CancelledError) as error:  # a timeout arrives as a cancellation
-            ledger.note_failure(self._item if isinstance(error, Refusal) else None)
+            instances.note_failure(self._item if isinstance(error, Refusal) else None)
             raise
 
     @classmethod

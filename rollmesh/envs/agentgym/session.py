@@ -31,8 +31,8 @@ def _detached(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
 
 
 class ServerSession:
-    def __init__(self, url: str, settings: Settings, ledger: InstanceRegistry) -> None:
-        self.ledger = ledger
+    def __init__(self, url: str, settings: Settings, instances: InstanceRegistry) -> None:
+        self.instances = instances
         self._server = JsonServer(url, settings.max_response_bytes)
         self._dialect, self._reclaim = settings.dialect, settings.reclaim
         self._records: list[Record] = []  # the last is played on
@@ -62,7 +62,7 @@ class ServerSession:
 
     def _take_over(self) -> bool:
         """Take an idle instance if there is one, and start closing those that were left behind."""
-        for record in self.ledger.unheld():
+        for record in self.instances.unheld():
             if record.status == InstanceStatus.IDLE and not self._records:
                 record.write(InstanceStatus.ABANDONED)
                 self._records.append(record)
@@ -79,7 +79,7 @@ class ServerSession:
         instance = answer.get(self._dialect.id_key) if isinstance(answer, dict) else answer
         if type(instance) is not int:
             raise Refusal(f"{self._server.name} answered /create with no {self._dialect.id_key}: {answer!r:.200}")
-        self._records.append(self.ledger.add(instance))
+        self._records.append(self.instances.add(instance))
 
     async def _reset(self, item: int) -> ServerState:
         dialect = self._dialect

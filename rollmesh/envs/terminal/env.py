@@ -63,7 +63,7 @@ class Terminal(Env):
 
     async def begin(self, task: TerminalTask) -> Observation:
         self.sandbox = Sandbox(task, self.settings)
-        self._bench = Workbench(self.sandbox, self.settings)
+        self._workbench = Workbench(self.sandbox, self.settings)
         await self.sandbox.start()
         return Observation(task.instruction)
 
@@ -74,13 +74,13 @@ class Terminal(Env):
         return None if self.settings.commands == "fenced" else calls.schemas()
 
     async def step(self, reply: str) -> Outcome:
-        bench, asked, answers = self._bench, calls.parse(reply, self.settings.commands), []
+        workbench, asked, answers = self._workbench, calls.parse(reply, self.settings.commands), []
         if not asked:
             return Outcome(Observation(""), done=True, valid=self._acted)
         for call in asked:
-            answers.append(call if isinstance(call, str) else await bench.perform(call))
+            answers.append(call if isinstance(call, str) else await workbench.perform(call))
             self._acted |= not isinstance(call, str)
-            if ending := bench.damage or (bench.left <= 0 and "The time for this task is up."):
+            if ending := workbench.damage or (workbench.left <= 0 and "The time for this task is up."):
                 answers[-1] += f"\n{ending}"
                 break
         if "<tool_call>" in reply and self.settings.commands != "fenced":
@@ -102,13 +102,13 @@ class Terminal(Env):
     async def close(self) -> None:
         if self.sandbox:
             try:
-                await self._bench.close()
+                await self._workbench.close()
             finally:
                 await self.sandbox.close()
 
     async def _judge(self, sandbox: Sandbox) -> Verdict:
         """Where the tests give no verdict or are changed, the agent is to blame unless that happens without it too."""
-        task, shell = sandbox.task, self._bench.last
+        task, shell = sandbox.task, self._workbench.last
         by_summary = self.settings.reward == "share" or not task.harbor
         await sandbox.check_disk()
         if damage := await sandbox.damage():

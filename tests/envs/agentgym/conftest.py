@@ -8,7 +8,7 @@ from tests.support.agentgym import Gym
 
 
 @pytest.fixture(autouse=True)
-def own_ledger(tmp_path, monkeypatch):
+def own_instance_registry(tmp_path, monkeypatch):
     monkeypatch.setenv("ROLLMESH_LOCK_DIR", str(tmp_path / "locks"))
     monkeypatch.setattr("rollmesh.web.client.RECONNECT_PAUSES", ())
 
