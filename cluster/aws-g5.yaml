@@ -1,4 +1,4 @@
-# A Ray cluster on AWS: an on-demand head, and up to four spot workers with an A10G each. See docs/cloud.md.
+# A Ray cluster on AWS: an on-demand head, and up to four spot workers with an A10G each. See docs/guides/clusters.md.
 # Fill in the image and the AMI. `ray up cluster/aws-g5.yaml` starts it, and `ray down cluster/aws-g5.yaml` ends it.
 cluster_name: rollmesh
 max_workers: 4

@@ -1,4 +1,4 @@
-# A run on EKS: the head on an on-demand node, and Policy and Learner on spot g5 nodes. See docs/cloud.md.
+# A run on EKS: the head on an on-demand node, and Policy and Learner on spot g5 nodes. See docs/guides/clusters.md.
 # Fill in the image and the bucket. `kubectl delete -f cluster/kuberay-eks.yaml` removes the job; the nodes stay.
 apiVersion: ray.io/v1
 kind: RayJob

@@ -1,4 +1,4 @@
-# The maze on a kind cluster without GPUs: a head and one worker. See docs/cloud.md.
+# The maze on a kind cluster without GPUs: a head and one worker. See docs/guides/clusters.md.
 # `kubectl delete -f cluster/kuberay-kind.yaml` removes the job, and the volume with its results.
 apiVersion: v1
 kind: PersistentVolumeClaim

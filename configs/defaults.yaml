@@ -1,4 +1,5 @@
 # Every key, with its default. Files given with --config, then key=value arguments, are merged over this.
+# The comments become docs/reference/generated/config.md, which has a task's keys too.
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # a name on the Hugging Face hub, or a folder
@@ -13,7 +14,7 @@ model:
   lora_targets: null         # names of linear layers, such as [q_proj, v_proj]; null is all in the decoder's blocks
   quantization: none         # none | nf4: 4-bit base weights beneath LoRA, through bitsandbytes
 
-tasks:                       # name -> task (docs/environments.md), or the path of a file that holds such a mapping
+tasks:                       # name -> task, or the path of a file that holds such a mapping
   maze:
     env: maze
     max_turns: 3
@@ -36,7 +37,7 @@ rollout:
 
 engine:
   name: auto                 # auto | vllm | transformers | scripted; auto is vLLM where a build for the device is installed
-  replicas: 1
+  replicas: 1                # copies of the sampler
   tensor_parallel: 1         # GPUs for each replica (vLLM)
   gpu_memory_utilization: 0.8  # vLLM's share of each GPU
   cache_gib: 2               # key-value cache of the Transformers engine, and of vLLM on CPUs
@@ -48,16 +49,16 @@ engine:
 
 algorithm:
   name: grpo                 # grpo | gigpo | ppo | rloo | reinforce_pp | reinforce_pp_baseline | module:function
-  loss: clip                 # clip | gspo | cispo | module:function (docs/algorithms.md)
+  loss: clip                 # clip | gspo | cispo | module:function (docs/guides/algorithms.md)
   scale_by_std: true         # divide a group's centred rewards by their standard deviation
   gamma: 0.95                # gigpo, ppo and reinforce_pp: the discount from one turn to the next
   lam: 0.95                  # ppo: GAE's lambda, from one turn to the next
   whiten: true               # ppo and reinforce_pp*: give the batch's advantages mean 0 and variance 1
   step_weight: 1.0           # gigpo: the weight of a turn's own term, beside the episode's
   clip_low: 0.2              # the probability ratio is clipped to [1 - clip_low, 1 + clip_high]
-  clip_high: 0.2
+  clip_high: 0.2             # the upper side of that clip; DAPO raises it to 0.28
   dual_clip: null            # clip and gspo: above 1, the largest ratio that counts where the advantage is negative
-  entropy_coef: 0.0
+  entropy_coef: 0.0          # the weight of the entropy bonus
   epochs: 1                  # passes over each batch
   minibatches: 1             # optimizer steps in each pass
   minibatch_episodes: null   # or else: the most episodes in an optimizer step
@@ -97,12 +98,12 @@ critic:                      # ppo
   warmup_steps: 0            # steps in which the critic alone is trained
 
 optim:                       # AdamW
-  lr: 2.0e-5
-  betas: [0.9, 0.999]
-  eps: 1.0e-8
-  weight_decay: 0.0
+  lr: 2.0e-5                 # the learning rate
+  betas: [0.9, 0.999]        # the decay rates of AdamW's two moments
+  eps: 1.0e-8                # added to AdamW's denominator
+  weight_decay: 0.0          # decoupled weight decay
   grad_clip: 1.0             # largest gradient norm; 0 turns clipping off
-  warmup_steps: 0
+  warmup_steps: 0            # steps over which the learning rate rises to lr
   decay: none                # none | linear | cosine, from the end of the warm-up to the end of the run
   min_lr_ratio: 0.0          # where the decay ends, as a share of lr
 
@@ -111,13 +112,13 @@ learner:
   zero_stage: 2              # deepspeed: 2 | 3
   offload_optimizer: false   # keep Adam's moments in host memory
   offload_parameters: false  # keep the weights there too
-  workers: 1
+  workers: 1                 # training processes, one for each GPU
   packing: auto              # tree | flat | auto; auto is tree where the start-up check finds it exact
   token_budget: null         # tokens in a forward pass; null is 8192 on GPUs and 768 on CPUs. Lower it to save memory
-  gradient_checkpointing: false
+  gradient_checkpointing: false  # save memory by computing activations again in the backward pass
   max_logprob_gap:           # the run stops when sampler and learner differ by more, on average per token
-    float32: 1.0e-3
-    bfloat16: 0.1
+    float32: 1.0e-3          # the limit where model.dtype is float32
+    bfloat16: 0.1            # the limit where it is bfloat16
 
 eval:
   every: 10                  # steps; also before the first and after the last. 0 turns evaluation off
@@ -141,9 +142,9 @@ cluster:
 
 run:
   dir: null                  # a folder or s3://bucket/prefix; null is runs/<tasks>-seed<seed>
-  steps: 12
+  steps: 12                  # batches to play and train on
   epochs: null               # passes over the training rows, in place of steps; given both, the run ends at the first
-  seed: 0
+  seed: 0                    # with the step, it decides the items and the sampling seeds
   save_every: 10             # steps; the last step and a new best are saved too. 0 saves only those
   keep: 2                    # recent checkpoints to keep
   keep_best: true            # also keep the checkpoint with the best evaluation
@@ -154,4 +155,4 @@ run:
   project: null              # W&B's; null is WANDB_PROJECT, or else rollmesh
   group: null                # W&B's; null is one for each sweep
   sample_episodes: 4         # shown in W&B and TensorBoard at step 1, every tenth step and each evaluation
-  callbacks: []              # functions to call after each step, as module:function (docs/python.md)
+  callbacks: []              # functions to call after each step, as module:function (docs/guides/python.md)

@@ -1,5 +1,5 @@
 # ScalingInter, as AgentGym-RL trains on WebArena: GRPO under a turn limit that grows. Eight 80 GB GPUs, on which
-# sampling and training take turns. It holds no task. Start AgentGym's server, and add one (docs/env-servers.md):
+# sampling and training take turns. It holds no task. Start AgentGym's server, and add one (docs/guides/env-servers.md):
 #
 #   # webarena.yaml
 #   tasks:

@@ -1,5 +1,5 @@
 # Asynchronous training as SETA trains its terminal agent: sampling runs up to two updates ahead. Eight 80 GB GPUs, four
-# for each side, and Docker (docs/terminal.md). It plays the sample tasks until you give it a table or a folder:
+# for each side, and Docker (docs/guides/terminal.md). It plays the sample tasks until you give it a table or a folder:
 #
 #   rollmesh train --config seta_async tasks.terminal.config.path=dataset/mine_convert/train.parquet
 model:

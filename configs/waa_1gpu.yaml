@@ -1,4 +1,4 @@
-# Qwen2.5-VL-3B with LoRA on one Windows Agent Arena VM and one 24 GB GPU (docs/desktop.md). Add the VM and a task:
+# Qwen2.5-VL-3B with LoRA on one Windows Agent Arena VM and one 24 GB GPU (docs/guides/desktop.md). Add a VM and task:
 #
 #   rollmesh train --config waa_1gpu tasks.waa.config.server_url=http://VM:5000 \
 #       tasks.waa.config.evaluate_url=http://VM:5051 tasks.waa.config.task_id=UUID

@@ -1,4 +1,4 @@
-# Qwen2.5-VL-3B on one Windows Agent Arena VM and four 24 GB GPUs (docs/desktop.md). Add the VM and a task:
+# Qwen2.5-VL-3B on one Windows Agent Arena VM and four 24 GB GPUs (docs/guides/desktop.md). Add the VM and a task:
 #
 #   rollmesh train --config waa_4gpu tasks.waa.config.server_url=http://VM:5000 \
 #       tasks.waa.config.evaluate_url=http://VM:5051 tasks.waa.config.task_id=UUID

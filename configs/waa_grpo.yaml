@@ -1,4 +1,4 @@
-# Plain GRPO with Qwen2.5-VL-3B on one Windows Agent Arena VM and four 24 GB GPUs (docs/desktop.md). Add the VM and a
+# Qwen2.5-VL-3B by GRPO on one Windows Agent Arena VM and four 24 GB GPUs (docs/guides/desktop.md). Add the VM and a
 # task:
 #
 #   rollmesh train --config waa_grpo tasks.waa.config.server_url=http://VM:5000 \

@@ -1,4 +1,4 @@
-"""docs/own-environment.md, as its reader follows it."""
+"""docs/guides/own-environment.md, as its reader follows it."""
 
 import os
 import subprocess
@@ -8,7 +8,7 @@ import pytest
 from tests.support.commands import BIN, LOOPBACK, ray_scratch
 from tests.support.pages import blocks, write_files
 
-PAGE = "own-environment.md"
+PAGE = "guides/own-environment.md"
 
 
 @pytest.mark.slow

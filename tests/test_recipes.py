@@ -24,7 +24,8 @@ NAMES = sorted(path.stem for path in RECIPES.glob("*.yaml"))
 def test_a_recipe_resolves_and_fits_the_hardware_that_the_docs_give(name):
     resolved = resolve_config([name])
     assert not resolved.without_effect
-    rows = re.findall(r"^\| `(\w+)` \|.*\| (\d*)[^|]*\|$", (ROOT / "docs/recipes.md").read_text(), re.MULTILINE)
+    page = (ROOT / "docs/reference/configuration.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \|.*\| (\d*)[^|]*\|$", page, re.MULTILINE)
     gpus = int((dict(rows) | {"defaults": ""})[name] or 0)
     plan = make_plan(resolved.config, [Node(cpus=4, gpus=gpus)], training=True)
     assert f"on {gpus} GPU" in plan.describe() if gpus else plan.placement == "cpu"

@@ -1,4 +1,4 @@
-"""Training and evaluation from a script or a notebook. docs/python.md describes them."""
+"""Training and evaluation from a script or a notebook. docs/guides/python.md describes them."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence

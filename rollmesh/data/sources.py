@@ -38,7 +38,7 @@ _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "st
 
 
 class Source(EnvSettings):
-    """The config keys that say where rows come from. docs/data-tasks.md describes them."""
+    """The config keys that say where rows come from."""
 
     dataset_path: Name | None = None
     """A file, a pattern, a folder or a name on the Hugging Face hub. null plays the built-in sample."""

@@ -1,4 +1,4 @@
-"""A data set and reward functions as an environment, with tools if it is given any. docs/datasets.md describes it."""
+"""A data set and reward functions as an environment, with tools if it is given any. See docs/guides/rewards.md."""
 
 import asyncio
 import os

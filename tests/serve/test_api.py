@@ -186,12 +186,12 @@ async def test_components_and_earlier_messages_reach_the_client(start):
 
 
 async def test_the_client_in_the_manual_wins_the_corridor(start, tmp_path, monkeypatch):
-    write_files("own-environment.md", tmp_path)
+    write_files("guides/own-environment.md", tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "my_envs", raising=False)
     try:
         proxy = await start("corridor", env="my_envs:Corridor")
-        (client,), names = blocks("proxy-api.md", "python"), {}
+        (client,), names = blocks("reference/http.md", "python"), {}
         await asyncio.to_thread(exec, client.replace(":8700", f":{proxy.base_url.port}"), names)
     finally:
         sys.modules.pop("my_envs", None)

@@ -13,16 +13,28 @@ _REPLY_TOKENS = 400
 
 class AgentConfig(Section):
     system_prompt: str | None = None
+    """Replaces the environment's system prompt."""
     prompt: str = ""
+    """Opens the first message, before the symbols, the actions and the state."""
     enable_think: bool = True
+    """A reply is `<think>...</think><answer>...</answer>`, with only white space between the two. If false, it is the
+    answer alone."""
     use_think_answer_token: bool = True
+    """Prefills the opening tag, unless the task has a `reply_prefix`. In `rollmesh play` the tag is optional."""
     use_custom_prompt: bool = False
+    """Shows only `prompt` and the state, and takes a reply without tags as the answer."""
     max_tokens: Count = 100
+    """Only quoted in the prompt. The task's `max_tokens` limits sampling."""
     max_turns: Count = 1
+    """The task's own `max_turns` replaces it. Where it is given, `rollout.turn_limits` cannot exceed it."""
     max_actions_per_turn: Count = 1
+    """Further actions in a reply are ignored."""
     max_actions_all_turns: Count | None = None
+    """The episode ends on the action that reaches this number."""
     format_penalty: Number = -0.1
+    """Paid once for a turn with no action, or with an invalid one. The valid ones still run."""
     action_separator: Name = "||"
+    """Splits an answer into actions. Empty ones are dropped."""
 
     @property
     def action_budget(self) -> int:

@@ -19,7 +19,7 @@ TASKS_FILE = "agents.yaml"
 """In a `defaults` list, this is GRL's file of tasks, and holds no settings."""
 
 _SELF = "_self_"
-_VERL_DEFAULTS = "verl's defaults are not read; docs/recipes.md lists those that are assumed"
+_VERL_DEFAULTS = "verl's defaults are not read; docs/reference/verl.md lists those that are assumed"
 _NOT_READ = {
     "ppo_trainer": _VERL_DEFAULTS,
     "env_registry": "VAGEN's registry is looked up when a task names one of its environments",

@@ -308,7 +308,7 @@ _without_effect(
     "run.seed seeds the sampler, and engine.deterministic makes a run repeat", {ROLLOUT: "seed full_determinism"}
 )
 _without_effect(
-    "rollmesh plans its own Ray resources (docs/clusters.md)",
+    "rollmesh plans its own Ray resources (docs/guides/clusters.md)",
     {
         "": "ray_kwargs ray_init transfer_queue",
         "actor_rollout_ref": "hybrid_engine nccl_timeout",

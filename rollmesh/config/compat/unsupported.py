@@ -44,7 +44,7 @@ _OWN_TOOLS = (
     "verl's tool files are not read. List plain functions under tasks.dataset.config.tools, or MCP servers under "
     "tasks.dataset.config.mcp"
 )
-_OWN_LOOP = "verl's agent loops are not loaded. Write the loop as an environment, or as an agent (docs/own-agent.md)"
+_OWN_LOOP = "verl's agent loops are not loaded. Write the loop as an environment or an agent (docs/guides/own-agent.md)"
 _ASYNCHRONOUS = "verl's asynchronous trainers do not exist here. Leave it out, and set rollout.max_staleness"
 _AS_IT_IS = "the model, its tokenizer and its template are loaded from model.path as they are"
 _CHANGED_COPY = f"{_AS_IT_IS}. Save a copy with this change, and give its folder as the model's path"
@@ -353,7 +353,7 @@ RULES: dict[str, Rule] = {
         _on_rows(_empty(_OWN_TOOLS)),
     ),
     f"{ROLLOUT}.multi_turn.interaction_config_path": _on_rows(
-        _empty("verl's interactions are not loaded. Write one as an environment (docs/environments.md)")
+        _empty("verl's interactions are not loaded. Write one as an environment (docs/guides/own-environment.md)")
     ),
     f"{ROLLOUT}.multi_turn.max_parallel_calls": _with_tools(
         _empty("the calls of a reply are run in order, with no such limit. Leave it out")
@@ -367,7 +367,7 @@ RULES: dict[str, Rule] = {
     "trainer.concat_multi_turn": _among(
         (True,),
         "a turn always sees the turns before it. An agent that sends each turn alone can be trained as it is "
-        "(docs/own-agent.md)",
+        "(docs/guides/own-agent.md)",
         bool,
     ),
     "rollout.truncation": _among(

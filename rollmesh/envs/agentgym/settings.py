@@ -13,7 +13,7 @@ from rollmesh.harness.http_client import ServerSettings
 
 
 class Settings(ServerSettings):
-    """docs/env-servers.md describes the keys."""
+    """docs/guides/env-servers.md is the guide."""
 
     name: Name
     """The server's dialect: `webarena`, `textcraft`, `babyai`, `sciworld` or `searchqa`."""

@@ -1,1 +1,1 @@
-"""Incidents on Kubernetes, simulated or real. docs/incidents.md is the manual."""
+"""Incidents on Kubernetes, simulated or real. docs/guides/incidents.md is the manual."""

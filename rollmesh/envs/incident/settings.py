@@ -1,4 +1,4 @@
-"""The configs of `incident` and `incident_commander`. docs/incidents.md describes the keys."""
+"""The configs of `incident` and `incident_commander`. docs/guides/incidents.md is the guide."""
 
 from typing import Annotated, Any
 

@@ -24,7 +24,7 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 1.0
 
 
 class Settings(ServerSettings):
-    """docs/env-servers.md describes the keys."""
+    """docs/guides/env-servers.md is the guide."""
 
     sessions: Count | None = 1
     """How many sessions each server takes at once: its `max_concurrent_envs`. Each is a machine; null uses none."""

@@ -1,4 +1,4 @@
-"""The config keys of `env: terminal`. docs/terminal.md describes them."""
+"""The config keys of `env: terminal`. docs/guides/terminal.md is the guide."""
 
 from typing import Annotated, Literal
 

@@ -17,7 +17,7 @@ Addresses = Annotated[list[Annotated[str, AfterValidator(_address)]], LISTED]
 
 
 class Settings(EnvSettings):
-    """docs/desktop.md describes the keys."""
+    """docs/guides/desktop.md is the guide."""
 
     server_url: Addresses = Field(default=["http://localhost:5000"], min_length=1)
     """The server in the VM. A list is a pool of machines."""
