@@ -52,9 +52,9 @@ def _message(message: Any) -> Observation:
         match part:
             case str(words) | {"type": "text", "text": str(words)}:
                 text += words
-            case {"type": "image" | "image_url"}:
+            case {"type": "image" | "image_url", **fields}:
                 text += IMAGE_PLACE
-                named = [part.get(key) for key in ("image", "image_url", "url", "path")]
+                named = [fields.get(key) for key in ("image", "image_url", "url", "path")]
                 images.append(next((source for source in named if source is not None), None))
             case _:
                 raise EnvFault(f"a message's content should be text, or parts of text and images, not {part!r:.80}")

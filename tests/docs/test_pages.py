@@ -15,7 +15,8 @@ from tests.support.pages import DOCS, PAGES
 MOST_WORDS = 30_000
 SOURCES = "actors", "cluster", "configs", "examples", "jobs", "requirements", "rollmesh", "serve"
 # These begin like config keys, and are files or verl's keys.
-NOT_KEYS = {"reward.py", "reward.json", "reward.txt", "run.json", "run.export", "data.max_prompt_length"}
+NOT_KEYS = {"reward.py", "reward.json", "reward.txt", "run.json", "run.export"}
+NOT_KEYS |= {"data.max_prompt_length", "model.override_config"}
 
 
 @pytest.mark.slow

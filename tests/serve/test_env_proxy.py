@@ -66,7 +66,7 @@ def actor(monkeypatch, tmp_path):
 def proxy(monkeypatch, tmp_path, actor):
     for name in ("keep_replica_on_loopback", "log_to", "collect_rarely", "Meter"):
         monkeypatch.setattr(env_proxy, name, lambda *_: None)
-    monkeypatch.setattr(env_proxy.serve, "get_replica_context", lambda: SimpleNamespace(app_name="app"))
+    monkeypatch.setattr(env_proxy, "get_replica_context", lambda: SimpleNamespace(app_name="app"))
     monkeypatch.setattr(env_proxy.EnvProxy, "_start_process", lambda _: session_pool.SessionProcess(actor))
     return Handle(env_proxy.EnvProxy(TASKS, {"echo": []}, [None], str(tmp_path), False, []))
 
