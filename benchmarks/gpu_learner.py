@@ -50,7 +50,7 @@ class Learner:
 
     def gradient(self, samples: Sequence[Sample]) -> list[torch.Tensor]:
         self.backward(samples)
-        gradient = [self.backend.whole(one.grad).cpu() for one in self.network.parameters()]
+        gradient = [self.backend.full_tensor(one.grad).cpu() for one in self.network.parameters()]
         self.network.zero_grad()
         return gradient
 

@@ -34,7 +34,7 @@ class Update(NamedTuple):
 
 
 def update(worker: LearnerWorker, samples: Sequence[Sample], branching: bool) -> tuple[Update, dict[str, Any]]:
-    policy, stepping = worker.team.policy, []
+    policy, stepping = worker.models.policy, []
 
     def timed_step(rates: Sequence[float], step: Any = policy.step) -> float:
         started = time.monotonic()
@@ -42,13 +42,13 @@ def update(worker: LearnerWorker, samples: Sequence[Sample], branching: bool) ->
         stepping.append(time.monotonic() - started)
         return norm
 
-    worker.team.branching = branching
+    worker.models.branching = branching
     policy.network.forget_features()  # each pays for the screenshot once
     with mock.patch.object(policy, "step", timed_step):
         started = time.monotonic()
         worker.update(samples, lr=0.0, seed=0)
         seconds = time.monotonic() - started
-    nodes = sum(len(one.tree) for one in worker.plan(worker.team.keyed(samples)))
+    nodes = sum(len(one.tree) for one in worker.plan(worker.models.keyed(samples)))
     gradient = {key: value for key, value in tensors(worker.state("optimizer")).items() if key.endswith("/exp_avg")}
     return Update(seconds, sum(stepping), nodes), gradient
 
@@ -85,7 +85,7 @@ def main() -> None:
     equal += [compare("250 + 3 turns of 16", worker, group(draw, 250, 16, turns=3))]
 
     worker = make_worker(SEEING, *_SETTINGS, "model.freeze_vision=true")
-    opening, images = [worker.team.policy.network.model.config.image_token_id], (picture(0, (512, 512)),)
+    opening, images = [worker.models.policy.network.model.config.image_token_id], (picture(0, (512, 512)),)
     worker.update(group(draw, 8, 8, members=2, opening=opening, images=images), lr=0.0, seed=0)
     equal += [compare("screenshot + 64 + 32", worker, group(draw, 64, 32, opening=opening, images=images))]
     sys.exit(not all(equal))

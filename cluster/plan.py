@@ -30,8 +30,8 @@ class Node:
 class Plan:
     """`placement` is "cpu", "apart" or "colocated". With no learner, `workers` is 0.
 
-    With a served Policy or a server's URL, `replicas` is 0. If `crowded`, Policy and Learner compute on the same cores
-    at once.
+    With a served Policy or a server's URL, `replicas` is 0. If `oversubscribed`, Policy and Learner compute on the
+    same cores at once.
     """
 
     placement: str
@@ -39,7 +39,7 @@ class Plan:
     replicas: int
     tensor_parallel: int
     cores: int
-    crowded: bool = False
+    oversubscribed: bool = False
 
     @property
     def learner_threads(self) -> int:
@@ -64,7 +64,7 @@ class Plan:
         threads, width = self._threads(self.replicas * self.tensor_parallel), self.tensor_parallel
         if self.placement != "colocated":
             gpus = width if self.placement == "apart" else 0
-            return [ReplicaPlacement(name, threads, gpus, crowded=self.crowded) for name in names]
+            return [ReplicaPlacement(name, threads, gpus, oversubscribed=self.oversubscribed) for name in names]
         by_node = defaultdict(list)
         for node, device in learner_gpus:
             by_node[node].append(device)
@@ -102,7 +102,8 @@ def make_plan(config: Config, nodes: Sequence[Node], training: bool, served_gpus
     if not gpus:
         if asked == "colocated" and not config.dry_run and replicas:
             raise InputError("cluster.placement=colocated shares GPUs, and the cluster can have none")
-        return Plan("cpu", workers, replicas, width, cores, crowded=bool(workers and config.rollout.max_staleness))
+        oversubscribed = bool(workers and config.rollout.max_staleness)
+        return Plan("cpu", workers, replicas, width, cores, oversubscribed=oversubscribed)
 
     have = f"the cluster can have {gpus} GPU(s), at most {max(node.gpus for node in nodes)} on a node"
     if not replicas:

@@ -59,7 +59,7 @@ class RayTransport:
         shipment = Shipment.of([config.algorithm.loss])
 
         def learner() -> None:
-            use_cores(threads, plan.crowded)
+            use_cores(threads, plan.oversubscribed)
             with importing():  # here, or Train's controller would import torch before any worker can start
                 from rollmesh.cluster.learner_worker import serve_commands
             shipment.unpack()

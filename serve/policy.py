@@ -29,7 +29,7 @@ class ReplicaPlacement:
     gpus: int = 0
     node: str | None = None
     devices: tuple[str, ...] = ()
-    crowded: bool = False
+    oversubscribed: bool = False
 
 
 class Policy(Batched):
@@ -47,7 +47,7 @@ class Policy(Batched):
         self._timeout = timeout
         keep_replica_on_loopback()
         log_to(logs, site.name.lower())
-        use_cores(site.threads, site.crowded)
+        use_cores(site.threads, site.oversubscribed)
         if not site.gpus:  # torch is imported later
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
         on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)

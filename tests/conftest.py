@@ -18,7 +18,7 @@ os.environ["HF_DATASETS_CACHE"] = _ARROW_FILES.name  # read on import
 # A shell starts background jobs with Ctrl-C ignored, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # tiny models gain nothing from threads
-use_cores(1, crowded=True)  # nor do those of child processes
+use_cores(1, oversubscribed=True)  # nor do those of child processes
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 

@@ -152,7 +152,7 @@ async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of, setting):
 
 async def test_gradients_that_stay_not_finite_stop_the_run(mesh_of):
     mesh = mesh_of()
-    mesh.learner.worker.team.policy.network.model.model.norm.weight.register_hook(
+    mesh.learner.worker.models.policy.network.model.model.norm.weight.register_hook(
         lambda gradient: gradient * float("nan")
     )
     with pytest.raises(RunError, match="not finite in 3 steps"):

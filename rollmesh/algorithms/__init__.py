@@ -73,10 +73,10 @@ def _advantages(
 
     def finished(one: Scored, values: list[float | Advantage]) -> list[Advantage]:
         """A plain number still lacks the turn's discount; and KL, unless the estimator asked to see that."""
-        cost = 0.0 if "scored" in estimator.parameters else one.cost
+        kl_penalty = 0.0 if "scored" in estimator.parameters else one.kl_penalty
         discounts = by_turn(1.0, one.episode, config.reward.turn_discount)
         return [
-            value if isinstance(value, Advantage) else Advantage((value - cost) * discount)
+            value if isinstance(value, Advantage) else Advantage((value - kl_penalty) * discount)
             for value, discount in zip(values, discounts, strict=True)
         ]
 
@@ -85,11 +85,11 @@ def _advantages(
 
 def _scored(episode: Episode, samples: Sequence[Sample], kl: KlConfig) -> Scored:
     readings = tuple(sample.reading for sample in samples) or (ForwardResult(),) * len(episode.calls)
-    costs = tuple(_costs(*pair, kl) for pair in zip(episode.calls, readings, strict=True))
-    return Scored(episode, readings, costs, trained=bool(samples))
+    kl_penalties = tuple(_kl_penalties(*pair, kl) for pair in zip(episode.calls, readings, strict=True))
+    return Scored(episode, readings, kl_penalties, trained=bool(samples))
 
 
-def _costs(call: Call, reading: ForwardResult, kl: KlConfig) -> tuple[float, ...]:
+def _kl_penalties(call: Call, reading: ForwardResult, kl: KlConfig) -> tuple[float, ...]:
     if kl.where != "reward" or not reading.reference:
         return (0.0,) * len(call.sampled)
     differences = [theirs - ours for ours, theirs in zip(call.logprobs, reading.reference, strict=True)]

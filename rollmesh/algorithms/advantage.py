@@ -14,13 +14,13 @@ class Scored:
 
     episode: Episode
     readings: tuple[ForwardResult, ...]
-    costs: tuple[tuple[float, ...], ...]
+    kl_penalties: tuple[tuple[float, ...], ...]
     trained: bool = True
 
     @property
-    def cost(self) -> float:
+    def kl_penalty(self) -> float:
         """The KL penalty of the whole episode."""
-        return sum(map(sum, self.costs))
+        return sum(map(sum, self.kl_penalties))
 
 
 @dataclass(frozen=True)

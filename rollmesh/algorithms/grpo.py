@@ -20,7 +20,7 @@ def advantages(
     """KL is charged after normalising. Before, it would be all that parts equal episodes, and be scaled up to 1."""
 
     def by_call(one: Scored, score: float) -> list[float]:
-        return by_turn(score - one.cost, one.episode, config.reward.turn_discount)
+        return by_turn(score - one.kl_penalty, one.episode, config.reward.turn_discount)
 
     totals = [[episode.reward for episode in group.episodes] for group in groups]
     return [list(map(by_call, *pair)) for pair in zip(scored, scores(groups, totals, config), strict=True)]

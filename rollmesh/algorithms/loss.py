@@ -23,14 +23,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class LossInputs:
-    """What the losses need to know about tokens. `share` is a token's part in its mini-batch's mean.
+    """What the losses need to know about tokens. `weight` is a token's part in its mini-batch's mean.
 
     `episode` numbers the mini-batch's episodes from 0.
     """
 
-    share: torch.Tensor
+    weight: torch.Tensor
     advantage: torch.Tensor
-    behaviour: torch.Tensor
+    rollout_logprobs: torch.Tensor
     reference: torch.Tensor
     value: torch.Tensor
     target: torch.Tensor
@@ -61,8 +61,8 @@ class LossInputs:
             return np.stack([np.broadcast_to(np.asarray(value, np.float32), len(one.sampled)) for value in values])
 
         table = torch.from_numpy(np.concatenate([np.zeros((9, 0), np.float32), *map(columns, samples)], 1)).to(device)
-        share, advantage, behaviour, reference, value, target, stale, trained, episode = table
-        return cls(share, advantage, behaviour, reference, value, target, stale.bool(), trained.bool(), episode.long())
+        weight, advantage, logprobs, reference, value, target, stale, trained, episode = table
+        return cls(weight, advantage, logprobs, reference, value, target, stale.bool(), trained.bool(), episode.long())
 
     def __getitem__(self, places: torch.Tensor) -> "LossInputs":
         return LossInputs(**{name: column[places] for name, column in vars(self).items() if column is not None})
@@ -80,7 +80,7 @@ class TokenGradients:
 
 def policy_loss(
     logprobs: torch.Tensor,
-    anchors: torch.Tensor,
+    old_logprobs: torch.Tensor,
     entropy: torch.Tensor,
     terms: LossInputs,
     config: AlgorithmConfig,
@@ -89,15 +89,15 @@ def policy_loss(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The decoupled loss, less the entropy bonus and plus the KL penalty; and where a built-in loss clipped.
 
-    The ratio is taken against `anchors`, the policy as it was before this batch. The step from the weights that
+    The ratio is taken against `old_logprobs`, the policy as it was before this batch. The step from the weights that
     sampled a stale token to that policy is an importance weight. `function` is `config.loss`, if already loaded.
     """
     function = function or find_loss(config)
-    episode = torch.zeros_like(anchors, dtype=torch.long) if terms.episode is None else terms.episode
+    episode = torch.zeros_like(old_logprobs, dtype=torch.long) if terms.episode is None else terms.episode
     tensors = {
         "logprobs": logprobs,
-        "old_logprobs": anchors,
-        "rollout_logprobs": terms.behaviour,
+        "old_logprobs": old_logprobs,
+        "rollout_logprobs": terms.rollout_logprobs,
         "advantages": terms.advantage,
         "entropy": entropy,
         "episode": episode,
@@ -106,18 +106,18 @@ def policy_loss(
         tensors["ref_logprobs"] = terms.reference
     loss = _call(function, tensors, config)
     if "rollout_logprobs" not in function.parameters:  # one that asks for them corrects for them itself
-        loss = importance(anchors, terms, config)[0] * loss
+        loss = importance(old_logprobs, terms, config)[0] * loss
     loss = loss - config.entropy_coef * entropy
     if kl.coef and kl.where == "loss":
         loss = loss + kl.coef * divergence(logprobs, terms.reference, kl)
     if is_users(config.loss):
         return loss, torch.zeros_like(terms.stale)
-    return loss, clipped_tokens(logprobs, anchors, terms.advantage, episode, config)
+    return loss, clipped_tokens(logprobs, old_logprobs, terms.advantage, episode, config)
 
 
 def token_gradients(
     logprobs: torch.Tensor,
-    anchors: torch.Tensor,
+    old_logprobs: torch.Tensor,
     entropy: torch.Tensor,
     terms: LossInputs,
     config: LossSettings,
@@ -130,10 +130,10 @@ def token_gradients(
         torch.default_generator.manual_seed(seed)
         if logprobs.is_cuda:
             torch.cuda.manual_seed(seed)
-        losses, clipped = policy_loss(leaves[0], anchors, leaves[1], terms, config.algorithm, config.kl, function)
+        losses, clipped = policy_loss(leaves[0], old_logprobs, leaves[1], terms, config.algorithm, config.kl, function)
         try:
             # The entropy bonus is in the graph even where its weight is 0, so a constant loss has a gradient too.
-            gradients = torch.autograd.grad(losses @ terms.share, leaves, materialize_grads=True)
+            gradients = torch.autograd.grad(losses @ terms.weight, leaves, materialize_grads=True)
         except RuntimeError as error:
             raise RunError(f"{function.title} cannot be differentiated: {describe(error)}") from error
     return TokenGradients(losses.detach(), clipped, *gradients)
@@ -147,10 +147,11 @@ def try_out(function: Function, config: LossSettings) -> None:
         advantage, reading = (number - 3.5) / 2, ForwardResult(reference=logprobs[::-1])
         samples.append(Sample((), (0,) * len(logprobs), logprobs, 1.0, advantage, 0, number, reading=reading))
     terms = LossInputs.of(samples, samples, "token", torch.device("cpu"))
+    sampled = terms.rollout_logprobs
     try:
-        token_gradients(0.9 * terms.behaviour, terms.behaviour, -terms.behaviour, terms, config, function, seed=0)
+        token_gradients(0.9 * sampled, sampled, -sampled, terms, config, function, seed=0)
     except RunError as error:
-        raise InputError(f"{error} (in a trial on the CPU, with {len(terms.share)} made-up tokens)") from error
+        raise InputError(f"{error} (in a trial on the CPU, with {len(terms.weight)} made-up tokens)") from error
 
 
 def _call(function: Function, tensors: dict[str, torch.Tensor], config: AlgorithmConfig) -> torch.Tensor:
@@ -171,9 +172,11 @@ def _call(function: Function, tensors: dict[str, torch.Tensor], config: Algorith
     return loss.to(like)
 
 
-def importance(anchors: torch.Tensor, terms: LossInputs, config: AlgorithmConfig) -> tuple[torch.Tensor, torch.Tensor]:
+def importance(
+    old_logprobs: torch.Tensor, terms: LossInputs, config: AlgorithmConfig
+) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's weight, and whether it was over the cap."""
-    weight = torch.where(terms.stale, (anchors - terms.behaviour).exp(), 1.0)
+    weight = torch.where(terms.stale, (old_logprobs - terms.rollout_logprobs).exp(), 1.0)
     over = weight > config.importance_cap
     return weight.masked_fill(over, 0.0 if config.over_cap == "mask" else config.importance_cap), over
 

@@ -39,11 +39,11 @@ def compute_advantages(
 def _gae(one: Scored, rewards: Sequence[float], config: AlgorithmConfig, charged: bool) -> list[Advantage]:
     """Nothing follows the last turn, also where a limit ended the episode: it was scored as it stood."""
     found, ahead = [], 0.0
-    for reward, reading, costs in reversed(list(zip(rewards, one.readings, one.costs, strict=True))):
+    for reward, reading, kl_penalties in reversed(list(zip(rewards, one.readings, one.kl_penalties, strict=True))):
         if not reading.values:  # a filtered group, or a dry run
             found.append(Advantage(0.0))
             continue
-        returns = reward + config.gamma * ahead - charged * np.cumsum(costs[::-1])[::-1]
+        returns = reward + config.gamma * ahead - charged * np.cumsum(kl_penalties[::-1])[::-1]
         found.append(Advantage(tuple((returns - reading.values).tolist()), tuple(returns.tolist())))
         ahead = (1 - config.lam) * reading.values[0] + config.lam * returns[0]
     return found[::-1]

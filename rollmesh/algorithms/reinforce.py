@@ -24,7 +24,8 @@ def compute_advantages_with_baseline(scored: Sequence[Sequence[Scored]], config:
 
     def centred(members: Sequence[Scored], charged: bool) -> list[list[Advantage]]:
         totals = [
-            member.episode.reward - member.episode.penalty - (member.cost if charged else 0.0) for member in members
+            member.episode.reward - member.episode.penalty - (member.kl_penalty if charged else 0.0)
+            for member in members
         ]
         found = []
         for member, total in zip(members, normalise(totals, scale_by_std=False), strict=True):
@@ -38,11 +39,11 @@ def compute_advantages_with_baseline(scored: Sequence[Sequence[Scored]], config:
 
 def _returns(one: Scored, gamma: float, charged: bool) -> list[Advantage]:
     found, ahead = [], 0.0
-    for reward, costs in reversed(list(zip(turn_rewards(one.episode), one.costs, strict=True))):
+    for reward, kl_penalties in reversed(list(zip(turn_rewards(one.episode), one.kl_penalties, strict=True))):
         start = reward + gamma * ahead
-        returns = start - charged * np.cumsum(costs[::-1])[::-1]
+        returns = start - charged * np.cumsum(kl_penalties[::-1])[::-1]
         found.append(Advantage(tuple(returns.tolist())))
-        ahead = start - charged * sum(costs)
+        ahead = start - charged * sum(kl_penalties)
     return found[::-1]
 
 

@@ -10,7 +10,8 @@ def advantages(scored: Sequence[Sequence[Scored]]) -> list[list[float]]:
     """KL is part of the reward here, since nothing scales it up. An episode alone in its group gets 0."""
     found = []
     for members in scored:
-        centred = normalise([member.episode.reward - member.episode.penalty - member.cost for member in members], False)
+        rewards = [member.episode.reward - member.episode.penalty - member.kl_penalty for member in members]
+        centred = normalise(rewards, False)
         factor = len(members) / max(len(members) - 1, 1)
         found.append([value * factor + member.episode.penalty for value, member in zip(centred, members, strict=True)])
     return found

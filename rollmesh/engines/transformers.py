@@ -35,7 +35,10 @@ class TransformersEngine:
     def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device) -> None:
         self._device = device
         self._stop_ids = model.stop_ids
-        self._frozen, self._tower_stands = model.freeze_vision, False  # the first load may bring a checkpoint's tower
+        self._frozen, self._tower_unchanged = (
+            model.freeze_vision,
+            False,
+        )  # the first load may bring a checkpoint's tower
         dtype = pick_dtype(model.dtype, device)
         self._model = load_policy(model.local_folder(), dtype, model.adapter, device).to(device)
         self._adapted = model.adapter is not None
@@ -77,8 +80,8 @@ class TransformersEngine:
     @torch.no_grad()
     def load(self, chunks: Iterable[Chunk]) -> None:
         self._cache.forget()
-        self._forget_images(features=not self._tower_stands)
-        self._tower_stands = self._frozen
+        self._forget_images(features=not self._tower_unchanged)
+        self._tower_unchanged = self._frozen
         missing = {
             name: parameter
             for name, parameter in self._model.named_parameters()

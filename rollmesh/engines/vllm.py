@@ -34,7 +34,10 @@ class VllmEngine:
         from vllm import EngineArgs, LLMEngine
 
         self._stop_ids = list(model.stop_ids)
-        self._frozen, self._tower_stands = model.freeze_vision, False  # the first load may bring a checkpoint's tower
+        self._frozen, self._tower_unchanged = (
+            model.freeze_vision,
+            False,
+        )  # the first load may bring a checkpoint's tower
         self._sleeps = shared_gpu and not on_cpu
         dtype = dtype_name(pick_dtype(model.dtype, device))
         self._description = f"vLLM, {device.type}, {dtype}"
@@ -128,9 +131,9 @@ class VllmEngine:
 
     def load(self, chunks: Iterable[Chunk]) -> None:
         (self._load_adapter if self._model.adapter else self._load_weights)(chunks)
-        if not self._tower_stands:
+        if not self._tower_unchanged:
             self._engine.reset_encoder_cache()
-        self._tower_stands = self._frozen
+        self._tower_unchanged = self._frozen
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept prefixes that were computed with the old weights")
 

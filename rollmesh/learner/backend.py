@@ -27,16 +27,16 @@ class Backend(ABC):
         """One optimizer step, with a rate for each group, unless the gradient is not finite. Returns its norm."""
 
     @abstractmethod
-    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+    def full_tensor(self, parameter: torch.Tensor) -> torch.Tensor:
         """The master copy of a parameter."""
 
     @abstractmethod
-    def moments(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    def optimizer_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         """Adam's state for a parameter, whole and by torch's names, so that any backend can take it back."""
 
     @abstractmethod
-    def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
-        """Set one of `moments`; or, with an empty key, the parameter itself."""
+    def load(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
+        """Set a part of `optimizer_state`; or, with an empty key, the parameter itself."""
 
     @abstractmethod
     def offload(self, away: bool) -> None:

@@ -37,7 +37,7 @@ class DeepSpeedBackend(Backend):
         if config.zero_stage == 2:
             relink_optimizer_state(self._engine.optimizer)
         for parameter, value in masters if network.dtype != torch.float32 else ():
-            self.put(parameter, "", value)
+            self.load(parameter, "", value)
 
     def backward(self, loss: torch.Tensor) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)
@@ -48,13 +48,13 @@ class DeepSpeedBackend(Backend):
         self._engine.step()
         return float(self._engine.get_global_grad_norm()) if self._engine.was_step_applied() else math.nan
 
-    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+    def full_tensor(self, parameter: torch.Tensor) -> torch.Tensor:
         if parameter.requires_grad:
             return self._deepspeed.utils.safe_get_full_fp32_param(parameter)
         with self._deepspeed.zero.GatheredParameters(parameter):
             return parameter.detach().to(torch.float32, copy=True)
 
-    def moments(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+    def optimizer_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         if not parameter.requires_grad:
             return {}
         get = self._deepspeed.utils.safe_get_full_optimizer_state
@@ -62,7 +62,7 @@ class DeepSpeedBackend(Backend):
         return {"step": step.clone(), **{key: get(parameter, key) for key in ("exp_avg", "exp_avg_sq")}}
 
     @torch.no_grad()
-    def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
+    def load(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
         value = value.to(self._device)
         if key == "step":
             for state in self._adam.state.values():

@@ -48,14 +48,14 @@ class Fsdp(Backend):
         self._optimizer.zero_grad()
         return norm
 
-    def whole(self, parameter: torch.Tensor) -> torch.Tensor:
+    def full_tensor(self, parameter: torch.Tensor) -> torch.Tensor:
         tensor = parameter.detach()
         return tensor.to(self._device).full_tensor() if isinstance(tensor, DTensor) else tensor  # type: ignore[attr-defined]
 
-    def moments(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {key: self.whole(value) for key, value in self._optimizer.state.get(parameter, {}).items()}
+    def optimizer_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {key: self.full_tensor(value) for key, value in self._optimizer.state.get(parameter, {}).items()}
 
-    def put(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
+    def load(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
         if key != "step" and isinstance(parameter, DTensor):
             value = distribute_tensor(value, parameter.device_mesh, parameter.placements, src_data_rank=None)
         if key:

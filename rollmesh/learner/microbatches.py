@@ -24,7 +24,7 @@ class MicroBatch:
 
     A slot is a node at a temperature: one distribution, however many calls sampled from it. A term is one sampled
     token of one call; terms are in the order of their slots. A term's place counts the tokens of all the samples that
-    were planned together. `anchors` are the terms' log-probs before the batch's first optimizer step.
+    were planned together. `old_logprobs` are the terms' log-probs before the batch's first optimizer step.
     """
 
     tree: Tree
@@ -33,7 +33,7 @@ class MicroBatch:
     term_slots: torch.Tensor
     term_tokens: torch.Tensor
     term_places: torch.Tensor
-    anchors: torch.Tensor | None = field(default=None, init=False)
+    old_logprobs: torch.Tensor | None = field(default=None, init=False)
 
     @classmethod
     def idle(cls, device: torch.device) -> "MicroBatch":

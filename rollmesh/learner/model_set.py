@@ -80,7 +80,7 @@ class ModelSet:
     def weights(self) -> Iterator[Chunk]:
         """The policy's weights as the sampler takes them."""
         body = self.policy.network.body()
-        return to_chunks((name, self.policy.whole(tensor).to(self.dtype)) for name, tensor in body.items())
+        return to_chunks((name, self.policy.full_tensor(tensor).to(self.dtype)) for name, tensor in body.items())
 
     def state(self, part: str) -> Iterator[Chunk]:
         """Whole float32 tensors, the same for any backend and number of workers.
@@ -92,9 +92,9 @@ class ModelSet:
         def tensors() -> Iterator[tuple[str, torch.Tensor]]:
             for name, parameter in parameters.items():
                 if part != "optimizer":
-                    yield name, backend.whole(parameter)
+                    yield name, backend.full_tensor(parameter)
                 if part != "model":
-                    yield from ((f"{name}/{key}", value) for key, value in backend.moments(parameter).items())
+                    yield from ((f"{name}/{key}", value) for key, value in backend.optimizer_state(parameter).items())
 
         return to_chunks(tensors())
 
@@ -108,7 +108,7 @@ class ModelSet:
             parameter = parameters.get(name)
             if parameter is None or (key != "step" and backend.shape(parameter) != value.shape):
                 raise InputError(f"the checkpoint is of another model than model.path: its {name} does not fit")
-            backend.put(parameter, key, value)
+            backend.load(parameter, key, value)
 
     def offload(self, away: bool) -> None:
         """Move weights and optimizer state to the host while the sampler has the GPU, or bring them back."""

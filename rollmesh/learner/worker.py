@@ -33,7 +33,7 @@ class _Scores(NamedTuple):
     """What the policy makes of a pass: three numbers by term; and, from a value head, the values by slot."""
 
     logprobs: torch.Tensor
-    anchors: torch.Tensor
+    old_logprobs: torch.Tensor
     entropy: torch.Tensor
     values: list[torch.Tensor]
 
@@ -56,18 +56,18 @@ class LearnerWorker:
     def __init__(self, model: ModelInfo, config: LearnerSettings | Config, device: torch.device) -> None:
         self.config, self.device = config, device
         self._loss = find_loss(config.algorithm)
-        self.team = ModelSet(model, config, device)
+        self.models = ModelSet(model, config, device)
         self._open_state: Iterator[Chunk] = iter(())
 
     def describe(self) -> str:
-        learner, layout = self.config.learner, "prefix trees" if self.team.branching else "flat rows"
+        learner, layout = self.config.learner, "prefix trees" if self.models.branching else "flat rows"
         backend = f"ZeRO-{learner.zero_stage}, " if learner.backend == "deepspeed" else ""
-        return f"{self.device.type}, {dtype_name(self.team.dtype)}, {backend}{layout}"
+        return f"{self.device.type}, {dtype_name(self.models.dtype)}, {backend}{layout}"
 
     @torch.no_grad()
     def forward(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         """The critic's values and the reference's log-probs, where the run has those."""
-        team, passes = self.team, self.plan(self.team.keyed(samples))
+        models, passes = self.models, self.plan(self.models.keyed(samples))
         lengths = [len(sample.sampled) for sample in samples]
 
         def by_sample(measure: Callable[[MicroBatch], torch.Tensor]) -> list[tuple[float, ...]]:
@@ -78,22 +78,22 @@ class LearnerWorker:
 
         values: list[tuple[float, ...]] = [()] * len(samples)
         reference = values
-        if critic := team.critic:
+        if critic := models.critic:
             values = by_sample(lambda one: one.through(critic.forward)[-1][one.term_slots])
-        if team.has_reference:
-            with team.as_reference() as frozen:
+        if models.has_reference:
+            with models.as_reference() as frozen:
                 reference = by_sample(lambda one: one.through(frozen.forward)[0])
         return list(map(ForwardResult, values, reference))
 
     def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
         """Train on a batch. Some of it must come from the present weights, to show that the sampler has them."""
-        config, team = self.config, self.team
-        minibatches, unmoved = self._split(team.keyed(samples), seed)
+        config, models = self.config, self.models
+        minibatches, unmoved = self._split(models.keyed(samples), seed)
         pace = lr / config.optim.lr if config.optim.lr else 1.0  # the critic follows the policy's schedule
         critic_lr = pace * (config.optim.lr if config.critic.lr is None else config.critic.lr)
         lr, head_lr = 0.0 if critic_only else lr, pace * config.critic.head_lr
 
-        # Each token's log-prob before any optimizer step anchors its ratio and is compared with the sampler's.
+        # Each token's log-prob before any optimizer step is its ratio's base, and is compared with the sampler's.
         # The first mini-batch gets that from its own training pass; the others need a pass beforehand.
         before, during = _Tally(), _Tally()
         with torch.no_grad():
@@ -111,10 +111,10 @@ class LearnerWorker:
                 first = before.totals()
                 gap = first["gap"] / first["fresh"] if first["fresh"] else math.nan
                 self._check_gap(gap)
-            norms.append(team.policy.step([lr, head_lr]))
-            if team.critic and team.critic is not team.policy:
+            norms.append(models.policy.step([lr, head_lr]))
+            if models.critic and models.critic is not models.policy:
                 self._train_critic(part, during)
-                critic_norms.append(team.critic.step([critic_lr, head_lr]))
+                critic_norms.append(models.critic.step([critic_lr, head_lr]))
 
         sums, tokens = during.totals(), first["tokens"]
         means: Metrics = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
@@ -133,10 +133,10 @@ class LearnerWorker:
 
     def plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
         budget = self.config.learner.token_budget or DEFAULT_BUDGET[self.device.type]
-        return plan_passes(samples, budget, self.team.branching, *rank_and_size(), self.device)
+        return plan_passes(samples, budget, self.models.branching, *rank_and_size(), self.device)
 
     def weights(self) -> Iterator[Chunk]:
-        return self.team.weights()
+        return self.models.weights()
 
     def publish(self, sink: WeightSink, version: int) -> None:
         chunks = self.weights()
@@ -146,7 +146,7 @@ class LearnerWorker:
             pass
 
     def state(self, part: str) -> Iterator[Chunk]:
-        return self.team.state(part)
+        return self.models.state(part)
 
     def open_state(self, part: str) -> None:
         """For a caller in another process, which then takes `state` a chunk at a time from `next_state`."""
@@ -156,16 +156,16 @@ class LearnerWorker:
         return next(self._open_state, None)
 
     def restore(self, chunk: Chunk) -> None:
-        self.team.restore(chunk)
+        self.models.restore(chunk)
 
     def offload(self, away: bool) -> None:
-        self.team.offload(away)
+        self.models.offload(away)
 
     def _split(self, samples: Sequence[Sample], seed: int) -> tuple[list[_Part], list[_Part]]:
         """The mini-batches; and what needs no backward pass, such as a group whose episodes all scored alike."""
         algorithm, kl = self.config.algorithm, self.config.kl
         trained = [sample for sample in samples if not sample.probe]
-        always = algorithm.entropy_coef or self.team.critic or (kl.coef and kl.where == "loss")
+        always = algorithm.entropy_coef or self.models.critic or (kl.coef and kl.where == "loss")
         always = always or is_users(algorithm.loss)  # it may have a gradient where the advantage is 0
         moving = {sample.group for sample in trained if always or sample.advantage}
         episodes = len({(sample.group, sample.episode) for sample in trained})
@@ -190,9 +190,11 @@ class LearnerWorker:
         config = self.config
         for microbatch in part.passes:
             terms = part.terms[microbatch.term_places]
-            logprobs, anchors, entropy, values = self._score(microbatch, terms, before)
-            losses, clipped = policy_loss(logprobs, anchors, entropy, terms, config.algorithm, config.kl, self._loss)
-            loss = losses @ terms.share
+            logprobs, old_logprobs, entropy, values = self._score(microbatch, terms, before)
+            losses, clipped = policy_loss(
+                logprobs, old_logprobs, entropy, terms, config.algorithm, config.kl, self._loss
+            )
+            loss = losses @ terms.weight
             during.add(loss=loss, clipped=clipped)
             self._backward(loss, values, microbatch, terms, during)
 
@@ -201,18 +203,20 @@ class LearnerWorker:
 
         Only one pass's activations fit, so all passes but the first run twice: without gradients, and later with them.
         """
-        table = torch.zeros(3, len(part.terms.share), device=self.device)
+        table = torch.zeros(3, len(part.terms.weight), device=self.device)
         for microbatch in reversed(part.passes):
             with torch.set_grad_enabled(microbatch is part.passes[0]):
                 scores = self._score(microbatch, part.terms[microbatch.term_places], before)
-            table[:, microbatch.term_places] = torch.stack([scores.logprobs, scores.anchors, scores.entropy]).detach()
-        logprobs, anchors, entropy = summed(table)
-        found = token_gradients(logprobs, anchors, entropy, part.terms, self.config, self._loss, seed)
+            table[:, microbatch.term_places] = torch.stack(
+                [scores.logprobs, scores.old_logprobs, scores.entropy]
+            ).detach()
+        logprobs, old_logprobs, entropy = summed(table)
+        found = token_gradients(logprobs, old_logprobs, entropy, part.terms, self.config, self._loss, seed)
         for microbatch in part.passes:
             places, terms = microbatch.term_places, part.terms[microbatch.term_places]
             if microbatch is not part.passes[0]:
                 scores = self._score(microbatch, terms, before)
-            during.add(loss=found.losses[places] @ terms.share, clipped=found.clipped[places])
+            during.add(loss=found.losses[places] @ terms.weight, clipped=found.clipped[places])
             loss = scores.logprobs @ found.logprobs[places] + scores.entropy @ found.entropy[places]
             self._backward(loss, scores.values, microbatch, terms, during)
 
@@ -221,10 +225,10 @@ class LearnerWorker:
     ) -> None:
         if values:
             loss = loss + self.config.critic.coef * self._value_loss(values[0], one, terms, during)
-        self.team.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
+        self.models.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
 
     def _train_critic(self, part: _Part, during: _Tally) -> None:
-        critic = self.team.critic
+        critic = self.models.critic
         assert critic
         for microbatch in part.passes:
             (values,) = microbatch.through(critic.forward)
@@ -233,27 +237,27 @@ class LearnerWorker:
             )
 
     def _value_loss(self, values: torch.Tensor, one: MicroBatch, terms: LossInputs, during: _Tally) -> torch.Tensor:
-        loss = value_loss(values[one.term_slots], terms, self.config.critic.clip) @ terms.share
+        loss = value_loss(values[one.term_slots], terms, self.config.critic.clip) @ terms.weight
         during.add(value_loss=loss)
         return loss
 
     def _score(self, one: MicroBatch, terms: LossInputs, before: _Tally) -> _Scores:
         config = self.config
         entropy_grad = config.algorithm.entropy_coef != 0 or self._loss.takes("entropy")
-        logprobs, entropy, *values = one.through(self.team.policy.forward, entropy_grad)
-        if one.anchors is None:
-            anchors, fresh, trained = logprobs.detach(), ~terms.stale, terms.trained
-            one.anchors = anchors
-            before.add(gap=(anchors - terms.behaviour)[fresh].abs(), fresh=fresh)
+        logprobs, entropy, *values = one.through(self.models.policy.forward, entropy_grad)
+        if one.old_logprobs is None:
+            old_logprobs, fresh, trained = logprobs.detach(), ~terms.stale, terms.trained
+            one.old_logprobs = old_logprobs
+            before.add(gap=(old_logprobs - terms.rollout_logprobs)[fresh].abs(), fresh=fresh)
             before.add(entropy=entropy[trained], tokens=trained)
-            if self.team.has_reference:
-                before.add(kl=divergence(anchors, terms.reference, config.kl)[trained])
+            if self.models.has_reference:
+                before.add(kl=divergence(old_logprobs, terms.reference, config.kl)[trained])
             if config.rollout.max_staleness:
-                before.add(over_cap=importance(anchors, terms, config.algorithm)[1])
-        return _Scores(logprobs, one.anchors, entropy, values)
+                before.add(over_cap=importance(old_logprobs, terms, config.algorithm)[1])
+        return _Scores(logprobs, one.old_logprobs, entropy, values)
 
     def _check_gap(self, gap: float) -> None:
-        precision = dtype_name(self.team.dtype)
+        precision = dtype_name(self.models.dtype)
         limit = getattr(self.config.learner.max_logprob_gap, precision)
         if not gap <= limit:
             raise Disagreement(

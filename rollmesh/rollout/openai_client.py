@@ -102,9 +102,9 @@ class OpenAIClient:
             await self.close()
 
     async def complete(
-        self, request: dict[str, Any], max_tokens: int, seed: int, on_setback: Callable[[str], None]
+        self, request: dict[str, Any], max_tokens: int, seed: int, on_retry: Callable[[str], None]
     ) -> dict[str, Any]:
-        """The first choice. A last message of the assistant's is continued. `on_setback` hears of each failed try."""
+        """The first choice. A last message of the assistant's is continued. `on_retry` hears of each failed try."""
         body = {"model": self.model, **request, self.limit_key: max_tokens}
         body |= {"seed": seed % 2**31} if self.seeds else {}
         body |= _PREFILL if request["messages"][-1]["role"] == "assistant" else {}
@@ -112,7 +112,7 @@ class OpenAIClient:
         body |= {"tool_choice": "none"} if self.raw_tools and "tools" in body else {}
         while True:
             try:
-                return self._choice(await self._request("chat/completions", body, on_setback))
+                return self._choice(await self._request("chat/completions", body, on_retry))
             except Refused as error:
                 if error.status in (*_BAD_REQUEST, 413) and _OVERFLOW.search(str(error)):
                     # The prompt may fit although the longest reply does not. Then the reply gets the room that is left.
@@ -157,7 +157,7 @@ class OpenAIClient:
                 refusals.append(str(error))
         raise Fault("; and, asked another way, ".join(dict.fromkeys([refusals[0], refusals[-1]])))
 
-    async def _request(self, path: str, body: Any, on_setback: Callable[[str], None]) -> Any:
+    async def _request(self, path: str, body: Any, on_retry: Callable[[str], None]) -> Any:
         url = self.url.copy_with(path=f"{self.url.path.rstrip('/')}/{path}")
         pauses = iter(PAUSES)
         retrying = tenacity.AsyncRetrying(
@@ -165,7 +165,7 @@ class OpenAIClient:
             stop=tenacity.stop_after_attempt(1 + len(PAUSES)),
             # The random part keeps the episodes from all returning at once.
             wait=lambda state: max(_error(state).seconds, next(pauses, 0)) * random.uniform(1, 1.5),
-            before_sleep=lambda state: on_setback(str(_error(state))),
+            before_sleep=lambda state: on_retry(str(_error(state))),
             reraise=True,
         )
         try:

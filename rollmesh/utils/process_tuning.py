@@ -26,14 +26,14 @@ os._exit(0)
 """
 
 
-def use_cores(threads: int, crowded: bool) -> None:
+def use_cores(threads: int, oversubscribed: bool) -> None:
     """For a process that is about to import torch, which reads these then.
 
     OpenMP's idle threads spin for milliseconds by default. That is fastest alone, but starves another process that
-    computes on the same cores, so on `crowded` cores they soon sleep.
+    computes on the same cores, so if those are `oversubscribed` they soon sleep.
     """
     os.environ["OMP_NUM_THREADS"] = str(threads)
-    if crowded and not os.environ.keys() & _BRIEF_SPIN.keys():
+    if oversubscribed and not os.environ.keys() & _BRIEF_SPIN.keys():
         os.environ.update(_BRIEF_SPIN)
 
 

@@ -85,7 +85,7 @@ def test_the_losses_match_float64(mean, estimator):
     ]
     config, terms = load_config([], [BASE, f"kl={{coef: 0.3, estimator: {estimator}}}"]), terms_of(*samples, mean=mean)
     losses, _ = policy_loss(*torch.tensor(np.stack([new, anchor, entropy])).float(), terms, config.algorithm, config.kl)
-    assert losses @ terms.share == pytest.approx(averaged(surrogate - 0.1 * entropy + 0.3 * kl), rel=1e-5)
-    assert value_loss(torch.tensor(value).float(), terms, 0.5) @ terms.share == pytest.approx(
+    assert losses @ terms.weight == pytest.approx(averaged(surrogate - 0.1 * entropy + 0.3 * kl), rel=1e-5)
+    assert value_loss(torch.tensor(value).float(), terms, 0.5) @ terms.weight == pytest.approx(
         averaged(errors), rel=1e-5
     )

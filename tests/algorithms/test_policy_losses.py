@@ -50,7 +50,7 @@ def test_loss_gradient_and_clipping_match_float64(name, dual, mean):
     terms = LossInputs.of(samples, samples, mean, torch.device("cpu"), config.loss_scale)
     logprobs, anchors = torch.tensor(new).float().requires_grad_(), torch.tensor(old).float()
     found, flags = policy_loss(logprobs, anchors, torch.zeros_like(anchors), terms, config.algorithm, config.kl)
-    (loss := found @ terms.share).backward()
+    (loss := found @ terms.weight).backward()
     assert loss.item() == pytest.approx((losses * share).sum(), rel=1e-4)
     assert logprobs.grad.tolist() == pytest.approx(slopes * share, rel=1e-4)
     assert flags.tolist() == clipped.tolist()

@@ -14,7 +14,7 @@ REQUESTS = [Request(tuple(range(10, 110)), 4, 0.8, seed) for seed in range(3)]
 
 def follows(engine, tiny, *settings, tolerance=2e-4):
     worker = make_worker(tiny, *settings)
-    model = worker.team.policy.network.model
+    model = worker.models.policy.network.model
     for _ in range(3):
         replies = complete(engine, REQUESTS)
         assert largest_gap(model, REQUESTS, replies) < tolerance

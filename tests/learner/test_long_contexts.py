@@ -96,7 +96,7 @@ def test_the_gradient_does_not_depend_on_the_blocks(tmp_path, monkeypatch, setti
 def test_what_a_model_does_to_its_logits_is_done_to_each_slice(tmp_path, model_type, settings, masking):
     folder = make_model(tmp_path, model_type, **settings)
     model, worker = load_model(folder), make_worker(folder, "optim.grad_clip=0")
-    assert (worker.team.policy.network.sliced, worker.team.policy.network.masking) == (True, masking)
+    assert (worker.models.policy.network.sliced, worker.models.policy.network.masking) == (True, masking)
     batch = make_batch(model, (12,))
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch)) < 1e-4
 

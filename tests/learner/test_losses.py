@@ -79,7 +79,7 @@ def test_a_wrong_shape_is_refused_in_the_update_too(tiny):
 def test_passes_run_twice_only_where_the_loss_needs_it(tiny, setting, repeats, budget):
     worker, batch = make_worker(tiny, setting, f"learner.token_budget={budget}"), make_batch(load_model(tiny))
     forwards, passes = [], len(worker.plan(batch))
-    worker.team.policy.network.register_forward_hook(lambda *_: forwards.append(None))
+    worker.models.policy.network.register_forward_hook(lambda *_: forwards.append(None))
     worker.update(batch, lr=1e-3, seed=0)
     assert (passes == 1) == (budget == 4096)
     assert len(forwards) == passes * worker.config.algorithm.epochs + repeats * (passes - 1)

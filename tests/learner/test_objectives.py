@@ -26,7 +26,7 @@ def test_readings_and_gradient_match_float64(tiny, models, layout):
 
 @pytest.mark.parametrize(("settings", "loaded"), [([], False), (["kl.coef=0.1"], True), (["kl.coef=0.1", LORA], False)])
 def test_a_reference_is_loaded_only_where_one_is_needed(tiny, settings, loaded):
-    assert (make_worker(tiny, *settings).team.reference is not None) == loaded
+    assert (make_worker(tiny, *settings).models.reference is not None) == loaded
 
 
 def moved(worker, batch, **options):

@@ -63,7 +63,7 @@ def test_packed_equals_flat_or_packing_is_refused(tmp_path, model_type, settings
     folder = make_model(tmp_path, model_type, **settings)
     model, worker = load_model(folder), make_worker(folder, UNCLIPPED)
     batch = make_batch(model)
-    assert worker.team.branching == trees
+    assert worker.models.branching == trees
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch)) < 1e-4
     if not trees:
         with pytest.raises(InputError, match=r"learner\.packing"):
@@ -72,7 +72,7 @@ def test_packed_equals_flat_or_packing_is_refused(tmp_path, model_type, settings
 
 def test_the_start_up_check_finds_a_model_that_ignores_the_mask(tiny, monkeypatch):
     monkeypatch.setattr("rollmesh.models.tree_attention._by_layer_type", lambda *_: None)
-    assert not make_worker(tiny).team.branching
+    assert not make_worker(tiny).models.branching
 
 
 def test_epochs_and_minibatches_match_plain_adamw(tiny):
@@ -124,7 +124,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights(tiny):
 
 def test_tokens_that_the_model_rules_out_leave_the_gradient_finite(tiny):
     model, worker = load_model(tiny), make_worker(tiny, UNCLIPPED, "algorithm.entropy_coef=0.05")
-    for one, floor in ((model, -1e30), (worker.team.policy.network.model, -torch.inf)):
+    for one, floor in ((model, -1e30), (worker.models.policy.network.model, -torch.inf)):
         del one.lm_head.bias
         one.lm_head.register_buffer("bias", torch.zeros(one.config.vocab_size).index_fill(0, torch.tensor(9), floor))
     batch = make_batch(model)

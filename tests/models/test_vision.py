@@ -13,7 +13,7 @@ def test_trees_with_images_give_the_stock_models_gradient(seeing, setting):
     model = load_model(seeing)
     batch, worker = make_vision_batch(model), make_worker(seeing, "optim.grad_clip=0", f"learner.{setting}")
     found, expected = first_gradient(worker, batch), reference_gradient(model, batch)
-    assert worker.team.branching == (setting != "packing=flat")
+    assert worker.models.branching == (setting != "packing=flat")
     assert distance(found, expected) < 1e-4
     tower = [name for name in expected if "vis" in name]
     assert distance({name: found[name] for name in tower}, {name: expected[name] for name in tower}) < 1e-4
@@ -21,10 +21,10 @@ def test_trees_with_images_give_the_stock_models_gradient(seeing, setting):
 
 def test_an_image_is_shared_only_with_an_equal_one(seeing):
     worker = make_worker(seeing)
-    one = worker.team.policy.network.vision.keys((5, IMAGE, 6), [picture(0)])
+    one = worker.models.policy.network.vision.keys((5, IMAGE, 6), [picture(0)])
 
     def nodes(*seeds):
-        contexts = [worker.team.policy.network.vision.keys((5, IMAGE, 6), [picture(seed)]) for seed in seeds]
+        contexts = [worker.models.policy.network.vision.keys((5, IMAGE, 6), [picture(seed)]) for seed in seeds]
         return sum(len(done.tree) for done in worker.plan([Sample(keys, (7,), (0.0,), 1.0, 1.0) for keys in contexts]))
 
     assert nodes(0, 0, 0) == len(one)
@@ -34,9 +34,9 @@ def test_an_image_is_shared_only_with_an_equal_one(seeing):
 def test_a_frozen_tower_stays_as_it_is_and_encodes_an_image_once(seeing, monkeypatch):
     model = load_model(seeing)
     worker, batch = make_worker(seeing, "model.freeze_vision=true", "algorithm.epochs=2"), make_vision_batch(model)
-    encoded, encode = [], worker.team.policy.network.model.model.get_image_features
+    encoded, encode = [], worker.models.policy.network.model.model.get_image_features
     monkeypatch.setattr(
-        worker.team.policy.network.model.model,
+        worker.models.policy.network.model.model,
         "get_image_features",
         lambda **inputs: encoded.append(1) or encode(**inputs),
     )

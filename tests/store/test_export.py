@@ -42,7 +42,7 @@ async def test_an_adapter_is_exported_merged_or_alone(tiny, tmp_path, quantizati
     mesh = LocalMesh(load_config([], [*tiny_run(tiny, tmp_path), "run.steps=1", "eval.every=0", "optim.lr=0.01", lora]))
     await mesh.train()
     checkpoint, ids = find_checkpoint(tmp_path / "run", print), torch.arange(10, 40)[None]
-    trained = mesh.learner.worker.team.policy.network.model(ids).logits
+    trained = mesh.learner.worker.models.policy.network.model(ids).logits
     export_model(checkpoint, tmp_path / "merged")
     export_model(checkpoint, tmp_path / "adapter", adapter_only=True)
 
