@@ -1,5 +1,6 @@
 """Every module, name, member and parameter of each release is still there."""
 
+import dataclasses
 import importlib
 import inspect
 import pickle
@@ -111,3 +112,11 @@ def test_the_source_uses_no_old_path():
     pattern = re.compile(rf"^\s*(?:from|import) (?:{'|'.join(map(re.escape, gone))})\b", re.MULTILINE)
     folders = "rollmesh", "actors", "cluster", "jobs", "serve", "benchmarks", "examples"
     assert not [path for name in folders for path in (root / name).rglob("*.py") if pattern.search(path.read_text())]
+
+
+def test_a_renamed_field_can_still_be_given_read_and_replaced():
+    from rollmesh.algorithms.credit import Scored
+
+    scored = Scored(episode=None, readings=(), costs=((1.0, 2.0),))
+    assert (scored.cost, scored.costs) == (scored.kl_penalty, scored.kl_penalties) == (3, ((1, 2),))
+    assert dataclasses.replace(scored, costs=((5.0,),)).kl_penalty == 5
