@@ -77,7 +77,7 @@ reward:
   overlong_factor: 1.0       # the penalty at the limit
 
 filter:                      # groups that are scored but not trained on
-  drop_equal: false          # those whose episodes all scored alike
+  drop_equal: false          # train on no group whose episodes all scored alike
   keep: 1.0                  # the share of each task's groups to train on
   by: std                    # std | std_rev: keep those whose rewards vary most, or least
   metric: reward             # what the filter looks at: reward, success, or the name of a component of the reward
@@ -85,8 +85,8 @@ filter:                      # groups that are scored but not trained on
 
 kl:                          # from model.path as it was loaded
   coef: 0.0                  # with 0, no reference policy is loaded
-  where: loss                # loss | reward
-  estimator: low_var_kl      # kl | low_var_kl
+  where: loss                # loss | reward: where the penalty is applied
+  estimator: low_var_kl      # kl | low_var_kl: the log-ratio itself, or the estimator known as k3
 
 critic:                      # ppo
   kind: head                 # head: a value head on the policy | separate: a model and an optimizer of its own
@@ -108,8 +108,8 @@ optim:                       # AdamW
   min_lr_ratio: 0.0          # where the decay ends, as a share of lr
 
 learner:
-  backend: fsdp              # fsdp | deepspeed
-  zero_stage: 2              # deepspeed: 2 | 3
+  backend: fsdp              # fsdp | deepspeed: what shards the model among the workers
+  zero_stage: 2              # deepspeed: 2 shards gradients and optimizer state, and 3 the weights too
   offload_optimizer: false   # keep Adam's moments in host memory
   offload_parameters: false  # keep the weights there too
   workers: 1                 # training processes, one for each GPU

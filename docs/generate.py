@@ -54,8 +54,8 @@ ENVIRONMENTS: dict[str, tuple[type[BaseModel], str]] = {
 
 _TYPES = {"string": "text", "boolean": "true or false", "object": "mapping"}
 # Pydantic keeps its own spelling of a bound that follows a validator.
-_BOUNDS = {"minimum": "≥", "ge": "≥", "exclusiveMinimum": ">", "gt": ">"}
-_BOUNDS |= {"maximum": "≤", "le": "≤", "exclusiveMaximum": "<", "lt": "<"}
+_LOWER = {"exclusiveMinimum": ">", "gt": ">", "minimum": "≥", "ge": "≥"}
+_UPPER = {"exclusiveMaximum": "<", "lt": "<", "maximum": "≤", "le": "≤"}
 _KEY_COLUMNS = "Key", "Type", "Default", "Meaning"
 
 Row = Sequence[str]
@@ -138,19 +138,19 @@ def section_rows(model: Any, section: str, defaults: dict[str, Any], comments: d
             yield f"`{key}`", _type(model, name), _value(defaults[name]), comments[key]
 
 
-def rows_of(model: type[BaseModel], prefix: str = "") -> Iterator[Row]:
-    """The keys whose defaults and descriptions stand in the class."""
+def rows_of(model: type[BaseModel], prefix: str = "", required: str = "required") -> Iterator[Row]:
+    """The keys whose defaults and descriptions stand in the class. `required` stands for a default that is missing."""
     described = _docstrings(model)
     for name, field in model.model_fields.items():
         inner = _nested(field.annotation)
         if name in described:
-            default = "required" if field.is_required() else _value(field.get_default(call_default_factory=True))
+            default = required if field.is_required() else _value(field.get_default(call_default_factory=True))
             yield f"`{prefix}{name}`", _type(model, name), default, described[name]
         elif not inner:
             raise Undescribed(f"{model.__module__}.{model.__name__}.{name} needs a docstring beneath it")
         if inner:
             listed = "[]" if typing.get_origin(field.annotation) is list else ""
-            yield from rows_of(inner, f"{prefix}{name}{listed}.")
+            yield from rows_of(inner, f"{prefix}{name}{listed}.", f"required within `{name}`")
 
 
 def _docstrings(model: type[BaseModel]) -> dict[str, str]:
@@ -185,8 +185,12 @@ def _in_words(schema: dict[str, Any]) -> str:
     if "items" in schema:
         return f"list of {_in_words(schema['items'])}"
     kind = schema.get("type", "object")
-    bounds = [f"{sign} {schema[key]}" for key, sign in _BOUNDS.items() if abs(schema.get(key, 2**64)) < 2**64]
-    return " ".join([_TYPES.get(kind, kind), *bounds])
+    bounds = []
+    for signs, tightest in (_LOWER, max), (_UPPER, min):
+        if keys := [key for key in signs if abs(schema.get(key, 2**64)) < 2**64]:
+            key = tightest(keys, key=schema.__getitem__)  # of equal ones the first, which is exclusive
+            bounds.append(f"{signs[key]} {schema[key]}")
+    return f"{_TYPES.get(kind, kind)} {' and '.join(bounds)}".strip()
 
 
 def _value(value: Any) -> str:

@@ -37,7 +37,7 @@ def dataset(
 
 
 def clean(
-    engine: Annotated[str, typer.Option(metavar="auto|docker|podman")] = "auto",
+    engine: Annotated[str, typer.Option(metavar="auto|docker|podman", help="The container engine.")] = "auto",
     images: Annotated[bool, typer.Option("--images", help="Also remove tasks' images that are not in use.")] = False,
 ) -> None:
     """Remove the containers, networks and volumes of rollmesh processes that have ended."""

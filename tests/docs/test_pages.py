@@ -62,3 +62,10 @@ def test_each_config_key_that_a_page_names_exists():
     named = set(re.findall(rf"(?<![\w./])({sections})\.(\w+)", spans))
     assert ("optim", "lr") in named
     assert {f"{section}.{key}" for section, key in named if key not in defaults[section]} - NOT_KEYS == set()
+
+
+def test_the_reference_gives_the_tightest_bounds_and_says_where_a_key_is_required():
+    page = generate.pages()["config.md"]
+    assert "| `filter.keep` | number > 0 and ≤ 1 |" in page
+    assert "| `tasks.NAME.env` | text | required |" in page
+    assert "| `tasks.NAME.select.pass_rates` | text | required within `select` |" in page
