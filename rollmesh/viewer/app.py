@@ -26,6 +26,7 @@ from rollmesh.viewer import pages
 from rollmesh.viewer.markup import link, render
 from rollmesh.viewer.run import RunView
 from rollmesh.viewer.run_index import RunIndex
+from rollmesh.viewer.success import shown_curves
 from rollmesh.web.server import Access, Refusal, bearer_token
 
 TOKEN_VARIABLE = "ROLLMESH_VIEW_TOKEN"
@@ -65,11 +66,14 @@ def make_app(index: RunIndex, access: Access) -> ASGIApp:
         runs = index.runs()
         return RedirectResponse(link("overview", runs) if len(runs) == 1 else "runs")
 
-    def all_runs(_: Request) -> Response:
+    def all_runs(request: Request) -> Response:
         runs = index.runs()
-        return _page("runs", {"runs": runs, "live": True, "watch": "pulse", "pulse": _pulse(runs)})
+        shared = {"live": True, "watch": "pulse", "pulse": _pulse(runs)}
+        return _page("runs", shared | {"runs": runs, "none_ticked": "none" in request.query_params})
 
     def compare(request: Request) -> Response:
+        if not (request.query_params.get("run") or request.query_params.get("sweep")):
+            return RedirectResponse("runs?none")
         runs, query = chosen(request), request.url.query
         shared = {"query": query, "watch": f"pulse?{query}", "pulse": _pulse(runs)}
         return _page("compare", shared | {"sweep": request.query_params.get("sweep")} | pages.compare(runs))
@@ -79,16 +83,17 @@ def make_app(index: RunIndex, access: Access) -> ASGIApp:
             run = request.state.run = chosen(request)[0]
             params = {key: value for key, value in request.query_params.items() if value}  # a form sends empty fields
             shared = {"run": run, "watch": link("pulse", run), "pulse": _pulse([run])}
-            return _page(page.__name__, shared | page(run, params))
+            return _page(page.__name__, shared | pages.kept_list(params) | page(run, params))
 
         return Route(f"/{page.__name__}", endpoint)
 
     def curves(request: Request) -> Response:
-        runs = [
-            {"name": run.name, "point": run.point, "curves": run.curves, "tasks": run.task_curves}
-            for run in chosen(request)
+        runs = chosen(request)
+        drawn = [
+            {"name": run.name, "point": run.point, "curves": shown, "tasks": run.task_curves}
+            for run, shown in zip(runs, shown_curves(runs), strict=True)
         ]
-        return Response(json.dumps(runs, separators=(",", ":")), media_type="application/json")
+        return Response(json.dumps(drawn, separators=(",", ":")), media_type="application/json")
 
     def pulse(request: Request) -> Response:
         return PlainTextResponse(_pulse(chosen(request) if request.query_params else index.runs()))
@@ -180,4 +185,5 @@ def _problem(request: Request, error: Exception) -> Response:
         status, message = error.status_code, error.detail
     else:  # the first two are a bucket's
         status, message = 502 if isinstance(error, InputError | RunError) else 500, describe(error)
-    return _page("problem", {"message": message, "run": getattr(request.state, "run", None)}, status)
+    run = getattr(request.state, "run", None)
+    return _page("problem", {"message": message, "run": run, "listed": {}, "kept": None}, status)

@@ -9,7 +9,8 @@ from urllib.parse import urlencode
 import jinja2
 
 from rollmesh.viewer.run import Batch, Curve, RunView
-from rollmesh.viewer.timing import PHASES, Axis, phase_totals
+from rollmesh.viewer.success import reports_success
+from rollmesh.viewer.timing import PHASES, Axis, percentages, phase_totals, with_the_rest
 from rollmesh.viewer.transcript import scenes_of
 
 _NONE = "\N{EN DASH}"
@@ -81,6 +82,9 @@ _TEMPLATES.globals |= {
     "link": link,
     "scenes_of": scenes_of,
     "phase_totals": phase_totals,
+    "percentages": percentages,
+    "with_the_rest": with_the_rest,
+    "reports_success": reports_success,
     "axis_over": Axis.over,
     "PHASES": PHASES,
     "now": time.time,

@@ -34,12 +34,12 @@ class StoredRequest:
 
     after: int | None = None
     messages: list[StoredMessage] = field(default_factory=list)
-    tools: list[Any] | None = None
+    tools: Any = None
 
 
 @dataclass(slots=True)
 class StoredTurn:
-    """Also the final scoring, which has no reply."""
+    """Also the final scoring, which has no reply. In older runs, `info` is whatever the environment gave."""
 
     reply: str = ""
     role: str = "user"
@@ -49,7 +49,7 @@ class StoredTurn:
     done: bool = False
     success: bool = False
     valid: bool = True
-    info: dict[str, Any] = field(default_factory=dict)
+    info: Any = None
     request: StoredRequest | None = None
     earlier: list[StoredMessage] = field(default_factory=list)
     components: dict[str, float | None] = field(default_factory=dict)
@@ -93,7 +93,7 @@ class StoredEpisode(Head):
 
     spans: list[StoredSpan] = field(default_factory=list)
     system_prompt: str | None = None
-    tools: list[Any] | None = None
+    tools: Any = None
     observation: str | None = None
     role: str = "user"
     images: list[str] = field(default_factory=list)

@@ -16,6 +16,7 @@ from rollmesh.utils.parsing import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Head, Marker, StoredEpisode, StoredFault, StoredTrial, Summary, parse, parse_head
 
+TRACEBACK = "traceback.txt"
 _BATCH = re.compile(r"(faults-)?(train|eval)-([0-9]{6,18})\.jsonl")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
@@ -107,7 +108,8 @@ class RunView:
     @cached_property
     def written(self) -> float:
         """When it last made progress, in epoch seconds."""
-        versions = [self.folder.version(name) for name in ("run.json", "summary.json", "metrics.jsonl", "episodes")]
+        names = "run.json", "summary.json", "metrics.jsonl", "episodes", TRACEBACK
+        versions = [self.folder.version(name) for name in names]
         return max((version.mtime_ns for version in versions if version), default=0) / 1e9
 
     @property

@@ -3,10 +3,10 @@
 import itertools
 import json
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
-from typing import BinaryIO, Literal
+from typing import Annotated, Any, BinaryIO, Literal, NamedTuple
 
 from pydantic import BaseModel, Field
 
@@ -17,10 +17,29 @@ PAGE = 50
 SECONDS = 1.0
 """After this a search answers with what it has, and says where to go on."""
 _SIGNS = {"invalid": b'"valid": false', "cut": b'"cut": true'}
+_PlaceText = Annotated[str, Field(pattern=r"^(train|eval)-[0-9]{1,18}-[0-9]{1,18}$")]
+
+
+class Place(NamedTuple):
+    """Where an episode is stored. Unlike a count of rows, it stays true while a live run adds steps."""
+
+    batch: Batch
+    line: int
+
+    @classmethod
+    def of(cls, text: str) -> "Place":
+        side, step, line = text.split("-")
+        return cls(Batch(int(step), side == "eval"), int(line))
+
+    def __str__(self) -> str:
+        return f"{self.batch.side}-{self.batch.step}-{self.line}"
 
 
 class Query(BaseModel):
-    """`first` and `last` are steps, `low` and `high` rewards. `skip` counts episodes that have been looked at."""
+    """`first` and `last` are steps, `low` and `high` rewards.
+
+    The page starts `after` a place or ends `before` one, and passes over `skip` episodes first.
+    """
 
     side: Literal["train", "eval"] | None = None
     first: int | None = None
@@ -36,6 +55,17 @@ class Query(BaseModel):
     text: str = ""
     order: Literal["newest", "oldest", "best", "worst"] = "newest"
     skip: int = Field(0, ge=0, lt=2**31)
+    after: _PlaceText | None = None
+    before: _PlaceText | None = None
+
+    @property
+    def filters(self) -> dict[str, Any]:
+        """What chooses and orders the episodes, whatever the page."""
+        return self.model_dump(exclude_defaults=True, exclude={"skip", "after", "before"})
+
+    @property
+    def narrows(self) -> bool:
+        return bool(self.filters.keys() - {"order"})
 
     def takes(self, batch: Batch) -> bool:
         return self.side in (None, batch.side) and _within(batch.step, self.first, self.last)
@@ -63,41 +93,86 @@ class Query(BaseModel):
 
 @dataclass
 class Found:
-    """`more` is the `skip` of the next page. `paused` is where a search that ran out of time had got to."""
+    """`more` is where to go on from, in the search's direction. One that ran out of time is `paused` in that batch."""
 
     rows: list[tuple[Batch, int, StoredEpisode]] = field(default_factory=list)
-    more: int | None = None
+    more: Place | None = None
     paused: Batch | None = None
 
 
 def search(run: RunView, query: Query) -> Found:
-    found, deadline = Found(), None
-    # Most lines fail on their bytes, which spares parsing them. JSON's escapes hide the case of all but ASCII.
-    sign = _SIGNS.get(query.trouble or "", b"")
-    words = json.dumps(query.text.lower())[1:-1].encode() if query.text.isascii() else b"\\u"
-    with _Lines(run) as lines:
-        for place, (batch, entry) in enumerate(itertools.islice(_ordered(run, query), query.skip, None), query.skip):
-            if deadline is None:  # counted from here, so that every page gets somewhere
+    found, deadline, reached = Found(), 0.0, None
+    origin = query.before or query.after
+    with closing(_examined(run, query, Place.of(origin) if origin else None, bool(query.before))) as examined:
+        for place, episode in itertools.islice(examined, query.skip, None):
+            if reached is None:  # counted from here, so that every page gets somewhere
                 deadline = time.monotonic() + SECONDS
+            elif episode and len(found.rows) == PAGE:
+                found.more = reached
+                break
             elif time.monotonic() > deadline:
-                return Found(found.rows, place, batch)
-            if not query.admits(entry.head):
-                continue
-            line = lines.read(batch, entry)
-            promising = sign in line and (not words or words in line.lower())
-            if promising and (episode := parse(StoredEpisode, line)) and query.matches(episode):
-                if len(found.rows) == PAGE:
-                    return Found(found.rows, place)
-                found.rows.append((batch, entry.line, episode))
+                found.more, found.paused = reached, place.batch
+                break
+            if episode:
+                found.rows.append((*place, episode))
+            reached = place
+    if query.before:
+        found.rows.reverse()
     return found
 
 
-def _ordered(run: RunView, query: Query) -> Iterator[tuple[Batch, Entry]]:
-    batches = filter(query.takes, run.batches if query.order == "oldest" else reversed(run.batches))
-    entries = ((batch, entry) for batch in batches for entry in run.entries(batch))
-    if query.order in ("best", "worst"):
-        return iter(sorted(entries, key=lambda pair: pair[1].head.reward, reverse=query.order == "best"))
-    return entries
+def beside(
+    run: RunView, query: Query, origin: Place, backwards: bool, seconds: float, other_than_group: int | None = None
+) -> tuple[Place, StoredEpisode] | None:
+    """The match that the list has after `origin`, or before it. Raises TimeoutError if that takes over `seconds`."""
+    deadline = time.monotonic() + seconds
+    with closing(_examined(run, query, origin, backwards)) as examined:
+        for place, episode in examined:
+            if episode and (place.batch, episode.group) != (origin.batch, other_than_group):
+                return place, episode
+            if time.monotonic() > deadline:
+                raise TimeoutError
+    return None
+
+
+def _examined(
+    run: RunView, query: Query, origin: Place | None, backwards: bool
+) -> Generator[tuple[Place, StoredEpisode | None], None, None]:
+    """Each place beyond `origin`, with its episode if that matches."""
+    # Most lines fail on their bytes, which spares parsing them. JSON's escapes hide the case of all but ASCII.
+    sign = _SIGNS.get(query.trouble or "", b"")
+    words = json.dumps(query.text.lower())[1:-1].encode() if query.text.isascii() else b"\\u"
+    ordered = _by_reward if query.order in ("best", "worst") else _by_time
+    with _Lines(run) as lines:
+        for batch, entry in ordered(run, query, origin, backwards):
+            episode = None
+            if query.admits(entry.head):
+                line = lines.read(batch, entry)
+                if sign in line and (not words or words in line.lower()):
+                    episode = parse(StoredEpisode, line)
+            yield Place(batch, entry.line), episode if episode and query.matches(episode) else None
+
+
+def _by_time(run: RunView, query: Query, origin: Place | None, backwards: bool) -> Iterator[tuple[Batch, Entry]]:
+    """Within a batch, the list goes by line, whichever batch it has first."""
+    rising = (query.order == "oldest") != backwards
+    for batch in filter(query.takes, run.batches if rising else reversed(run.batches)):
+        if origin and (batch < origin.batch if rising else batch > origin.batch):
+            continue
+        entries = run.entries(batch)
+        if origin and batch == origin.batch:
+            entries = [one for one in entries if (one.line < origin.line if backwards else one.line > origin.line)]
+        for entry in reversed(entries) if backwards else entries:
+            yield batch, entry
+
+
+def _by_reward(run: RunView, query: Query, origin: Place | None, backwards: bool) -> Iterator[tuple[Batch, Entry]]:
+    """Of equals, the newest come first. An origin that is not among them stands before all."""
+    pairs = sorted(
+        _by_time(run, query, None, False), key=lambda pair: pair[1].head.reward, reverse=query.order == "best"
+    )
+    at = next((at for at, (batch, entry) in enumerate(pairs) if (batch, entry.line) == origin), -1) if origin else -1
+    return reversed(pairs[: max(at, 0)]) if backwards else iter(pairs[at + 1 :])
 
 
 class _Lines(ExitStack):

@@ -4,7 +4,7 @@ import math
 import re
 import statistics
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,6 +46,24 @@ def phase_totals(spans: Iterable[StoredSpan]) -> dict[str, float]:
     for span in spans:
         totals[span.name] = totals.get(span.name, 0.0) + span.seconds
     return totals
+
+
+def with_the_rest(shares: Mapping[str, float]) -> dict[str, float]:
+    """A summary's shares leave out what a step does between its timed parts."""
+    rest = max(0.0, 1 - sum(shares.values()))
+    return {**shares, "other": shares.get("other", 0.0) + rest}
+
+
+def percentages(parts: Mapping[str, float]) -> dict[str, int]:
+    """Whole numbers that add up to 100, unless every part is 0. Those with the largest remainders are rounded up."""
+    sizes = {name: part if 0 < part < math.inf else 0.0 for name, part in parts.items()}
+    if not (whole := sum(sizes.values())):
+        return dict.fromkeys(parts, 0)
+    exact = {name: 100 * (size / whole) for name, size in sizes.items()}
+    rounded = {name: math.floor(value) for name, value in exact.items()}
+    for name in sorted(exact, key=lambda name: rounded[name] - exact[name])[: 100 - sum(rounded.values())]:
+        rounded[name] += 1
+    return rounded
 
 
 class LeaseSpan(NamedTuple):

@@ -1,5 +1,6 @@
 """An episode as a sequence of things shown and things said, with each click on the screenshot that it aimed at."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -33,7 +34,7 @@ def scenes_of(episode: StoredEpisode) -> list[Scene]:
     )
     scenes, screen = [], None
     for number, turn in enumerate([opening, *episode.turns]):
-        if screen and (points := _points(turn.info.get("pointer"))):
+        if screen and (points := _points(turn.info)):
             screen.clicks.append(Click(number, points))
         scenes.append(Scene(number, turn))
         if scenes[-1].screen is not None:
@@ -41,10 +42,18 @@ def scenes_of(episode: StoredEpisode) -> list[Scene]:
     return scenes
 
 
-def _points(pointer: Any) -> list[tuple[float, float]]:
-    """`info` is the environment's own, so the key may hold anything."""
+def share_an_opening(episodes: Sequence[StoredEpisode]) -> bool:
+    """Whether several all start with the same text. One with images does not count, since each clicks on its own."""
+    if any(one.images or one.earlier or not one.turns or one.turns[0].request for one in episodes):
+        return False
+    openings = [(one.system_prompt, one.tools, one.role, one.observation) for one in episodes]
+    return len(openings) > 1 and all(opening == openings[0] for opening in openings)
+
+
+def _points(info: Any) -> list[tuple[float, float]]:
+    """`info` is the environment's own, so it may be anything."""
     try:
-        points = [(float(x), float(y)) for x, y in pointer]
-    except (TypeError, ValueError, OverflowError):
+        points = [(float(x), float(y)) for x, y in info["pointer"]]
+    except (LookupError, TypeError, ValueError, OverflowError):
         return []
     return points if all(0 <= value <= 1 for point in points for value in point) else []

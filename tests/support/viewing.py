@@ -2,10 +2,14 @@
 
 import asyncio
 import json
+import os
 import random
+import re
 import shutil
+import signal
 import zlib
 from contextlib import contextmanager
+from pathlib import Path
 
 from PIL import Image, ImageDraw
 
@@ -14,6 +18,7 @@ from rollmesh.harness.guard import GuardedEnv
 from rollmesh.store.episodes import episode_records
 from rollmesh.store.files import FORMAT, to_json, to_lines
 from rollmesh.types import Call, Episode, Group, GroupSpec, ResetResult, Span, Stop, Turn
+from tests.support.commands import Command
 from tests.support.namespaces import lacking
 
 SCRIPT = '<script>document.title = "ran"</script><img src=x onerror="document.title = `ran`">'
@@ -46,6 +51,18 @@ class Dialog(Env):
         saved, info = choice == 0, {"pointer": [self.BUTTONS[choice]], SCRIPT: SCRIPT}
         after = Observation("Saved.") if saved else Observation("It asks again.", [self.picture])
         return Outcome(after, float(saved), done=saved, success=saved, info=info)
+
+
+class Gated(Env):
+    """Gives a reward and never a success. From step 2 on, it waits while the file `gate` exists."""
+
+    async def reset(self, seed):
+        while self.training_progress.step >= 2 and Path(self.config["gate"]).exists():
+            await asyncio.sleep(0.05)
+        return Observation("Say something.")
+
+    async def step(self, reply):
+        return Outcome(Observation(""), 0.25, done=True)
 
 
 class LeasedSessions:
@@ -108,7 +125,7 @@ def rewrite(path, line=1, **fields):
 
 
 @contextmanager
-def browser():
+def browser(**launch):
     """The system's Chromium, which can look up no name and so reach nothing but loopback."""
     from playwright.sync_api import sync_playwright
 
@@ -118,5 +135,53 @@ def browser():
         options = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
         options += ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
         options += ["--disable-quic", "--no-first-run"]
-        with playwright.chromium.launch(executable_path=program, args=options) as launched:
+        with playwright.chromium.launch(executable_path=program, args=options, **launch) as launched:
             yield launched
+
+
+@contextmanager
+def viewing(*places, **variables):
+    """The address of `rollmesh view`, which must load neither torch nor Ray, and end cleanly at Ctrl-C."""
+    with Command("rollmesh", "view", *places, "--port=0", **variables) as command:
+        yield command.wait_until(lambda: re.search(r"viewing [1-9]\d* run\(s\) at ([^\s,]+).*\n", command.output))[1]
+        loaded = Path(f"/proc/{command.process.pid}/maps").read_text()
+        assert "/pydantic_core/" in loaded  # so this is where a compiled package shows
+        assert "/torch/" not in loaded and "/ray/" not in loaded
+        command.process.send_signal(signal.SIGINT)
+        assert command.status() == 0 and "Traceback" not in command.output
+
+
+def window(chromium, url, **options):
+    from playwright.sync_api import expect
+
+    expect.set_options(timeout=60_000)
+    context = chromium.new_context(base_url=url, viewport={"width": 1280, "height": 800}, **options)
+    context.set_default_timeout(60_000)
+    return context
+
+
+@contextmanager
+def watched_page(context, url):
+    """No page may log an error, break the content policy or ask another server."""
+    troubles = []
+    with context.new_page() as page:
+        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
+        page.on("pageerror", lambda error: troubles.append(error))
+        page.on("request", lambda request: request.url.startswith(url) or troubles.append(request.url))
+        yield page
+    assert not troubles
+
+
+def check(page, name):
+    """No text has run as a script, and the page fits its window. ROLLMESH_SCREENSHOTS names a folder for pictures."""
+    if folder := os.environ.get("ROLLMESH_SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png")
+    assert page.title() != "ran" and page.locator("main script, main [onerror]").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def drawn(page, metric):
+    """The values of each of a chart's lines."""
+    chart = page.locator(f'[data-metric="{metric}"]')
+    chart.locator(".scatterlayer .trace").first.wait_for(state="attached")
+    return chart.evaluate("chart => chart.data.map(trace => trace.y)")

@@ -15,7 +15,8 @@ from rollmesh.config import load_config
 from rollmesh.errors import InputError
 from rollmesh.jobs.cli.view import view
 from rollmesh.models.info import stand_in_model
-from rollmesh.viewer import pages, search
+from rollmesh.store.files import to_lines
+from rollmesh.viewer import logs, pages, search
 from rollmesh.viewer.app import TOKEN_VARIABLE, make_app
 from rollmesh.viewer.run_index import RunIndex
 from rollmesh.web.server import Access
@@ -43,6 +44,11 @@ def get(run):
 
 def listed(response):
     return [(int(step), int(line)) for step, line in re.findall(r"train (\d+) <small>#(\d+)", response.text)]
+
+
+def arrow(response, way):
+    found = re.search(f'rel="{way}"[^>]* href="([^"]+)', response.text)
+    return found and html.unescape(found[1])
 
 
 def text_of(response):
@@ -101,10 +107,148 @@ def test_pages_hold_each_episode_once_while_the_run_goes_on(run, get, monkeypatc
     while address:
         seen += listed(response := own.get(address))
         shutil.copy(run / "episodes/train-000001.jsonl", run / "episodes/train-000003.jsonl")
-        address = (more := re.search(r'rel="next" href="([^"]+)', response.text)) and html.unescape(more[1])
+        address = arrow(response, "next")
+    assert len(set(seen)) == len(seen)
+    seen = [(step, line) for step, line in seen if step < 3]  # by reward, the new step has places on later pages
     assert seen == whole and len(whole) == 16
     rewards = [json.loads(line)["reward"] for line in (run / "episodes/train-000001.jsonl").read_text().splitlines()]
     assert order != "best" or [rewards[line - 1] for _, line in seen] == sorted(rewards * 2, reverse=True)
+
+
+@pytest.mark.parametrize("limit", [("PAGE", 3), ("SECONDS", -1)])
+@pytest.mark.parametrize("order", ["newest", "oldest", "worst"])
+def test_the_pages_before_hold_what_came_before(run, get, monkeypatch, order, limit):
+    whole = listed(get("episodes", order=order, success=True))
+    monkeypatch.setattr(search, *limit)
+    own, seen = client(run.parent), []
+    address = f"/episodes?run=runs/a&order={order}&success=true&before=train-{whole[-1][0]}-{whole[-1][1]}"
+    while address:
+        seen = listed(response := own.get(address)) + seen
+        address = arrow(response, "prev")
+    assert seen == whole[:-1] and len(whole) == 12
+
+
+@pytest.mark.parametrize("glance", [60, -1])
+@pytest.mark.parametrize("filters", ["success=false", "text=gehe&order=oldest", "item=1&order=best", ""])
+def test_an_episodes_arrows_walk_the_list_that_led_to_it(run, monkeypatch, filters, glance):
+    def walk(address, way):
+        seen = []
+        while address:
+            response = own.get(address)
+            seen.append(tuple(map(int, re.search(r"step (\d+), episode (\d+)", response.text).groups())))
+            address = arrow(response, way)
+        return list(dict.fromkeys(seen))  # an arrow that finds nothing stays on its page
+
+    monkeypatch.setattr(pages, "GLANCE", glance)
+    own = client(run.parent)
+    response = own.get(f"/episodes?run=runs/a&{filters}")
+    rows = [html.unescape(address) for address in re.findall('class="row" href="([^"]+)', response.text)]
+    assert walk(rows[0], "next") == listed(response) == walk(rows[-1], "prev")[::-1]
+
+
+def test_a_groups_arrows_pass_over_groups_without_a_match(run, get):
+    own = client(run.parent)
+    second = own.get(arrow(get("group", step=2, group=1, list="item=1&order=best"), "next"))
+    assert "Train step 1, group 1" in second.text and not arrow(second, "next")
+    assert "Train step 2, group 1" in own.get(arrow(second, "prev")).text
+    assert "Train step 1, group 0" in own.get(arrow(get("group", step=1, group=1), "prev")).text
+
+
+def test_the_timeline_goes_to_a_step_on_whichever_side_has_it(run, get):
+    shutil.copy(run / "episodes/train-000002.jsonl", run / "episodes/eval-000002.jsonl")
+    for side, step, expected in ("eval", 1, "Train step 1"), ("eval", 2, "Eval step 2"), ("train", 2, "Train step 2"):
+        text = text_of(get("timeline", side=side, step=step))
+        assert expected in text and "nearest" not in text
+    text = text_of(get("timeline", side="eval", step=9))
+    assert "Eval step 2" in text and "has no episodes at step 9" in text
+
+
+@pytest.mark.parametrize("info", [["pointer", 1], "pointer", 0, 2.5, None, {"pointer": {"a": 1}}])
+def test_an_episode_is_shown_whatever_its_info_and_its_tools_are(run, get, info):
+    turn = {"reply": "odd", "images": ["ab"], "info": info}
+    rewrite(run / "episodes/train-000002.jsonl", turns=[turn, turn], final=turn, tools=info)
+    assert listed(get("episodes", text="odd")) == [(2, 1)] and "4 scored episode(s)" in text_of(get("group"))
+    shown = "info" + " ".join(json.dumps(info, indent=1).split())
+    assert text_of(get("episode")).count(shown) == (0 if info is None else 3)
+
+
+def test_comparing_no_runs_asks_for_some(run):
+    text = text_of(client(run.parent).get("/compare"))
+    assert "Tick the runs" in text and "runs/a" in text
+
+
+def test_a_failed_run_shows_its_traceback_and_the_end_of_its_logs(run, get):
+    (run / "logs").mkdir()
+    lines = "".join(f"line {number}.\n" for number in range(logs.MAX_BYTES))
+    (run / "logs/driver.log").write_text(f"{lines}\x1b[31mred\x1b[0m at http://me:hunter2hunter2@host\n")
+    (run / "logs/collector.log").write_bytes(b"\xff" + b"one long line " * logs.MAX_BYTES + b"ends\n")
+    (run / "logs/sessions.log").touch()
+    assert "driver.log" not in get("overview").text
+    (run / "summary.json").write_text('{"status": "failed", "faults": 3}')
+    assert "driver.log" in get("overview").text and "traceback.txt" not in get("overview").text
+    (run / "traceback.txt").write_text("ZeroDivisionError: oh")
+    for route in "overview", "logs":
+        text = text_of(get(route))
+        assert "traceback.txt ZeroDivisionError: oh driver.log, its end line " in text and "line 0." not in text
+        assert "red at http://***@host collector.log" in text and "long line ends" in text
+        assert "sessions.log" not in text and len(text) < 2.1 * logs.MAX_BYTES
+    assert "The episode files lack 3 more" in text_of(get("machines"))
+
+
+@pytest.mark.parametrize(
+    ("shares", "expected"),
+    [
+        ({"generating": 0.5, "updating": 0.3}, [50, 30, 20]),
+        ({"waiting": 0.3334, "generating": 0.3333, "updating": 0.3333}, [34, 33, 33]),
+        ({"waiting": 0, "generating": 0.9, "updating": 0.3}, [0, 75, 25]),
+    ],
+)
+def test_shares_of_time_add_up(run, get, shares, expected):
+    (run / "summary.json").write_text(json.dumps({"time": shares}))
+    spans = [{"name": name, "start": 0, "seconds": 1} for name in ("waiting", "generating", "stepping")]
+    rewrite(run / "episodes/train-000002.jsonl", spans=spans)
+    assert list(map(int, re.findall(r"<b>(\d+)%", get("overview").text))) == expected
+    for route in "episode", "timeline":
+        assert sum(map(int, re.findall(r"<b>(\d+)%", get(route).text))) == 100
+
+
+def scored(run, **rates):
+    """Give each task a held-out reward of 0.42 and that success rate, or none."""
+    row = {"step": 1, "train/reward_mean": 0.5}
+    for task, rate in rates.items():
+        row[f"eval/{task}/reward_mean"] = 0.42
+        row[f"eval/{task}/reward/success_rate"] = 0  # a component
+        if rate is not None:
+            row |= dict.fromkeys(["train/success_rate", f"eval/{task}/success_rate", f"eval/{task}/pass@2"], rate)
+    evaluated = {task: {"step": 1, "reward_mean": 0.42, "success_rate": rate} for task, rate in rates.items()}
+    (run / "metrics.jsonl").write_text(to_lines([row]))
+    (run / "summary.json").write_text(json.dumps({"eval": evaluated}))
+    (run / "config.yaml").write_text(json.dumps({"tasks": {task: {"env": "maze"} for task in rates}}))
+    return set(row) - {"step"}
+
+
+@pytest.mark.parametrize("rate", [None, 0.0])
+def test_a_run_that_never_reports_success_shows_its_reward(run, get, rate):
+    scored(run, walk=rate)
+    for line in range(1, 9):
+        rewrite(run / "episodes/train-000002.jsonl", line, success=False, machine="vm")
+    (run / "episodes/train-000001.jsonl").unlink()
+    for route in "overview", "runs", "compare", "episode", "group", "machines":
+        assert "success" not in text_of(get(route)).lower(), route
+    assert "Held-out reward0.42" in text_of(get("overview")) and "0.42" in text_of(get("runs"))
+    assert "no success" not in get("episodes").text
+    kept = {"train/reward_mean", "eval/walk/reward_mean", "eval/walk/reward/success_rate"}
+    assert set(get("curves").json()[0]["curves"]) == kept
+
+
+def test_success_is_shown_for_the_tasks_and_comparisons_that_have_it(run, get):
+    keys = scored(run, talk=0.0, walk=0.25)
+    text = text_of(get("overview"))
+    assert "Held-out reward0.42talk" in text and "Held-out success25%walk" in text
+    assert "\N{EN DASH} · 25%" in text_of(get("runs")) and "no success" in get("episodes").text
+    assert keys - set(get("curves").json()[0]["curves"]) == {"eval/talk/success_rate", "eval/talk/pass@2"}
+    keys = scored(made_up_run(run.parent / "b"), walk=0.0)
+    assert set(get("curves", run=["runs/a", "runs/b"]).json()[1]["curves"]) == keys
 
 
 def test_a_half_written_last_line_does_no_harm_wherever_it_is_cut(run, get):
@@ -138,6 +282,7 @@ def test_any_text_is_shown_as_text(run, get):
     diagnoses = [dict.fromkeys(["name", "message", "remedy"], odd)]
     (run / "summary.json").write_text(json.dumps({"status": odd, "diagnoses": diagnoses}))
     (run / "config.yaml").write_text(json.dumps({"model": {"path": SCRIPT}, SCRIPT: 1}))
+    (run / "traceback.txt").write_bytes(odd.encode(errors="backslashreplace"))
     for route in set(ROUTES) - {"curves", "pulse"}:
         response = get(route)
         assert "<script>" not in response.text and "<img src=x" not in response.text
@@ -186,12 +331,14 @@ def test_a_lease_runs_from_the_end_of_its_wait(run, get):
     assert "vm 2 50% 2.0 s 3.0 s 50% 0" in text and "idle 0 0%" in text
 
 
-@pytest.mark.parametrize("linked", ["b", "a/evals", "a/episodes", "a/images", "a/*.*", "a/*/*.*"])
+@pytest.mark.parametrize("linked", ["b", "a/evals", "a/episodes", "a/images", "a/logs", "a/*.*", "a/*/*.*"])
 def test_no_route_follows_a_link_out_of_the_run_folders(run, get, tmp_path, linked):
     outside = made_up_run(tmp_path / "outside" / "a")
     for folder, word in (run, "plain"), (outside, "SECRET"):
         (folder / "images").mkdir()
-        (folder / "images/ab.png").write_text(word)
+        (folder / "logs").mkdir()
+        for name in "images/ab.png", "logs/driver.log", "traceback.txt":
+            (folder / name).write_text(word)
         (folder / "summary.json").write_text(json.dumps({"status": word}))
         (folder / "config.yaml").write_text(f"model: {word}")
         (folder / "metrics.jsonl").write_text(json.dumps({"step": 1, word: 1}))
@@ -227,7 +374,8 @@ def test_no_route_takes_a_path(run, get, tmp_path):
 def test_bad_input_gets_a_page_that_says_so(run, get):
     response = get("episodes", first="soon")
     assert response.status_code == 400 and "first: Input should be a valid integer" in response.text
-    assert "has no episodes at step 9" in get("timeline", step=9).text and get("group", group=7).status_code == 404
+    assert "has no episodes at step 9" in get("episode", step=9).text and get("group", group=7).status_code == 404
+    assert get("episodes", after="soon").status_code == get("episode", list="first=soon").status_code == 400
     (run / "run.json").write_text('{"format": 99, "kind": "train"}')
     assert "from a newer rollmesh" in client(run).get("/").text
     for place in run / "nowhere", run / "run.json":
@@ -265,7 +413,8 @@ def test_components_and_earlier_messages_are_shown_as_text_and_searched(run, get
         text = text_of(response)
         assert f"calls 2.5 exact 1 v1.2/success_rate 7 {MARKUP} 3 brief 0.25" in text
         assert "Environment Which colour? Assistant Crimson. Environment And this? Turn 1" in text
-        assert f"I call both. calls 2 Tool First result {MARKUP} turn 2 Tool Second result Turn 2" in text
+        assert "I call both. calls 2" in text
+        assert f"Tool First result {MARKUP} turn 2 Tool Second result Turn 2" in text
         assert all(picture.digest in response.text for picture in PICTURES) and "<img src=x" not in response.text
     screens = re.findall(r'<a class="screen".*?</a>', get("episode", run="runs/b").text, re.DOTALL)
     assert ["<circle" in screen for screen in screens] == [False, True, False]

@@ -1,12 +1,9 @@
-"""`rollmesh view` on a real run of a tiny vision model, in Chromium. ROLLMESH_SCREENSHOTS names a folder for those."""
+"""`rollmesh view` on a real run of a tiny vision model, in Chromium."""
 
 import asyncio
 import json
-import os
 import re
 import shutil
-import signal
-from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -16,13 +13,12 @@ from rollmesh.config import load_config
 from rollmesh.driver.diagnoses import SHORT_ANSWER
 from rollmesh.store.files import append_line, read_lines
 from tests.support import local
-from tests.support.commands import Command, summary_of
+from tests.support.commands import summary_of
 from tests.support.components import MARKUP, few_shot_run
-from tests.support.viewing import SCRIPT, Dialog, LeasedSessions, browser
+from tests.support.viewing import SCRIPT, Dialog, LeasedSessions, check, drawn
 from tests.support.vision import make_vision_model
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=60_000)
 RUN = "runs/desk"
 
 
@@ -46,45 +42,6 @@ def runs(tmp_path_factory):
         trials[trial.name] = {"point": {"optim.lr": rate}, "status": "finished"}
     (sweep / "sweep.json").write_text(json.dumps({"format": 1, "trials": trials}))
     return root / "runs"
-
-
-@pytest.fixture(scope="module")
-def served(runs):
-    with Command("rollmesh", "view", runs, "--port=0") as command, browser() as chromium:
-        url = command.wait_until(lambda: re.search(r"viewing 3 run\(s\) at (\S+)\n", command.output))[1]
-        with chromium.new_context(base_url=url, viewport={"width": 1400, "height": 900}) as context:
-            yield context, url
-        loaded = Path(f"/proc/{command.process.pid}/maps").read_text()
-        assert "/pydantic_core/" in loaded  # so this is where a compiled package shows
-        assert "/torch/" not in loaded and "/ray/" not in loaded
-        command.process.send_signal(signal.SIGINT)
-        assert command.status() == 0 and "Traceback" not in command.output
-
-
-@pytest.fixture
-def page(served):
-    """No page may log an error, break the content policy or ask another server."""
-    context, url = served
-    troubles = []
-    with context.new_page() as page:
-        page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
-        page.on("pageerror", lambda error: troubles.append(error))
-        page.on("request", lambda request: request.url.startswith(url) or troubles.append(request.url))
-        yield page
-    assert not troubles
-
-
-def check(page, name):
-    assert page.title() != "ran" and page.locator("main script, main [onerror]").count() == 0
-    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
-    if folder := os.environ.get("ROLLMESH_SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png")
-
-
-def drawn(page, metric):
-    chart = page.locator(f'[data-metric="{metric}"]')
-    expect(chart.locator(".scatterlayer .trace").first).to_be_attached()
-    return chart.evaluate("chart => chart.data.map(trace => trace.y)")
 
 
 def test_runs_curves_and_comparisons(page, runs):
@@ -166,6 +123,8 @@ def test_episodes_groups_timelines_machines_and_config(page, runs):
     check(page, "group")
 
     page.get_by_role("link", name="Timeline").click()
+    expect(page.locator("h1")).to_have_text("Train step 1")
+    page.goto(f"/timeline?run={RUN}")
     expect(page.locator("h1")).to_have_text("Eval step 3")
     page.keyboard.press("ArrowLeft")
     expect(page.locator("h1")).to_have_text("Train step 3")

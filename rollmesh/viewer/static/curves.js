@@ -15,6 +15,7 @@ const SECTIONS = [
 ];
 const LOGARITHMIC = /logprob_gap$/;
 const SHARE = /(success_rate|valid_actions|cut_replies|pass@\d+)$/;
+const DOUBLE_CLICK_MS = 500; // what most systems allow
 const charts = new Map(); // by metric
 const inSight = new Set();
 const stale = new Set();
@@ -46,8 +47,9 @@ function tracesOf(metric) {
     const line = { color: seriesColour(index), width: 2, dash: ["solid", "dash", "dot"][Math.floor(index / 10) % 3] };
     const settings = run.point.split(" ").filter(Boolean);
     const lines = runs.length > 1 ? [run.name.slice(-32), ...settings.map((one) => one.slice(0, 32))] : [];
-    const hovertemplate = ["step %{x}: %{y:.4~g}<extra></extra>", ...lines.map(plain)].join("<br>");
-    const main = { x, y: smooth(y, weight), line, hovertemplate, meta: index, marker: { size: 5 } };
+    const value = `step %{x}: %{customdata:.4~g}${weight ? " (smoothed %{y:.4~g})" : ""}<extra></extra>`;
+    const hovertemplate = [value, ...lines.map(plain)].join("<br>");
+    const main = { x, y: smooth(y, weight), customdata: y, line, hovertemplate, meta: index, marker: { size: 5 } };
     main.mode = x.length > 40 ? "lines" : "lines+markers";
     const raw = { x, y, mode: "lines", line: { ...line, width: 1 }, opacity: 0.25, hoverinfo: "skip" };
     return weight ? [raw, main] : [main];
@@ -83,14 +85,21 @@ async function startPlotly() {
   await new Promise((onload) => document.head.append(make("script", { src: "static/plotly.min.js", onload })));
 }
 
+// The range of a chart's axis that the reader has zoomed to, if any.
+function zoomed(axis, metric) {
+  const range = recall(`${axis}.${metric}`)?.split("_").map(Number);
+  return range?.length === 2 && range.every(Number.isFinite) ? range : undefined;
+}
+
 async function draw(chart) {
   const metric = chart.dataset.metric;
   const traces = tracesOf(metric);
   const axis = { gridcolor: colour("line"), zeroline: false };
-  const steps = traces.flatMap((trace) => [trace.x[0], trace.x.at(-1)]);
+  const steps = zoomed("x", metric) ?? traces.flatMap((trace) => [trace.x[0], trace.x.at(-1)]);
   const logarithmic = named(metric, LOGARITHMIC) && traces.every((trace) => trace.y.every((value) => value > 0));
   const yaxis = { ...axis, type: logarithmic ? "log" : "linear", exponentformat: "e", nticks: 6 };
   if (named(metric, SHARE)) Object.assign(yaxis, { range: [-0.04, 1.04], tickformat: ".0%" });
+  if (zoomed("y", metric)) yaxis.range = zoomed("y", metric);
   const layout = {
     margin: { l: 48, r: 12, t: 6, b: 26 },
     paper_bgcolor: "rgba(0,0,0,0)",
@@ -100,25 +109,45 @@ async function draw(chart) {
     hovermode: "closest",
     hoverdistance: 60,
     showlegend: false,
-    uirevision: metric, // a zoom outlives new steps
-    xaxis: { ...axis, showgrid: false, dtick: Math.max(...steps) - Math.min(...steps) < 8 ? 1 : undefined },
+    xaxis: { ...axis, showgrid: false, range: zoomed("x", metric), dtick: Math.max(...steps) - Math.min(...steps) < 8 ? 1 : undefined },
     yaxis,
   };
   const fresh = !chart.data;
   if (fresh) chart.replaceChildren();
-  await Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true, showTips: false });
-  if (fresh) openOnClick(chart, metric);
+  await Plotly.react(chart, traces, layout, { displayModeBar: false, responsive: true, showTips: false, doubleClick: false });
+  if (fresh) listen(chart, metric);
 }
 
-function openOnClick(chart, metric) {
+// A drag zooms, a click opens a step's episodes, and a double click resets the zoom.
+// The browser says which click is a second one: plotly.js reports that as a click too, and misses a slow one.
+function listen(chart, metric) {
   let opening;
-  chart.on("plotly_doubleclick", () => clearTimeout(opening));
+  let double = false;
+  const drawAgain = () => {
+    stale.add(chart);
+    drawNext();
+  };
+  const reset = () => {
+    for (const axis of "xy") remember(`${axis}.${metric}`, null);
+    drawAgain();
+  };
+  const pressed = (event) => {
+    clearTimeout(opening);
+    double = event.detail > 1;
+    if (double) addEventListener("mouseup", () => setTimeout(reset), { once: true, capture: true });
+  };
+  chart.addEventListener("mousedown", pressed, { capture: true });
+  chart.on("plotly_relayout", (changes) => {
+    const axes = [..."xy"].filter((axis) => Object.keys(changes).some((key) => key.startsWith(`${axis}axis.range`)));
+    for (const axis of axes) remember(`${axis}.${metric}`, chart.layout[`${axis}axis`].range.map((end) => +end.toPrecision(7)).join("_"));
+    if (axes.length) drawAgain(); // for whole steps as ticks
+  });
   chart.on("plotly_click", ({ points: [point] }) => {
+    if (double) return;
     const side = metric.startsWith("eval/") ? "eval" : "train";
     const query = new URLSearchParams({ run: runs[point.data.meta].name, side, first: point.x, last: point.x });
     if (owners.has(metric)) query.set("task", owners.get(metric).task);
-    clearTimeout(opening);
-    opening = setTimeout(() => location.assign(`episodes?${query}`), 350); // unless it is half of a double click
+    opening = setTimeout(() => location.assign(`episodes?${query}`), DOUBLE_CLICK_MS);
   });
 }
 
@@ -186,12 +215,18 @@ async function load() {
   redraw();
 }
 
-smoothing.value = localStorage.getItem("smoothing") ?? 0;
-smoothing.addEventListener("input", () => {
+filter.value = recall("metric") ?? "";
+smoothing.value = recall("smoothing") ?? localStorage.getItem("smoothing") ?? 0;
+if (+smoothing.value) remember("smoothing", smoothing.value);
+smoothing.addEventListener("input", redraw);
+smoothing.addEventListener("change", () => {
   localStorage.setItem("smoothing", smoothing.value);
-  redraw();
+  remember("smoothing", smoothing.value);
 });
-filter.addEventListener("input", narrow);
+filter.addEventListener("input", () => {
+  remember("metric", filter.value);
+  narrow();
+});
 document.addEventListener("refreshed", load);
 matchMedia("(prefers-color-scheme: dark)").addEventListener("change", load);
 load();

@@ -3,6 +3,16 @@
 
 const POLL_MS = 4000;
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const zoom = document.getElementById("zoom");
+const recall = (name) => new URLSearchParams(location.search).get(name);
+
+// The address holds how a page is set, so that Back, a reload and a shared link all show the same.
+function remember(name, value) {
+  const address = new URL(location);
+  if (value) address.searchParams.set(name, value);
+  else address.searchParams.delete(name);
+  history.replaceState(null, "", address);
+}
 
 function showAges() {
   for (const node of all("time[data-moment]")) {
@@ -59,6 +69,8 @@ document.addEventListener("keydown", (event) => {
 });
 
 document.addEventListener("click", (event) => {
+  const arrow = event.target.closest("a[rel][href]");
+  if (arrow && +zoom?.value) arrow.search = new URLSearchParams({ ...Object.fromEntries(new URLSearchParams(arrow.search)), zoom: zoom.value });
   if (!event.target.closest("a") && getSelection().isCollapsed) event.target.closest("tr")?.querySelector("a.row")?.click();
 });
 
@@ -66,10 +78,30 @@ document.addEventListener("change", (event) => {
   if (event.target.matches(".filters select")) event.target.form.requestSubmit();
 });
 
-document.getElementById("zoom")?.addEventListener("input", (event) => {
-  document.body.style.setProperty("--zoom", 2 ** event.target.value);
+function applyZoom() {
+  document.body.style.setProperty("--zoom", 2 ** zoom.value);
+}
+
+function restoreZoom() {
+  if (!zoom) return;
+  zoom.value = +recall("zoom") || 0;
+  applyZoom();
+}
+
+zoom?.addEventListener("input", applyZoom);
+zoom?.addEventListener("change", () => remember("zoom", +zoom.value));
+
+// Back can bring a page out of the browser's memory, with its form as it was when it asked for another page.
+addEventListener("pageshow", (event) => {
+  if (!event.persisted) return;
+  for (const form of all("form[autocomplete=off]")) form.reset();
+  restoreZoom();
 });
 
+// The server says which step it chose, where the address left that open.
+for (const [name, value] of new URLSearchParams(document.body.dataset.pinned)) remember(name, value);
+if (recall("seek")) remember("seek", null);
+restoreZoom();
 showAges();
 if (document.body.dataset.watch) setTimeout(watch, POLL_MS);
-for (const link of all("a[data-go-on]")) location.replace(link.href); // a search that has found nothing so far
+for (const link of all("[data-go-on] a[href]")) location.replace(link.href); // a search that has found nothing so far
