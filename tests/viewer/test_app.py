@@ -231,7 +231,7 @@ def scored(run, **rates):
 def test_a_run_that_never_reports_success_shows_its_reward(run, get, rate):
     scored(run, walk=rate)
     for line in range(1, 9):
-        rewrite(run / "episodes/train-000002.jsonl", line, success=False, machine="vm")
+        rewrite(run / "episodes/train-000002.jsonl", line, success=False, machine="vm", turns=[{"done": True}])
     (run / "episodes/train-000001.jsonl").unlink()
     for route in "overview", "runs", "compare", "episode", "group", "machines":
         assert "success" not in text_of(get(route)).lower(), route

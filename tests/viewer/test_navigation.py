@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from rollmesh.store.files import read_lines
-from tests.support.viewing import SCRIPT, check, drawn, made_up_run
+from tests.support.viewing import SCRIPT, check, drawn, made_up_run, watched_page, window
 
 pytestmark = pytest.mark.slow
 REWARD = "train/reward_mean"
@@ -34,6 +34,14 @@ def runs(tmp_path_factory):
     return root
 
 
+@pytest.fixture
+def own_page(chromium, served):
+    """In a window of its own, since a fake clock holds for all of a window's pages."""
+    _, url = served
+    with window(chromium, url) as context, watched_page(context, url) as page:
+        yield page
+
+
 def press(page, key, heading):
     page.wait_for_load_state()
     page.keyboard.press(key)
@@ -47,7 +55,7 @@ def choose(page, label, option):
 
 def test_after_back_the_form_shows_the_filters_that_the_list_applies(page):
     page.goto("/episodes?run=runs/walk&side=train")
-    rows, success, text = page.locator("a.row"), page.get_by_label("Success"), page.get_by_label("Text")
+    rows, success, text = page.locator("a.row"), page.get_by_label("Success"), page.get_by_role("searchbox")
     choose(page, "Success", "no")
     expect(rows).to_have_count(2 * STEPS)
     text.fill("nowhere")
@@ -107,7 +115,9 @@ def test_the_list_turns_its_pages_both_ways(page):
 
 
 @pytest.mark.parametrize("pause", [0, 350])
-def test_a_zoom_is_kept_in_the_address_and_a_double_click_resets_it(page, pause):
+def test_a_zoom_is_kept_in_the_address_and_a_double_click_resets_it(own_page, pause):
+    page = own_page
+
     def span():
         drawn(page, REWARD)
         low, high = chart.evaluate("chart => chart.layout.xaxis.range")
