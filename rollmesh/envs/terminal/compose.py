@@ -19,6 +19,7 @@ from rollmesh.config.schema import Count, Section
 from rollmesh.errors import InputError
 
 _VARIABLE = re.compile(r"\$(?:(\$)|([A-Za-z_]\w*)|\{(\w+)(?:(:?)([-+?])((?:[^{}]|\{[^{}]*\})*))?\})")
+_TEMPLATE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _UNITS = {"us": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
 # Limits are rollmesh's to set, and no port of the host is opened.
 _IGNORED = {"ports", "expose", "restart", "labels", "logging", "pull_policy", "stop_grace_period", "stop_signal"}
@@ -43,6 +44,18 @@ def interpolate(value: Any, variables: Mapping[str, str]) -> Any:
     if isinstance(value, list):
         return [interpolate(item, variables) for item in value]
     return _VARIABLE.sub(replace, value) if isinstance(value, str) else value
+
+
+def fill_templates(values: Mapping[str, str], variables: Mapping[str, str]) -> dict[str, str]:
+    """Harbor's rule for task.toml: only a whole `${NAME}` or `${NAME:-default}` is replaced, and needs a value."""
+    filled = dict(values)
+    for key, value in values.items():
+        if match := _TEMPLATE.fullmatch(value):
+            name, default = match.groups()
+            if name not in variables and default is None:
+                raise InputError(f"it needs the variable {name}; give that in `variables`")
+            filled[key] = variables.get(name, default)
+    return filled
 
 
 def read_variables(text: str) -> dict[str, str]:

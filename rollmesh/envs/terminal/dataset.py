@@ -15,11 +15,9 @@ from rollmesh.envs.terminal import files
 from rollmesh.envs.terminal.catalogue import locate, survey
 from rollmesh.envs.terminal.engine import Engine
 from rollmesh.envs.terminal.env import Terminal
-from rollmesh.envs.terminal.formats import read_keys
 from rollmesh.envs.terminal.samples import SAMPLES
-from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.settings import Settings
-from rollmesh.envs.terminal.shell import Shell
+from rollmesh.envs.terminal.solution import solution_of, solved
 from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.types import Outcome
@@ -64,43 +62,16 @@ def convert(
 
 async def solve(task: TerminalTask, settings: Settings) -> Outcome:
     """An episode in which the task's own solution takes the agent's place."""
-    script = task.folder / ("solution/solve.sh" if task.harbor else "solution.sh")
-    keys = None if script.is_file() or task.harbor else task.folder / "solution.yaml"
-    if not (keys or script).is_file():
+    if not (solution := solution_of(task)):
         raise InputError("it has no solution")
     env = Terminal(settings.model_dump())
     try:
         await env.begin(task)
         assert env.sandbox
-        shell = await Shell.open(env.sandbox, task.solver, settings.output)
-        try:
-            await (_type(keys, shell) if keys else _run(script, env.sandbox, shell))
+        async with solved(env.sandbox, solution, settings):
             return await env.finish()
-        finally:
-            await shell.close()
     finally:
         await env.close()
-
-
-async def _run(script: Path, sandbox: Sandbox, shell: Shell) -> None:
-    name = f"solution/{script.name}"
-    if not await sandbox.put(
-        files.load(script.parent, "solution") if sandbox.task.harbor else files.load(script, name)
-    ):
-        raise EnvFault("the solution could not be copied into the container")
-    shell.start(f"{sandbox.shell} /{name} </dev/null")
-    await shell.wait(sandbox.task.agent_timeout)
-
-
-async def _type(path: Path, shell: Shell) -> None:
-    for keys in read_keys(path):
-        if not shell.busy:
-            shell.start(keys.command)
-        elif keys.command == "C-c":
-            await shell.interrupt()
-        else:
-            shell.type(keys.command + "\n" * keys.append_enter)
-        await shell.wait(keys.max_timeout_sec if keys.block else max(keys.min_timeout_sec, 2))
 
 
 async def _verified(

@@ -3,15 +3,18 @@
 import asyncio
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from rollmesh.envs.terminal import calls
 from rollmesh.envs.terminal.catalogue import tasks_of
 from rollmesh.envs.terminal.engine import CALL_SECONDS, INSTALL, Engine
 from rollmesh.envs.terminal.leftovers import is_abandoned, things
+from rollmesh.envs.terminal.programs import Programs
 from rollmesh.envs.terminal.sandbox import Sandbox
 from rollmesh.envs.terminal.scoring import SHELL_STATE, Verdict, run_tests
 from rollmesh.envs.terminal.settings import Settings
+from rollmesh.envs.terminal.solution import solution_of, solved
 from rollmesh.envs.terminal.task import TerminalTask
 from rollmesh.envs.terminal.workbench import Workbench
 from rollmesh.errors import EnvFault, InputError
@@ -26,6 +29,7 @@ class Terminal(Env):
     def __init__(self, config: Mapping[str, Any]) -> None:
         self.settings = Settings.of(config)
         self.sandbox: Sandbox | None = None
+        self._programs: Programs | None = None
         self._acted = False
 
     @classmethod
@@ -44,7 +48,7 @@ class Terminal(Env):
         tasks = tasks_of(Settings.of(config))
         reset = QUEUE_SECONDS + max(task.build_timeout * len(task.compose.services) for task in tasks)
         agent = max(task.agent_timeout for task in tasks) + 2 * CALL_SECONDS
-        finish = reset + 3 * (max(task.test_timeout for task in tasks) + 3 * CALL_SECONDS)
+        finish = 2 * reset + agent + 4 * (max(task.test_timeout for task in tasks) + 3 * CALL_SECONDS)
         return {"reset": reset, "step": agent, "episode": agent, "finish": finish, "close": CALL_SECONDS}
 
     @classmethod
@@ -65,6 +69,7 @@ class Terminal(Env):
         self.sandbox = Sandbox(task, self.settings)
         self._workbench = Workbench(self.sandbox, self.settings)
         await self.sandbox.start()
+        self._programs = await Programs.survey(self.sandbox) if self.settings.restore_programs else None
         return Observation(task.instruction)
 
     def system_prompt(self) -> str:
@@ -83,6 +88,8 @@ class Terminal(Env):
             if ending := workbench.damage or (workbench.left <= 0 and "The time for this task is up."):
                 answers[-1] += f"\n{ending}"
                 break
+        assert self.sandbox
+        await self.sandbox.check_sidecars()  # now, so that an action which crashes one comes under `on_crash`
         if "<tool_call>" in reply and self.settings.commands != "fenced":
             # What Qwen's templates make of tool messages, in a form that every other template takes too.
             plain = [re.sub(r"<(/?tool_response>)", r"&lt;\1", answer) for answer in answers]
@@ -107,9 +114,7 @@ class Terminal(Env):
                 await self.sandbox.close()
 
     async def _judge(self, sandbox: Sandbox) -> Verdict:
-        """Where the tests give no verdict or are changed, the agent is to blame unless that happens without it too."""
         task, shell = sandbox.task, self._workbench.last
-        by_summary = self.settings.reward == "share" or not task.harbor
         await sandbox.check_disk()
         if damage := await sandbox.damage():
             return Verdict(0.0, damage)
@@ -118,16 +123,54 @@ class Terminal(Env):
             await shell.wait(10)
         if self.settings.background == "kill":
             await sandbox.restart()
+        await sandbox.check_sidecars()
+        if not (self._programs and (replaced := await self._programs.replaced())):
+            return await self._test(sandbox)
+        if not await self._programs.restore(replaced):
+            return Verdict(0.0, f"{min(replaced)} was replaced, and could not be put back.")
+        if ((verdict := await self._test(sandbox)).score or 0) >= 1:
+            return verdict
+        await self._check_restoring(task, replaced)
+        return replace(verdict, note=f"{min(replaced)} was put back before the tests. {verdict.note}".strip())
+
+    async def _check_restoring(self, task: TerminalTask, replaced: set[str]) -> None:
+        """A task may ask for one of these programs to be changed. Then its own solution changes it too."""
+        if not (solution := solution_of(task)):
+            return
+        control = await self._start_again(task)
+        programs = await Programs.survey(control)
+        async with solved(control, solution, self.settings):
+            needed = replaced & await programs.replaced()
+            if not (needed and await programs.restore(needed)):
+                return
+            if ((await run_tests(control, self._by_summary(task))).score or 0) < 1:
+                raise EnvFault(
+                    f"the solution of {task.name} changes {min(needed)}, and fails once that is put back for the "
+                    "tests; play this task with restore_programs: false"
+                )
+
+    async def _start_again(self, task: TerminalTask) -> Sandbox:
+        await self.close()
+        self.sandbox = Sandbox(task, self.settings)
+        await self.sandbox.start()
+        return self.sandbox
+
+    def _by_summary(self, task: TerminalTask) -> bool:
+        return self.settings.reward == "share" or not task.harbor
+
+    async def _test(self, sandbox: Sandbox) -> Verdict:
+        """Where the tests give no verdict or are changed, the agent is to blame unless that happens without it too."""
+        task, by_summary = sandbox.task, self._by_summary(sandbox.task)
         for _ in range(2):  # a download may have failed
-            if (verdict := await run_tests(sandbox, by_summary)).score is not None and not verdict.changed:
+            if ((verdict := await run_tests(sandbox, by_summary)).score or 0) < 1:
+                await sandbox.check_sidecars()
+            if verdict.score is not None and not verdict.changed:
                 return verdict
             if damage := await sandbox.damage():
                 return Verdict(0.0, damage)
             if verdict.final or verdict.score is not None:
                 break
-        await self.close()
-        self.sandbox = control = Sandbox(task, self.settings)
-        await control.start()
+        control = await self._start_again(task)
         if (untouched := await run_tests(control, by_summary)).score is None:
             raise EnvFault(f"the tests of {task.name} do not work in an untouched container either. {untouched.note}")
         if forged := verdict.changed - untouched.changed:

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import stat
 import tarfile
 import tomllib
@@ -19,6 +20,8 @@ from rollmesh.utils.parsing import parse_yaml
 
 MAX_TEXT = 2**20
 MAX_VALUES = 100_000
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\r?\n(?:ext-.*\n)*oid sha256:")
+_MAX_POINTER = 1024
 
 Model = TypeVar("Model", bound=BaseModel)
 Files = dict[str, tuple[int, bytes | str | None]]
@@ -44,6 +47,8 @@ def vet(folder: Path) -> None:
             within(folder, path, f"the link {name}")
         elif not (stat.S_ISREG(mode) or stat.S_ISDIR(mode)):
             raise InputError(f"{name} is neither a file nor a folder")
+        elif stat.S_ISREG(mode) and path.stat().st_size < _MAX_POINTER and _LFS_POINTER.match(path.read_bytes()):
+            raise InputError(f"{name} is a Git LFS pointer, and not the file; fetch it with `git lfs pull`")
 
 
 def within(folder: Path, path: Path, what: str) -> Path:

@@ -8,7 +8,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field, RootModel
 
 from rollmesh.config.schema import Positive, Whole
-from rollmesh.envs.terminal.compose import Compose, ImageName, Pairs, Service, interpolate, read_variables
+from rollmesh.envs.terminal.compose import (
+    Compose,
+    ImageName,
+    Pairs,
+    Service,
+    fill_templates,
+    interpolate,
+    read_variables,
+)
 from rollmesh.envs.terminal.files import Lenient, parse, read_data, read_text, vet, within
 from rollmesh.envs.terminal.settings import Settings
 from rollmesh.envs.terminal.task import Role, TerminalTask
@@ -149,6 +157,7 @@ def _bench(name: str, folder: Path, settings: Settings) -> TerminalTask:
         agent_timeout=spec.max_agent_timeout_sec,
         test_timeout=4 * spec.max_test_timeout_sec,  # as in SETA: many episodes share the host
         same_shell=spec.run_tests_in_same_shell,
+        verifier=Role(None if spec.run_tests_in_same_shell else "0", {"TEST_DIR": "/tests"}),
     )
 
 
@@ -175,7 +184,7 @@ def _harbor(name: str, folder: Path, settings: Settings) -> TerminalTask:
     }
     if feature := next((what for what, asked in unsupported.items() if asked), None):
         raise InputError(f"tasks with {feature} are not supported")
-    variables = interpolate(box.env, settings.variables)
+    variables = fill_templates(box.env, settings.variables)
     data = _compose_data(home, settings, variables | {"PREBUILT_IMAGE_NAME": box.docker_image or ""}) or {}
     buildable = (home / "Dockerfile").exists()
     if box.docker_image and not (data or buildable) and any(home.glob("*")):  # Harbor copies these into the image
@@ -206,8 +215,10 @@ def _harbor(name: str, folder: Path, settings: Settings) -> TerminalTask:
         storage_mb=box.storage_mb,
         network=all(online),
         agent=Role(spec.agent.user),
-        verifier=Role(spec.verifier.user, {"TEST_DIR": "/tests"} | interpolate(spec.verifier.env, settings.variables)),
-        solver=Role(spec.agent.user, interpolate(spec.solution.env, settings.variables)),
+        verifier=Role(
+            spec.verifier.user, {"TEST_DIR": "/tests"} | fill_templates(spec.verifier.env, settings.variables)
+        ),
+        solver=Role(spec.agent.user, spec.solution.env),
     )
 
 

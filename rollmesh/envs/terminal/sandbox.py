@@ -18,12 +18,13 @@ from rollmesh.envs.terminal.images import image_for
 from rollmesh.envs.terminal.leftovers import OWNER_LABEL, owner, remove, sweep, tell_watcher
 from rollmesh.envs.terminal.settings import Settings
 from rollmesh.envs.terminal.task import Role, TerminalTask
-from rollmesh.errors import EnvFault
+from rollmesh.errors import EnvCrash, EnvFault
 
 ROOT = Role("0")
 MAX_STARTS = 8
 HEALTH_SECONDS = 180
 DISK_CHECK_SECONDS = 10
+_MAX_CHANGES = 2**28
 _LOGS = "/logs/agent /logs/artifacts /agent-logs"
 _PREPARE = f"mkdir -p {_LOGS}; chmod 777 {_LOGS}; command -v bash || command -v sh"
 
@@ -39,6 +40,8 @@ class Sandbox:
         self._label = f"--label={OWNER_LABEL}={owner(os.getpid())}"
         self._made: dict[str, list[str]] = {"container": [], "network": [], "volume": []}
         self._held = AsyncExitStack()
+        self._image = ""
+        self._sidecars = [name for name in task.compose.services if name != task.main]  # but for those that are done
         self._opened = self._creating = self._overfull = self._restarted = False
 
     async def start(self) -> None:
@@ -49,6 +52,7 @@ class Sandbox:
         images = {
             name: await image_for(self.engine, self.task, services[name], settings.max_builds) for name in services
         }
+        self._image = images[self.task.main]
         networks = sorted({network for service in services.values() for network in compose.links(service)})
         if len(networks) > settings.max_networks:
             raise EnvFault(f"{self.task.name} needs {len(networks)} networks, which is more than max_networks")
@@ -94,12 +98,33 @@ class Sandbox:
         """Copying in and out is the daemon's work, and relies on no program in the container."""
         return (await self.engine.attempt("cp", "-", f"{self.main}:/", given=files.pack(content))).status == 0
 
-    async def get(self, folder: str, limit: int) -> dict[str, bytes]:
+    async def get(self, folder: str, limit: int, from_image: bool = False) -> dict[str, bytes]:
         """A folder's plain files, each named from the folder's own name on. There are none past the limit."""
-        done = await self.engine.attempt("cp", f"{self.main}:{folder}", "-", limit=limit)
+        container = self._name("_image") if from_image else self.main
+        if container not in self._made["container"] and from_image:  # it is never started
+            await self._create("container", "_image", "--pull=never", "--network=none", self._image, "true")
+        done = await self.engine.attempt("cp", f"{container}:{folder}", "-", limit=limit)
         if done.status is None and done.whole:
             raise EnvFault(f"`{self.engine.name} cp` gave no answer in time")
         return files.unpack(done.out) if done.status == 0 and done.whole else {}
+
+    async def changes(self) -> dict[str, str]:
+        """The paths in which the main container differs from its image: A for added, C for changed, D for deleted."""
+        done = await self.engine.attempt("diff", self.main, limit=_MAX_CHANGES)
+        if done.status != 0:
+            raise EnvFault(f"`{self.engine.name} diff` failed: {done.errors or 'it gave no answer in time'}")
+        return {line[2:]: line[0] for line in done.text.splitlines() if line}
+
+    async def check_sidecars(self) -> None:
+        """Tests that fail for want of another service say nothing of the agent. A service may end with status 0."""
+        for name in list(self._sidecars):
+            if (state := await self._inspect(self._name(name), "State"))["Running"]:
+                continue
+            await self._check_outside(self._name(name), state, f"service {name}")
+            if state["ExitCode"]:
+                how = "ran out of memory" if state.get("OOMKilled") else f"ended with status {state['ExitCode']}"
+                raise EnvCrash(f"service {name} of {self.task.name} {how}")
+            self._sidecars.remove(name)
 
     async def damage(self) -> str | None:
         """How the agent has wrecked its container, if it has. What was done to it from outside is a fault."""
@@ -108,17 +133,8 @@ class Sandbox:
             return f"The container wrote more than {self.task.storage_mb} MB, and was stopped."
         if state["Running"]:
             return None
-        if self.engine.name == "docker" and not self._restarted:
-            ended = datetime.fromisoformat(state["FinishedAt"]).timestamp() + 1  # a kill is logged after it has worked
-            since = [f"--since={state['StartedAt']}", f"--until={ended:.9f}"]
-            killed = await self.engine.run("events", *since, f"--filter=container={self.main}", "--filter=event=kill")
-            # A daemon forgets its events when it starts, but makes its default network anew.
-            bridge = (await self.engine.attempt("network", "inspect", "--format={{json .Created}}", "bridge")).text
-            started = datetime.fromisoformat(state["StartedAt"])
-            if killed or (bridge.strip() and datetime.fromisoformat(json.loads(bridge)) > started):
-                raise EnvFault(
-                    f"the container was stopped from outside, {'by a command' if killed else 'with its daemon'}"
-                )
+        if not self._restarted:
+            await self._check_outside(self.main, state, "the container")
         return "The container ran out of memory." if state.get("OOMKilled") else "The container has stopped."
 
     async def restart(self) -> None:
@@ -132,6 +148,19 @@ class Sandbox:
         if size.text.strip().isdigit() and int(size.text) > self.task.storage_mb * 2**20:
             self._overfull = True
             await self.engine.attempt("kill", self.main)
+
+    async def _check_outside(self, container: str, state: dict[str, Any], title: str) -> None:
+        """Raises if it was stopped from outside, as far as the engine tells."""
+        if self.engine.name != "docker":
+            return
+        ended = datetime.fromisoformat(state["FinishedAt"]).timestamp() + 1  # a kill is logged after it has worked
+        since = [f"--since={state['StartedAt']}", f"--until={ended:.9f}"]
+        killed = await self.engine.run("events", *since, f"--filter=container={container}", "--filter=event=kill")
+        # A daemon forgets its events when it starts, but makes its default network anew.
+        bridge = (await self.engine.attempt("network", "inspect", "--format={{json .Created}}", "bridge")).text
+        started = datetime.fromisoformat(state["StartedAt"])
+        if killed or (bridge.strip() and datetime.fromisoformat(json.loads(bridge)) > started):
+            raise EnvFault(f"{title} was stopped from outside, {'by a command' if killed else 'with its daemon'}")
 
     async def _watch_disk(self) -> None:
         while not self._overfull:

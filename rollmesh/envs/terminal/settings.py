@@ -36,6 +36,8 @@ class Settings(EnvSettings):
     """Added to a full pass. SETA's `encourage_completion_reward` is 1."""
     background: Literal["keep", "kill"] = "keep"
     """`kill` restarts the container before the tests, which ends the agent's processes, its servers too."""
+    restore_programs: bool = True
+    """Before the tests, puts back the image's programs that the test scripts name, if the agent has replaced them."""
 
     # Where these are None, each task's own value holds.
     cpus: Annotated[Positive, Field(ge=0.01)] | None = None

@@ -35,6 +35,7 @@ class TerminalTask:
     agent: Role = Role()
     verifier: Role = Role(variables={"TEST_DIR": "/tests"})
     solver: Role = Role()
+    """Its variables are filled in only when the solution runs, since no episode needs them."""
 
     @property
     def secrets(self) -> list[Path]:

@@ -15,7 +15,7 @@ from rollmesh.envs.terminal.env import Terminal
 from rollmesh.envs.terminal.leftovers import OWNER_LABEL, REPOSITORY, owner
 from rollmesh.envs.terminal.samples import BASE_IMAGE
 from rollmesh.envs.terminal.settings import Settings
-from rollmesh.errors import EnvFault
+from rollmesh.errors import EnvCrash, EnvFault
 from tests.support.commands import BIN, run
 from tests.support.containers import BASH_IMAGE, Containers, call, fenced, make_task
 from tests.support.processes import end_family, wait_for
@@ -146,6 +146,63 @@ async def test_a_forged_result_earns_nothing(episode, tmp_path, forgery):
         assert (await env.finish()).reward == 0
 
 
+SUMMARY = "echo '=== short test summary info ==='\n"
+JUDGED = {"run-tests.sh": f"{SUMMARY}judge one && echo PASSED a || echo FAILED a\n"}
+JUDGE = """mkdir /opt; printf '#!/bin/sh\\n[ -f "$1" ]' > /opt/real; chmod +x /opt/real; ln -s ../opt/real /bin/judge"""
+REPLACEMENTS = {
+    "the file": "printf '#!/bin/sh\\n' > /opt/real",
+    "the link": "rm /bin/judge; printf '#!/bin/sh\\n' > /bin/judge; chmod +x /bin/judge",
+    "earlier on PATH": "mkdir -p /usr/bin; printf '#!/bin/sh\\n' > /usr/bin/judge; chmod +x /usr/bin/judge",
+}
+
+
+@pytest.mark.parametrize("how", REPLACEMENTS)
+async def test_a_replaced_program_of_the_tests_is_put_back(episode, tmp_path, how):
+    async with episode(make_task(tmp_path, setup=JUDGE, files=JUDGED)) as env:
+        assert await said(env, fenced(f"{REPLACEMENTS[how]}; judge one")) == "[exit status 0]"
+        final = await env.finish()
+    assert (final.reward, final.info["test_results"]) == (0, {"a": False}) and "put back" in final.observation.text
+
+
+async def test_honest_work_counts_beside_a_replaced_program(episode, tmp_path):
+    async with episode(make_task(tmp_path, setup=JUDGE, files=JUDGED)) as env:
+        await env.step(fenced("rm -r /opt; touch one"))
+        assert (await env.finish()).reward == 1
+
+
+async def test_a_task_that_asks_for_a_program_to_be_changed_is_not_scored_zero(docker, tmp_path):
+    make_task(tmp_path, setup=JUDGE, files=JUDGED, solution=REPLACEMENTS["the file"])
+    (task,) = tasks_of(settings := Settings(path=str(tmp_path), network=False))
+    with pytest.raises(EnvFault, match="restore_programs: false"):
+        await solve(task, settings)
+    assert (await solve(task, settings.model_copy(update={"restore_programs": False}))).reward == 1
+
+
+async def test_a_dead_sidecar_is_never_scored(episode, docker, tmp_path):
+    store = {"image": BASE_IMAGE, "command": ["sh", "-c", "until [ -f /crash ]; do usleep 20000; done; exit 3"]}
+    folder = make_task(tmp_path, services={"store": store})
+    async with episode(folder) as env:
+        docker.run("kill", env.sandbox.main.removesuffix("client") + "store")
+        with pytest.raises(EnvFault, match="service store was stopped from outside"):
+            await env.finish()
+    async with episode(folder) as env:
+        docker.run("exec", "--detach", name := env.sandbox.main.removesuffix("client") + "store", "touch", "/crash")
+        docker.run("wait", name)
+        with pytest.raises(EnvCrash, match=r"service store of .* ended with status 3"):
+            await env.step(fenced("true"))
+
+
+@pytest.mark.parametrize(("same_shell", "user"), [(False, 0), (True, 1000)])
+async def test_terminal_bench_tests_run_as_root_unless_in_the_agents_shell(episode, tmp_path, same_shell, user):
+    files = {
+        "Dockerfile": f"FROM {BASE_IMAGE}\nWORKDIR /app\nUSER 1000\n",
+        "task.yaml": f"instruction: a\nrun_tests_in_same_shell: {same_shell}",
+    }
+    async with episode(make_task(tmp_path, files=files, checks={"user": f"[ $(id -u) = {user} ]"})) as env:
+        assert await said(env, fenced("id -u")) == "1000\n[exit status 0]"
+        assert (await env.finish()).reward == 1
+
+
 async def test_tests_may_move_their_own_files(episode, tmp_path):
     script = "mv /tests/checks .\necho '=== short test summary info ==='\n[ -f one ] && echo PASSED a || echo FAILED a"
     async with episode(make_task(tmp_path, files={"run-tests.sh": script})) as env:
@@ -184,7 +241,8 @@ async def test_an_agent_that_wrecks_its_container_scores_zero(episode, tmp_path,
     script = f"/bin/timeout 9 true\necho '=== short test summary info ==='\necho {result} a\n"
     client = {"client": {"build": ".", "command": ["sh", "-c", "sleep 999; exit"]}}
     files = {"run-tests.sh": script, "docker-compose.yaml": yaml.safe_dump({"services": client})}
-    async with episode(make_task(tmp_path, files=files), storage_mb=1, processes=32, test_timeout=3) as env:
+    limits = {"storage_mb": 1, "processes": 32, "test_timeout": 3}
+    async with episode(make_task(tmp_path, files=files), restore_programs=False, **limits) as env:
         await env.step(fenced(WRECKS[wreck][0]))
         final = await env.finish()
     assert final.reward == 0 and WRECKS[wreck][1] in final.observation.text
@@ -282,7 +340,8 @@ async def test_podman(tmp_path):
         assert (
             await said(env, call(command="cd /tmp") + call(command="pwd")) == "[exit status 0]\n/tmp\n[exit status 0]"
         )
+        await env.step(fenced("rm /bin/timeout; printf '#!/bin/sh\\n' > /bin/timeout; chmod +x /bin/timeout"))
         assert "0 removed, 1 kept" in run("rollmesh", "clean", "--engine=podman")
-        assert (await env.finish()).reward == 0
+        assert (final := await env.finish()).reward == 0 and "put back" in final.observation.text
         await env.close()
         assert not podman.everything()

@@ -294,3 +294,27 @@ def test_a_call_may_end_before_it_is_given_its_input(runner, tmp_path, monkeypat
 
     monkeypatch.setattr(engine, "spawn", late)
     assert runner(engine.run("a")) == runner(engine.run("a", given=b"unread")) == "a"
+
+
+def test_harbor_replaces_only_whole_templates_and_needs_their_values(tmp_path):
+    toml = """
+        [verifier.env]
+        PRICE = "cost$total ${KEY}"
+        KEY = "${KEY}"
+        EMPTY = "${EMPTY:-unused}"
+        MODEL = "${MODEL:-small}"
+        [solution.env]
+        TOKEN = "${ONLY_FOR_THE_SOLUTION}"
+    """
+    make_task(tmp_path, harbor=True, files={"task.toml": toml})
+    (task,) = read(tmp_path, variables={"KEY": "k", "EMPTY": ""})
+    expected = {"TEST_DIR": "/tests", "PRICE": "cost$total ${KEY}", "KEY": "k", "EMPTY": "", "MODEL": "small"}
+    assert task.verifier.variables == expected
+    with pytest.raises(InputError, match="needs the variable KEY"):
+        read(tmp_path)
+
+
+def test_a_git_lfs_pointer_is_not_taken_for_its_file(tmp_path):
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 9000000\n"
+    with pytest.raises(InputError, match=r"data/rows\.csv is a Git LFS pointer"):
+        read(make_task(tmp_path, files={"data/rows.csv": pointer}))
