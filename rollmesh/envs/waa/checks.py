@@ -1,13 +1,14 @@
 """What can be found out about a WAA set-up without touching the desktop."""
 
 from contextlib import aclosing
+from pathlib import Path
 
 from rollmesh.envs.waa.desktop import Desktop
 from rollmesh.envs.waa.evaluator import Evaluator
 from rollmesh.envs.waa.pool import as_machines, distinct
 from rollmesh.envs.waa.scoring import scoring_problem
 from rollmesh.envs.waa.settings import Settings
-from rollmesh.envs.waa.tasks import catalogue
+from rollmesh.envs.waa.tasks import catalogue, read_task
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.env import Check
 
@@ -23,7 +24,7 @@ _EVALUATOR_REMEDY = (
     "through a socat bridge, which must be set up again after the container restarts."
 )
 _LOOKUP_REMEDY = "Give the stem of the task's JSON file as task_id, suffix included, or the file itself as task_files."
-_SCORING_REMEDY = "Choose other tasks, or use an evaluate server that hands `options` to the metric."
+_SCORING_REMEDY = "Choose other tasks, or use an evaluate server that calls getters and metrics as WAA's own does."
 
 
 async def check(settings: Settings) -> list[Check]:
@@ -34,6 +35,12 @@ async def check(settings: Settings) -> list[Check]:
     if not settings.evaluate_at_done:
         found.append(("scoring is on", "evaluate_at_done is false, so every reward is 0", "Set it to true."))
     return found
+
+
+def file_problems(rows: list[Path | str]) -> str | None:
+    """What is wrong with the scoring of the tasks in local files, which needs no server. A broken file is an error."""
+    tasks = [read_task(row) for row in rows if isinstance(row, Path)]
+    return _summary([f"{task.id}: {problem}" for task in tasks if (problem := scoring_problem(task))])
 
 
 async def _check_machine(settings: Settings) -> list[Check]:
@@ -50,7 +57,10 @@ async def _check_machine(settings: Settings) -> list[Check]:
             await evaluator.probe()
             return [*found, (label, None, _EVALUATOR_REMEDY), *await _check_tasks(settings, evaluator)]
     except EnvFault as fault:
-        return [*found, (label, str(fault), _EVALUATOR_REMEDY)]
+        found.append((label, str(fault), _EVALUATOR_REMEDY))
+        if problem := file_problems(catalogue(settings)):
+            found.append(("task scoring", problem, _SCORING_REMEDY))
+        return found
 
 
 async def _check_tasks(settings: Settings, evaluator: Evaluator) -> list[Check]:

@@ -5,18 +5,17 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from rollmesh.envs.waa.actions import InvalidAction, Verb
-from rollmesh.envs.waa.checks import check
+from rollmesh.envs.waa.checks import check, file_problems
 from rollmesh.envs.waa.desktop import Desktop
 from rollmesh.envs.waa.evaluator import Evaluator
 from rollmesh.envs.waa.parser import Screen, parse_action, usage
 from rollmesh.envs.waa.pool import as_machines, distinct
 from rollmesh.envs.waa.scoring import score, scoring_problem
 from rollmesh.envs.waa.settings import Settings
-from rollmesh.envs.waa.tasks import catalogue, read_task
+from rollmesh.envs.waa.tasks import catalogue
 from rollmesh.harness.env import Check, Env
 from rollmesh.types import Observation, Outcome
 
@@ -40,9 +39,8 @@ class WAADesktop(Env):
     def size(cls, config: Mapping[str, Any]) -> int | None:
         """A lone task has no row to hold out, so it is evaluated on itself."""
         rows = catalogue(Settings.of(config))
-        for row in rows:
-            if isinstance(row, Path):
-                read_task(row)  # a broken file should stop the run before it starts
+        if problem := file_problems(rows):  # every run asks for the size before it starts
+            _log_once(f"task {problem}")
         return len(rows) if len(rows) > 1 else None
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from rollmesh.envs.waa.desktop import Desktop
 from rollmesh.envs.waa.evaluator import Evaluator
+from rollmesh.envs.waa.stock_server import unusable_part
 from rollmesh.envs.waa.tasks import DesktopTask
 from rollmesh.errors import EnvFault
 
@@ -12,6 +13,8 @@ def scoring_problem(task: DesktopTask) -> str | None:
     """Why this task's score cannot be trusted, as far as its JSON shows."""
     if not task.evaluator:
         return "it has no evaluator, so it always scores 0"
+    if part := unusable_part(task.evaluator):
+        return f"the stock evaluate server cannot run its {part}, so a solved task scores 0"
     options = task.evaluator.get("options")
     if any(options if isinstance(options, list) else [options]):
         return "its evaluator needs options, which the stock evaluate server drops, so a solved task may score 0"

@@ -1,6 +1,7 @@
 """Episodes against the answers that the real servers gave."""
 
 import hashlib
+import json
 import socket
 
 import pytest
@@ -183,3 +184,20 @@ async def test_checks_name_each_problem_and_change_nothing(config, vm, judge, de
     assert all(body is None for _, body in vm.seen + judge.seen)
     _, problem, remedy = (await WAADesktop.checks(config | {"evaluate_url": dead}))[-1]
     assert "cannot connect" in problem and "socat" in remedy
+
+
+@pytest.mark.parametrize(
+    ("evaluator", "part"),
+    [
+        ({"func": "check_qt_max_volume", "result": {"type": "vlc_config"}}, "getter vlc_config"),
+        ({"func": ["a", "b"], "result": [{"type": "vm_file"}, {"type": "active_tab_info"}]}, "getter active_tab_info"),
+        ({"func": "is_first_line_centered", "result": {"type": "vm_file"}}, "metric is_first_line_centered"),
+    ],
+)
+async def test_a_task_that_the_stock_server_cannot_score_is_named(config, dead, tmp_path, caplog, evaluator, part):
+    (file := tmp_path / "volume.json").write_text(json.dumps({"instruction": "Do.", "evaluator": evaluator}))
+    config = config | {"task_files": str(file), "task_id": []}
+    WAADesktop.size(config)
+    assert part in caplog.text
+    for urls in ({}, {"evaluate_url": dead}):
+        assert part in (await WAADesktop.checks(config | urls))[-1][1]
