@@ -15,6 +15,7 @@ from rollmesh.types import BASE_VERSION, IMAGE_GONE, IMAGE_PLACE, Call, GroupSpe
 from rollmesh.web.openai.tools import ToolCall
 
 _NO_ANSWER = "(see above)"
+_THINK, _THINK_END = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,9 @@ class OpenAIChat(Chat):
         # Some servers give the prefilled text back, and a model that was asked for it has said it.
         echoed = prefix and text.lstrip().startswith(prefix.lstrip())
         text = text.lstrip().removeprefix(prefix.lstrip()) if echoed else text
+        thoughts = reply.get("reasoning") or reply.get("reasoning_content")
+        if isinstance(thoughts, str) and thoughts.strip():
+            text = _with_thoughts(thoughts, text, prefix, bool(echoed), self._server.prefills, cut)
         calling = {"role": "assistant", "content": said or None, "tool_calls": calls} if calls else None
         return _Reply("assistant", prefix, text, calling=calling)
 
@@ -108,6 +112,21 @@ class OpenAIChat(Chat):
                 role = "user" if message.role == "tool" and not self._server.raw_tools else message.role
                 chat.append({"role": role, "content": _content(message)})
         return chat
+
+
+def _with_thoughts(thoughts: str, text: str, prefix: str, echoed: bool, prefilled: bool, cut: bool) -> str:
+    """What the model wrote after the prefix, before the server's reasoning parser took the thoughts out of it."""
+    thinking = _THINK in prefix and _THINK_END not in prefix
+    if echoed and thinking:  # it was asked for the tag, and so has thought once more in its content
+        return thoughts + (text if _THINK_END in text else _THINK_END + text)
+    closed = thoughts + (_THINK_END + text if text or not cut else "")
+    if not prefix:
+        return text if _THINK_END in text else _THINK + closed
+    if thinking:
+        return closed
+    if echoed or not prefilled:  # these thoughts came before the prefix, where a reply has no room for them
+        return text
+    return closed if text else thoughts  # some parsers take all for thoughts until they meet the closing tag
 
 
 def _content(message: Message) -> Any:

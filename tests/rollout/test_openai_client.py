@@ -221,3 +221,20 @@ def test_a_server_that_is_down_is_refused_at_the_start(server):
     server.server_close()
     with pytest.raises(InputError, match="gave no answer"):
         meet(server)
+
+
+@pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
+@pytest.mark.parametrize(
+    ("prefix", "content", "ending", "expected"),
+    [
+        ("<think>", "<answer>5</answer>", "stop", "<think>Hm.</think><answer>5</answer>"),
+        ("<think>", "<think>So.</think>5", "stop", "<think>Hm.So.</think>5"),
+        ("", "5", "stop", "<think>Hm.</think>5"),
+        ("", None, "length", "<think>Hm."),
+        ("I say ", None, "stop", "I say Hm."),
+        ("I say", "I say 5", "stop", "I say 5"),
+    ],
+)
+def test_thoughts_that_the_server_gives_apart_are_put_back(server, key, prefix, content, ending, expected):
+    group = play(server, in_turn(completion(content, ending, **{key: "Hm."})), f"tasks.a.reply_prefix='{prefix}'")
+    assert replies(group)[0] == expected
