@@ -29,6 +29,8 @@ _REMEDIES = {
     "progress, or begin with a stronger or fine-tuned model.",
     "no_reward_variance": "Raise rollout.temperature or rollout.n, pay for progress, or train on the rows that are "
     "sometimes solved (a task's `select`).",
+    "different_starts": "Make the environment's reset follow its seed, or use algorithm.name=ppo or reinforce_pp, "
+    "which compare no episodes. If only a clock or an id differs, give the observation a state_key.",
     "invalid_actions": "Read the replies in `rollmesh view`. Show the format in the system prompt, or start each reply "
     "with the task's reply_prefix.",
     "turn_limit": "Raise the task's max_turns, or check with `rollmesh play` that the environment ever says `done`.",
@@ -78,6 +80,9 @@ def of_steps(rows: Sequence[Row], config: Config, steps: int) -> list[Diagnosis]
     found = []
     if count := recent.total("rollout/out_of_memory"):
         found.append(Diagnosis("out_of_memory", f"{count:g} recent attempt(s) failed for lack of memory"))
+    if (count := recent.total("rollout/different_starts")) and config.algorithm.name in COMPARING:
+        message = f"the episodes of {count:g} recent group(s) got different first observations from one seed"
+        found.append(Diagnosis("different_starts", message))
     if rows and len(rows) >= min(WINDOW, steps):
         found += [*_rewards(recent, config), *_replies(recent), *_slowness(recent)]
     if len(rows) > WINDOW:

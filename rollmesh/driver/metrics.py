@@ -147,7 +147,18 @@ def _counts(prefix: str, groups: Sequence[Group]) -> Metrics:
         f"{prefix}/episodes": sum(len(group.episodes) for group in groups),
         f"{prefix}/faults": sum(len(group.faults) for group in groups),
         f"{prefix}/dropped": sum(group.dropped for group in groups),
-    }
+    } | _different_starts(prefix, groups)
+
+
+def _different_starts(prefix: str, groups: Sequence[Group]) -> Metrics:
+    """The groups whose episodes began in different states, although they had one seed."""
+
+    def start(episode: Episode) -> object:
+        seen = episode.opening.observation
+        return seen.state_key or tuple((message.text, tuple(message.images)) for message in seen.messages)
+
+    count = sum(len(set(map(start, group.episodes))) > 1 for group in groups)
+    return {f"{prefix}/different_starts": count} if count else {}
 
 
 def _actions(prefix: str, groups: Sequence[Group]) -> Metrics:

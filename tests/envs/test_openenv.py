@@ -150,3 +150,12 @@ async def test_doctor_takes_no_place(serve, monkeypatch):
     assert found[0][1] is None and "cannot connect" in found[1][1] and not server.most
     ((_, problem, _),) = await OpenEnv.checks({"url": server.url, "action_field": "amont"})
     assert "did you mean amount" in problem
+
+
+@slow
+@pytest.mark.parametrize(("config", "success"), [({}, False), ({"success_field": "success"}, True)])
+async def test_a_field_named_success_counts_only_if_asked_for(serve, episode, config, success):
+    await (env := episode(serve().url, **config)).reset(0)
+    outcome = await env.step('{"amount": 1, "note": "quit"}')
+    assert (outcome.done, outcome.reward, outcome.success) == (True, 0, success)
+    await env.close()

@@ -11,6 +11,7 @@ from typing import Annotated, Any
 import httpx
 from pydantic import BeforeValidator, JsonValue, field_validator
 
+from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Count, Name, NonNegative, Number
 from rollmesh.envs.openenv.socket import ServerError, Socket, StepReply
 from rollmesh.envs.openenv.text import Actions, complaint, render
@@ -39,8 +40,10 @@ class Settings(ServerSettings):
     rows: Count | None = None
     """Makes the task a data set, whose seeds are 0 to `rows` - 1."""
     success_reward: Number = 1.0
-    """The total reward at which a finished episode is a success, unless its last observation or metadata has a boolean
-    `success`."""
+    """The total reward at which a finished episode is a success."""
+    success_field: Name | None = None
+    """A field of the last observation or its metadata that says so instead. In OpenEnv's own environments, `success`
+    only means that the action ran."""
 
     @field_validator("url", mode="before")
     @classmethod
@@ -92,9 +95,8 @@ class OpenEnv(Env):
             return _rejected(error)
         reward = result.reward or 0.0
         self._total += reward
-        said = {**(result.metadata or {}), **result.observation}.get("success")
-        success = said if isinstance(said, bool) else self._total >= self._settings.success_reward
-        return Outcome(self._shown(result), reward, result.done, result.done and success, info=result.metadata or {})
+        success = result.done and self._succeeded(result)
+        return Outcome(self._shown(result), reward, result.done, success, info=result.metadata or {})
 
     async def close(self) -> None:
         socket, self._socket = self._socket, None
@@ -103,6 +105,16 @@ class OpenEnv(Env):
 
     def system_prompt(self) -> str:
         return self._actions.instructions()
+
+    def _succeeded(self, result: StepReply) -> bool:
+        if not (name := self._settings.success_field):
+            return self._total >= self._settings.success_reward
+        fields = {**(result.metadata or {}), **result.observation}
+        if name not in fields:
+            raise EnvFault(f"success_field: the server sent no {name!r}{nearest(name, fields)}")
+        if not isinstance(fields[name], bool | None):
+            raise EnvFault(f"success_field: {name} should be true or false, not {fields[name]!r:.80}")
+        return bool(fields[name])
 
     def _shown(self, result: StepReply) -> Observation:
         return Observation(render(result.observation, self._settings.observation_fields))
