@@ -62,6 +62,7 @@ algorithm:
   epochs: 1                  # passes over each batch
   minibatches: 1             # optimizer steps in each pass
   minibatch_episodes: null   # or else: the most episodes in an optimizer step
+  minibatch_turns: null      # or else: an optimizer step for each so many turns. Episodes stay whole
   loss_mean: token           # token | sequence: each sampled token weighs the same, or each episode
                              # sequence_sum | constant: the mean of the episodes' sums; or that, over loss_scale
   loss_scale: null           # loss_mean=constant: the divisor; null is the longest reply allowed
@@ -75,6 +76,8 @@ reward:
   overlong_buffer: 0         # DAPO's length penalty starts this many tokens below overlong_limit; 0 turns it off
   overlong_limit: null       # an episode's sampled tokens; null measures its longest reply against the longest allowed
   overlong_factor: 1.0       # the penalty at the limit
+  per_turn: false            # score each turn with its episode's reward, and compare a group's turns, as verl-agent does
+  invalid_penalty: 0.0       # with per_turn: taken from the score of each invalid turn
 
 filter:                      # groups that are scored but not trained on
   drop_equal: false          # train on no group whose episodes all scored alike

@@ -3,35 +3,36 @@
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 
-from rollmesh.algorithms import grpo
+from rollmesh.algorithms import grpo, per_turn
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import normalise, turn_rewards
 from rollmesh.algorithms.settings import AdvantageSettings
-from rollmesh.config.schema import AlgorithmConfig
 from rollmesh.types import Group, Observation
 
 
 def compute_advantages(
     groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: AdvantageSettings
 ) -> BatchAdvantages:
-    """The episode term counts each episode once, as in the paper, however many turns it has."""
+    """The episode term counts each episode once, as in the paper, unless `reward.per_turn` is set."""
     values = grpo.advantages(groups, scored, config)
     for own, members in zip(values, scored, strict=True):
-        _add_turn_terms(own, members, config.algorithm)
+        _add_turn_terms(own, members, config)
     return [[list(map(Advantage, by_call)) for by_call in own] for own in values]
 
 
-def _add_turn_terms(values: list[list[float]], members: Sequence[Scored], config: AlgorithmConfig) -> None:
-    returns = [_returns(member, config.gamma) for member in members]
+def _add_turn_terms(values: list[list[float]], members: Sequence[Scored], config: AdvantageSettings) -> None:
+    returns = [_returns(member, config.algorithm.gamma) for member in members]
+    charges = [per_turn.charges(member.episode, config.reward) for member in members]
     visits: dict[Hashable, list[tuple[int, int]]] = defaultdict(list)
     for member, one in enumerate(members):
         seen = [one.episode.opening.observation, *(turn.outcome.observation for turn in one.episode.turns)]
         for turn, observation in enumerate(seen[:-1]):
             visits[_anchor(observation)].append((member, turn))
     for places in visits.values():
-        terms = normalise([returns[member][turn] for member, turn in places], config.scale_by_std)
+        found = [returns[member][turn] - charges[member][turn] for member, turn in places]
+        terms = normalise(found, config.algorithm.scale_by_std)
         for (member, turn), term in zip(places, terms, strict=True):
-            values[member][turn] += config.step_weight * term
+            values[member][turn] += config.algorithm.step_weight * term
 
 
 def _returns(one: Scored, gamma: float) -> list[float]:

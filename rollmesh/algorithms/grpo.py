@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from rollmesh.algorithms import per_turn
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored, by_turn
 from rollmesh.algorithms.rewards import scores
 from rollmesh.algorithms.settings import AdvantageSettings
@@ -18,6 +19,8 @@ def advantages(
     groups: Sequence[Group], scored: Sequence[Sequence[Scored]], config: AdvantageSettings
 ) -> list[list[list[float]]]:
     """KL is charged after normalising. Before, it would be all that parts equal episodes, and be scaled up to 1."""
+    if config.reward.per_turn:
+        return [per_turn.compared(members, config.reward, config.algorithm.scale_by_std) for members in scored]
 
     def by_call(one: Scored, score: float) -> list[float]:
         return by_turn(score - one.kl_penalty, one.episode, config.reward.turn_discount)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from rollmesh.algorithms import per_turn
 from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import scores, turn_rewards
 from rollmesh.algorithms.settings import AdvantageSettings
@@ -26,10 +27,17 @@ def compute_advantages(
             [[0.0] * (len(turns) - 1) + [total] if turns else [] for turns, total in zip(*pair, strict=True)]
             for pair in zip(rewards, totals, strict=True)
         ]
+    algorithm = config.algorithm
+    if config.reward.per_turn:  # a turn's score holds all of its episode's reward, so nothing may follow it
+        algorithm = algorithm.model_copy(update={"gamma": 0.0})
+        rewards = [
+            [[one.episode.reward - charge for charge in per_turn.charges(one.episode, config.reward)] for one in own]
+            for own in scored
+        ]
 
     def estimated(charged: bool) -> BatchAdvantages:
         return [
-            [_gae(member, turns, config.algorithm, charged) for member, turns in zip(*pair, strict=True)]
+            [_gae(member, turns, algorithm, charged) for member, turns in zip(*pair, strict=True)]
             for pair in zip(scored, rewards, strict=True)
         ]
 

@@ -15,7 +15,7 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
     "grpo": grpo.compute_advantages,
     "gigpo": gigpo.compute_advantages,
     "ppo": ppo.compute_advantages,
-    "rloo": rloo.advantages,
+    "rloo": rloo.compute_advantages,
     "reinforce_pp": reinforce.compute_advantages,
     "reinforce_pp_baseline": reinforce.compute_advantages_with_baseline,
 }
@@ -40,6 +40,7 @@ LOSS_INPUTS = (
 _ESTIMATOR_KEYS = (
     "reward.normalize",
     "reward.grouping",
+    "reward.per_turn",
     "algorithm.scale_by_std",
     "algorithm.gamma",
     "algorithm.lam",

@@ -2,8 +2,23 @@
 
 from collections.abc import Sequence
 
-from rollmesh.algorithms.advantage import Scored
+from rollmesh.algorithms import per_turn
+from rollmesh.algorithms.advantage import Advantage, BatchAdvantages, Scored
 from rollmesh.algorithms.rewards import normalise
+from rollmesh.algorithms.settings import AdvantageSettings
+
+
+def compute_advantages(
+    scored: Sequence[Sequence[Scored]], config: AdvantageSettings
+) -> BatchAdvantages | list[list[float]]:
+    if not config.reward.per_turn:
+        return advantages(scored)
+    found = []
+    for members in scored:
+        turns = sum(len(member.episode.turns) for member in members)
+        values = per_turn.compared(members, config.reward, False, factor=turns / max(turns - 1, 1))
+        found.append([list(map(Advantage, by_call)) for by_call in values])
+    return found
 
 
 def advantages(scored: Sequence[Sequence[Scored]]) -> list[list[float]]:

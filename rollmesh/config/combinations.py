@@ -23,7 +23,7 @@ def check_combinations(config: Config, training: bool) -> None:
     """With `training` false, what only rules out training is let through."""
     checks = [_data, _model, _engine, _local]
     if training:
-        checks += [_sampling, _objective, _estimator, _loss, _filter, _overlong, _learner, _length]
+        checks += [_sampling, _objective, _estimator, _per_turn, _loss, _filter, _overlong, _learner, _length]
     for check in checks:
         for problem in check(config):
             raise InputError(problem)
@@ -164,6 +164,9 @@ def _objective(config: Config) -> Iterator[str]:
         yield f"reward.grouping={reward.grouping} would compare an episode with itself; raise rollout.groups"
     if algorithm.minibatch_episodes and algorithm.minibatches > 1:
         yield "algorithm.minibatches and algorithm.minibatch_episodes each cut up the batch; give one"
+    if algorithm.minibatch_turns and (algorithm.minibatch_episodes or algorithm.minibatches > 1):
+        other = "minibatch_episodes" if algorithm.minibatch_episodes else "minibatches"
+        yield f"algorithm.minibatch_turns and algorithm.{other} each cut up the batch; give one"
     if algorithm.name in ("ppo", "reinforce_pp") and reward.turn_discount != 1:
         yield f"reward.turn_discount shares out an episode's score; {algorithm.name} discounts by algorithm.gamma"
     if ppo and critic.kind == "head" and (critic.path or critic.lr is not None):
@@ -178,6 +181,20 @@ def _estimator(config: Config) -> Iterator[str]:
         yield f"{key} is for grpo, gigpo and ppo; {name} has a baseline of its own"
     if name != "reinforce_pp" and config.algorithm.gamma != 1 and changed_keys(config, ["algorithm.gamma"]):
         yield f"algorithm.gamma is for gigpo, ppo and reinforce_pp; {name} discounts by reward.turn_discount"
+
+
+def _per_turn(config: Config) -> Iterator[str]:
+    name = config.algorithm.name
+    if not config.reward.per_turn:
+        if config.reward.invalid_penalty:
+            yield "reward.invalid_penalty needs reward.per_turn=true"
+        return
+    if name in ("reinforce_pp", "reinforce_pp_baseline"):
+        yield f"reward.per_turn is for grpo, gigpo, rloo and ppo, and not for {name}"
+    for key in changed_keys(config, ["reward.normalize", "reward.grouping", "reward.turn_discount"]):
+        yield f"{key} is for an episode's score, and reward.per_turn scores turns; give one"
+    if name == "ppo" and (config.algorithm.gamma, config.algorithm.lam) != (1, 1):
+        yield "under reward.per_turn, PPO does not look past a turn; set algorithm.gamma=1 and algorithm.lam=1"
 
 
 def _loss(config: Config) -> Iterator[str]:

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 from rollmesh import configs
 from rollmesh.config import secrets
 from rollmesh.config.combinations import check_combinations, idle_keys
-from rollmesh.config.compat import hydra
+from rollmesh.config.compat import hydra, vagen_eval
 from rollmesh.config.compat.grl import with_room_to_think
 from rollmesh.config.compat.grl_entry import AGENT_KEY
 from rollmesh.config.compat.translate import own_part, translate
@@ -165,6 +165,9 @@ def _read_file(path: Path, unread: dict[str, str], within: tuple[Path, ...] = ()
     if within and path.name == hydra.TASKS_FILE:
         return [_with_tasks({"tasks": path.name}, path.parent)]
     layer = read_mapping(path)
+    if vagen_eval.is_evaluation(layer):
+        tasks, settings = vagen_eval.read(layer, path)
+        layer = merge_settings({**settings, "tasks": tasks}, vagen_eval.own_part(layer, unread))
     order = hydra.included(path, layer.pop("defaults", None) or [], unread)
     imported = tasks_from(layer.pop("envs"), str(path)) if "envs" in layer else {}
     layer = _with_tasks(layer, path.parent)
@@ -178,9 +181,12 @@ def _with_tasks(layer: dict[str, Any], folder: Path) -> dict[str, Any]:
     tasks = layer.get("tasks") or {}
     if isinstance(tasks, str):
         path = Path(os.path.expanduser(tasks))
-        tasks = read_mapping(folder / path if (folder / path).exists() else path)
+        tasks = read_mapping(file := folder / path if (folder / path).exists() else path)
         if set(tasks) == {"tasks"}:
             tasks = tasks["tasks"]
+        elif vagen_eval.is_evaluation(tasks):
+            tasks, settings = vagen_eval.read(tasks, file)
+            layer = merge_settings(settings, layer)
         elif isinstance(tasks.get("envs"), list):
             tasks = tasks_from(tasks["envs"], str(path))
         if not tasks:

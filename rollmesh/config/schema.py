@@ -248,6 +248,8 @@ class RewardConfig(Section):
     overlong_buffer: Whole = 0
     overlong_limit: Count | None = None
     overlong_factor: NonNegative = 1.0
+    per_turn: bool = False
+    invalid_penalty: NonNegative = 0.0
 
 
 class FilterConfig(Section):
@@ -294,6 +296,7 @@ class AlgorithmConfig(Section):
     epochs: Count
     minibatches: Count
     minibatch_episodes: Count | None
+    minibatch_turns: Count | None = None
     loss_mean: Literal["token", "sequence", "sequence_sum", "constant"]
     loss_scale: Positive | None = None
     importance_cap: Annotated[Number, Field(ge=1)]

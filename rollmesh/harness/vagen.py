@@ -59,8 +59,7 @@ class _Adapter(Env):
         seen, reward, done, info = await self._call("step", reply)
         info = info or {}
         success = bool(info.get("success") or info.get("is_success"))
-        valid = info.get("is_action_valid", True)
-        return Outcome(_observation(seen, info), reward, bool(done) or success, success, valid, info)
+        return Outcome(_observation(seen, info), reward, bool(done) or success, success, _valid(info), info)
 
     async def close(self) -> None:
         await self._call("close")
@@ -68,6 +67,14 @@ class _Adapter(Env):
     async def _call(self, method: str, *args: Any) -> Any:
         result = getattr(self._env, method)(*args)
         return await result if inspect.isawaitable(result) else result
+
+
+def _valid(info: Mapping[str, Any]) -> bool:
+    """VAGEN's own environments say it among their metrics, and OpenAdapt's at the top."""
+    match info:
+        case {"is_action_valid": valid} | {"metrics": {"turn_metrics": {"action_is_valid": valid}}}:
+            return bool(valid)
+    return True
 
 
 def _observation(seen: Any, info: Mapping[str, Any]) -> Observation:

@@ -170,6 +170,8 @@ class LearnerWorker:
         moving = {sample.group for sample in trained if always or sample.advantage}
         episodes = len({(sample.group, sample.episode) for sample in trained})
         count = -(-episodes // algorithm.minibatch_episodes) if algorithm.minibatch_episodes else algorithm.minibatches
+        if algorithm.minibatch_turns:
+            count = -(-len(trained) // algorithm.minibatch_turns)
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
             return _Part(

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from rollmesh.config import Task, dump_config, load_config
+from rollmesh.config import Task, dump_config, load_config, resolve_config
 from rollmesh.config.compat.vagen import seeds_of
 from rollmesh.errors import InputError
 from rollmesh.harness.guard import GuardedEnv
@@ -30,6 +30,10 @@ class Lamp:
         return {"obs_str": text}, 0.5, False, {"is_success": text == "on", "is_action_valid": text == "on"}
 
     async def close(self): ...
+
+class Door(Lamp):
+    async def step(self, text):
+        return {"obs_str": text}, 0, False, {"metrics": {"turn_metrics": {"action_is_valid": text == "open"}}}
 """
 
 
@@ -103,3 +107,63 @@ async def test_a_registered_class_plays_with_its_rows_seed():
 
 async def test_a_class_can_be_named_directly():
     assert (await GuardedEnv(Task(env="own_lamp:Lamp")).reset(5)).observation.text.startswith("5 ")
+
+
+async def test_validity_is_read_from_the_metrics_of_a_turn():
+    await (env := GuardedEnv(Task(env="own_lamp:Door"))).reset(0)
+    assert [(await env.step(reply)).valid for reply in ("gibberish", "open")] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "context", "reply"),
+    [
+        ("data.max_prompt_length=1000 data.max_response_length=4000", 5000, 4000),
+        ("data.max_response_length=4000", 13000, 4000),
+        ("data.max_prompt_length=1000 actor_rollout_ref.rollout.response_length=9", 1009, 9),
+    ],
+)
+def test_the_response_length_bounds_the_episode(lengths, context, reply):
+    tasks({})
+    config = load_config([], ["algorithm.adv_estimator=grpo", "data.train_files=envs.yaml", *lengths.split()])
+    assert (config.model.max_context, config.rollout.max_tokens) == (context, reply)
+
+
+def evaluation_file(*entries):
+    content = {
+        "defaults": ["../../vagen/configs/eval_default"],
+        "fileroot": "${oc.env:HOME}/vagen",
+        "envs": [{"name": "Lamp", "n_envs": 90, "seed": [0, 90, 1], "tag_id": 7} | entry for entry in entries],
+        "default_chat_config": {"temperature": 0.5, "max_tokens": 99, "top_p": 1.0},
+        "experiment": {"dump_dir": "${fileroot}/out"},
+        "run": {"backend": "openai", "resume": "skip_completed"},
+        "backends": {"openai": {"model": "large"}},
+    }
+    Path("checks").mkdir()
+    Path("checks/eval.yaml").write_text(json.dumps(content))
+    return "checks/eval.yaml"
+
+
+def test_an_evaluation_file_has_all_of_its_seeds_evaluated(tmp_path):
+    file = evaluation_file({"split": "test", "config": {"data_dir": "../rooms", "direction": "up"}})
+    resolved = resolve_config([file], training=False)
+    config = resolved.config
+    assert config == load_config([], [f"tasks={file}"], training=False)
+    task = config.tasks["7"]
+    assert (task.holdout, task.max_turns, task.max_tokens) == (1, 5, 99)
+    assert (task.config["data_dir"], task.config["direction"]) == (str(tmp_path / "rooms"), "up")
+    assert (config.eval.episodes, config.eval.temperature) == (90, 0.5)
+    assert {"backends", "run.backend", "experiment"} <= set(resolved.without_effect)
+
+
+def test_each_entry_of_an_evaluation_file_keeps_its_temperature():
+    config = load_config([evaluation_file({}, {"tag_id": "b", "chat_config": {}})], training=False)
+    assert [(entry.task, entry.temperature) for entry in config.data.eval] == [("7", 0.5), ("b", 1)]
+
+
+@pytest.mark.parametrize(
+    ("entry", "message"),
+    [({"chat_config": {"top_p": 0.9}}, "whole distribution"), ({"concat_multi_turn": False}, "turns before it")],
+)
+def test_an_evaluation_that_would_be_another_is_refused(entry, message):
+    with pytest.raises(InputError, match=message):
+        load_config([evaluation_file(entry)], training=False)

@@ -81,3 +81,10 @@ def test_minibatches_by_their_size(tiny, size, steps):
     worker = make_worker(tiny, f"algorithm.minibatch_episodes={size}")
     worker.update(make_batch(load_model(tiny)), lr=0.0, seed=0)
     assert tensors(worker.state("optimizer"))["model.norm.weight/step"] == steps
+
+
+def test_minibatches_by_their_turns(tiny):
+    batch = make_batch(load_model(tiny))
+    worker = make_worker(tiny, f"algorithm.minibatch_turns={len(batch) - 1}")
+    worker.update(batch, lr=0.0, seed=0)
+    assert tensors(worker.state("optimizer"))["model.norm.weight/step"] == 2

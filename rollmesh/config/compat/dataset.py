@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from rollmesh.config.compat.rule import GYM, ROLLOUT, Effect, Line, Rule, Settings, rule
+from rollmesh.config.compat.verl_agent import ENV_NAME
 from rollmesh.config.schema import Integer, Name, Task, Whole
 from rollmesh.config.sources import read_mapping
 from rollmesh.errors import InputError
@@ -45,7 +46,12 @@ def holds_rows(files: list[str]) -> bool:
 def present(line: Line) -> bool:
     """Whether the line names a data set."""
     files = line.get("data.train_files") or line.get("data.val_files")
-    return bool(files) and f"{GYM}.task_name" not in line.values and not any(map(is_vagen_file, files))
+    elsewhere = f"{GYM}.task_name" in line.values or ENV_NAME in line.values
+    return bool(files) and not elsewhere and not of_vagen(line)
+
+
+def of_vagen(line: Line) -> bool:
+    return any(map(is_vagen_file, line.get("data.train_files") or line.get("data.val_files") or ()))
 
 
 def _data_sets(line: Line) -> list[Task]:

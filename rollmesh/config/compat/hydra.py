@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config.compat.vagen_eval import DEFAULTS_FILE
 from rollmesh.errors import InputError
 
 _FLAGS = {
@@ -22,6 +23,7 @@ _SELF = "_self_"
 _VERL_DEFAULTS = "verl's defaults are not read; docs/reference/verl.md lists those that are assumed"
 _NOT_READ = {
     "ppo_trainer": _VERL_DEFAULTS,
+    DEFAULTS_FILE: "it holds VAGEN's servers and folders, which are not read",
     "env_registry": "VAGEN's registry is looked up when a task names one of its environments",
 }
 # These come with the other system, which need not be on this machine.
@@ -68,8 +70,8 @@ def included(path: Path, defaults: Any, without_effect: dict[str, str]) -> list[
             order.append(None)
         elif isinstance(entry, dict):
             without_effect[f"defaults: {', '.join(map(str, entry))}"] = "Hydra's config groups are not read"
-        elif (name := str(entry).removesuffix(".yaml")) in _NOT_READ:
-            without_effect[f"defaults: {name}"] = _NOT_READ[name]
+        elif (name := str(entry).removesuffix(".yaml")) in _NOT_READ or Path(name).name == DEFAULTS_FILE:
+            without_effect[f"defaults: {name}"] = _NOT_READ[Path(name).name]
         elif f"{name}.yaml" == TASKS_FILE and not (path.parent / TASKS_FILE).exists():
             without_effect[f"defaults: {name}"] = (
                 f"there is no {path.parent / TASKS_FILE}; give the tasks as tasks=FILE"

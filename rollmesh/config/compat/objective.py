@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from rollmesh.config.compat import dataset
-from rollmesh.config.compat.rule import ACTOR, ROLLOUT, Effect, Line, Rule, Settings, choice, ignored, rule, to
+from rollmesh.config.compat.rule import ACTOR, Effect, Line, Rule, Settings, choice, ignored, rule, to
 from rollmesh.config.schema import Count, Integer, Name, NonNegative, Whole
 from rollmesh.errors import InputError
 
@@ -35,6 +35,10 @@ _MEANS = {
 }
 # Beside DAPO's penalty, these differ only in where the reward function runs and how many replies it is given.
 _MANAGERS = "naive", "dapo", "prime", "batch", "remote"
+_TURN_AS_SEQUENCE = (
+    "a sequence is a turn in verl-agent, and an episode here. To train on episodes, give algorithm.loss and "
+    "algorithm.loss_mean in its place"
+)
 _NO_FILTER = "filter_groups.enable is off"
 _BUFFERS = (
     "reward.reward_kwargs.overlong_buffer_cfg",
@@ -59,6 +63,13 @@ def estimator(name: str, line: Line) -> Effect:
     return {"algorithm.name": ours, "critic.kind": "separate"} if ours == "ppo" else {"algorithm.name": ours}
 
 
+@rule(bool, late=True)
+def scale_by_std(on: bool, line: Line) -> Effect:
+    if line.verl_agent and line.config.algorithm.name == "gigpo":
+        return "under gigpo, algorithm.gigpo.mode decides"
+    return {"algorithm.scale_by_std": on}
+
+
 def check_discounts(line: Line) -> None:
     """`gamma` and `lam` are our keys too, so no rule sees them. A data set's single turn would leave them idle."""
     algorithm = line.config.algorithm
@@ -75,6 +86,8 @@ def check_discounts(line: Line) -> None:
 @rule(Name)
 def loss_mode(name: str, line: Line) -> Effect:
     settings: Settings = {"algorithm.loss": _built_in(name, _LOSSES, "loss", "algorithm.loss")}
+    if name == "gspo" and line.verl_agent:
+        raise InputError(_TURN_AS_SEQUENCE)
     if name == "gspo" and not line.own("algorithm.loss_mean"):
         settings["algorithm.loss_mean"] = "sequence"
     return settings
@@ -84,6 +97,8 @@ def loss_mode(name: str, line: Line) -> Effect:
 def loss_mean(mode: str, line: Line) -> Effect:
     if line.get(LOSS_MODE) == "gspo" and _MEANS[mode] != "sequence":
         return "verl's GSPO takes each sequence's mean whatever this says; algorithm.loss_mean chooses another"
+    if line.verl_agent and _MEANS[mode] != "token":
+        raise InputError(_TURN_AS_SEQUENCE)
     return {"algorithm.loss_mean": _MEANS[mode]}
 
 
@@ -185,13 +200,6 @@ def _under(ours: str, value: str, inner: Rule, otherwise: str) -> Rule:
     return Rule(apply, inner.takes, late=True)
 
 
-@rule(Count)
-def agent_group_size(n: int, line: Line) -> Effect:
-    if line.get(f"{ROLLOUT}.n", 1) > 1:
-        raise InputError(f"{ROLLOUT}.n sets the size of a group too; give one of the two")
-    return {"rollout.n": n}
-
-
 RULES: dict[str, Rule] = {
     "algorithm.adv_estimator": estimator,
     LOSS_MODE: loss_mode,
@@ -219,7 +227,11 @@ RULES: dict[str, Rule] = {
         }.items()
     },
     # verl-agent
-    "env.rollout.n": agent_group_size,
     "algorithm.gigpo.step_advantage_w": to("algorithm.step_weight"),
-    "algorithm.gigpo.mode": choice("algorithm.scale_by_std", {"mean_norm": False, "mean_std_norm": True}),
+    "algorithm.gigpo.mode": _under(
+        "name",
+        "gigpo",
+        choice("algorithm.scale_by_std", {"mean_norm": False, "mean_std_norm": True}),
+        "it is for gigpo",
+    ),
 }

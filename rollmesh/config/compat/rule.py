@@ -46,6 +46,11 @@ class Line:
         marks = (f"{GYM}.", "algorithm.rounds_ctrl.", f"{ROLLOUT}.max_tokens")
         return any(key.startswith(marks) for key in self.values)
 
+    @property
+    def verl_agent(self) -> bool:
+        marks = ("env.", "algorithm.gigpo.", f"{ACTOR}.use_invalid_action_penalty", f"{ACTOR}.invalid_action_penalty")
+        return any(key.startswith(marks) for key in self.values)
+
     def own(self, ours: str, after: str | None = None) -> bool:
         """Whether this key of ours is given; with `after`, in a place where it wins over that verl-style key."""
         section, name = ours.split(".")

@@ -3,7 +3,7 @@
 import math
 from typing import Any, Literal, get_args
 
-from rollmesh.config.compat import dataset
+from rollmesh.config.compat import dataset, verl_agent
 from rollmesh.config.compat.rule import ACTOR, GYM, MODEL, ROLLOUT, Effect, Line, Rule, Settings, rule
 from rollmesh.config.compat.tasks import ROUNDS, Names
 from rollmesh.config.schema import Count, Integer, Logger, Name, NonNegative, Share, Temperature, Whole
@@ -13,6 +13,7 @@ ESTIMATORS = {"kl": "kl", "k1": "kl", "low_var_kl": "low_var_kl", "k3": "low_var
 NO_WANDB = "W&B is used only when asked for: add trainer.logger=[console,wandb]"
 NO_CRITIC = "only PPO has a critic (algorithm.adv_estimator=gae)"
 NO_LORA = "the LoRA rank is 0"
+_VAGEN_PROMPT, _VAGEN_RESPONSE = 9000, 8000
 _GRL_BATCH = "GRL's batch is rollout.agent_group_num groups of rollout.agent_group_size"
 
 
@@ -42,7 +43,7 @@ def assumed(line: Line) -> Settings:
         placed = any(map(line.own, ("learner.workers", "engine.replicas", "cluster.placement", "engine.attach")))
         if not (placed or config.rollout.max_staleness or "trainer.n_gpus_per_node" in line.values):
             settings |= _sharing(8, line)
-    return settings
+    return settings | verl_agent.assumed(line) if line.verl_agent else settings
 
 
 def has_critic(line: Line) -> bool:
@@ -134,6 +135,8 @@ def group_size(n: int, line: Line) -> Effect:
 
 @rule(Count, late=True)
 def mini_batch_size(rows: int, line: Line) -> Effect:
+    if line.verl_agent:
+        return {"algorithm.minibatch_turns": rows, "algorithm.minibatches": 1}
     # A row is a prompt, which is sampled n times. In GRL it is already an episode.
     episodes = line.grl or f"{ACTOR}.ppo_mini_batch_size" in line.spellings
     return {
@@ -143,7 +146,10 @@ def mini_batch_size(rows: int, line: Line) -> Effect:
 
 
 def _interaction(line: Line) -> int | None:
-    """The tokens that AgentGym-RL allows a whole episode."""
+    """The tokens that AgentGym-RL or VAGEN allows a whole episode."""
+    if dataset.of_vagen(line):
+        response = line.get(f"{ROLLOUT}.response_length") or line.get("data.max_response_length", _VAGEN_RESPONSE)
+        return line.get("data.max_prompt_length", _VAGEN_PROMPT) + response
     if line.agentgym and (response := line.get("data.max_response_length")):
         return line.get("data.max_prompt_length", 2048) + response
     return None
@@ -169,14 +175,18 @@ def prompt_length(tokens: int, line: Line) -> Effect:
 @rule(Count)
 def response_length(tokens: int, line: Line) -> Effect:
     whole = _interaction(line)
-    return _context(line, whole) if whole else {"rollout.max_tokens": tokens}
+    whole_episode = _context(line, whole) if whole else {}
+    if line.agentgym:
+        return whole_episode
+    # In VAGEN, one reply may take all of it, unless its entry has a response_length_per_turn.
+    return {"rollout.max_tokens": tokens} | (whole_episode if isinstance(whole_episode, dict) else {})
 
 
 @rule(Count)
 def sampler_response_length(tokens: int, line: Line) -> Effect:
     if line.agentgym:
         return "data.max_response_length bounds the interaction, and rollout.max_tokens a turn"
-    return {"rollout.max_tokens": tokens}
+    return response_length.apply(tokens, line)
 
 
 @rule(Count)
@@ -246,6 +256,13 @@ def sample_in_validation(on: bool, line: Line) -> Effect:
 def validation_temperature(value: float, line: Line) -> Effect:
     greedy = line.get(f"{ROLLOUT}.val_kwargs.do_sample") is False
     return "val_kwargs.do_sample is off" if greedy and value else {"eval.temperature": value}
+
+
+@rule(Count)
+def epochs(count: int, line: Line) -> Effect:
+    if verl_agent.ENV_NAME in line.values:
+        return verl_agent.epochs(count, line)
+    return "GRL runs for trainer.total_training_steps" if line.grl else {"run.epochs": count}
 
 
 def frequency(ours: str) -> Rule:

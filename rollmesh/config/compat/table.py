@@ -3,7 +3,7 @@
 A key stands for all that lies beneath it. `algorithm.gamma` and `algorithm.lam` are ours too, and need no row.
 """
 
-from rollmesh.config.compat import dataset, objective, rules, tasks, unsupported
+from rollmesh.config.compat import dataset, objective, rules, tasks, unsupported, verl_agent
 from rollmesh.config.compat.rule import ACTOR, GYM, MODEL, REF, ROLLOUT, Rule, choice, ignored, in_training, only, to
 from rollmesh.config.schema import Count
 
@@ -33,6 +33,7 @@ _DECAY = choice("optim.decay", {"constant": "none", "cosine": "cosine"})
 
 TABLE: dict[str, Rule] = {
     **unsupported.RULES,
+    **verl_agent.RULES,
     # What is played
     "data.train_files": tasks.train_files,
     "data.val_files": tasks.val_files,
@@ -84,7 +85,7 @@ TABLE: dict[str, Rule] = {
     "data.mm_processor_kwargs": to("model.processor_kwargs"),
     # The objective
     **in_training(objective.RULES),
-    "algorithm.norm_adv_by_std_in_grpo": to("algorithm.scale_by_std"),
+    "algorithm.norm_adv_by_std_in_grpo": objective.scale_by_std,
     f"{ACTOR}.clip_ratio": rules.clip_ratio,
     rules.clip("low"): to("algorithm.clip_low"),
     rules.clip("high"): to("algorithm.clip_high"),
@@ -155,9 +156,7 @@ TABLE: dict[str, Rule] = {
     f"{ROLLOUT}.val_kwargs.temperature": rules.validation_temperature,
     # The run
     "trainer.total_training_steps": to("run.steps"),
-    "trainer.total_epochs": Rule(
-        lambda count, line: "GRL runs for trainer.total_training_steps" if line.grl else {"run.epochs": count}, Count
-    ),
+    "trainer.total_epochs": rules.epochs,
     "trainer.save_freq": rules.frequency("run.save_every"),
     "trainer.max_actor_ckpt_to_keep": to("run.keep"),
     "trainer.default_local_dir": to("run.dir"),
@@ -215,7 +214,7 @@ _without_effect(
 _without_effect("a prompt has no limit of its own; model.max_context bounds an episode", {ROLLOUT: "prompt_length"})
 _without_effect(
     "evaluation plays the same held-out items each time, as many as eval.episodes",
-    {"data": "val_batch_size", "rollout": "validation_seed", "trainer": "validation_steps"},
+    {"rollout": "validation_seed", "trainer": "validation_steps"},
 )
 _without_effect(
     "evaluation samples from the whole distribution, at eval.temperature; training is not affected",
@@ -243,7 +242,7 @@ _without_effect("the KL coefficient is always fixed", {"algorithm.kl_ctrl": "hor
 _without_effect(
     "it belongs to a loss, an estimator or a switch that is not in use",
     {
-        ACTOR: "tau_pos tau_neg calculate_sum_pi_squared invalid_action_penalty_coef",
+        ACTOR: "tau_pos tau_neg calculate_sum_pi_squared",
         f"{ACTOR}.policy_loss": "clip_cov_ratio clip_cov_lb clip_cov_ub kl_cov_ratio ppo_kl_coef dro_beta tau_pos "
         "tau_neg",
         REF: "router_replay",

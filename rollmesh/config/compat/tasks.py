@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from rollmesh.config.compat import dataset
 from rollmesh.config.compat.rule import GYM, Effect, Line, Rule, Settings, rule
 from rollmesh.config.compat.vagen import SEEDS_KEY, tasks_from
+from rollmesh.config.compat.verl_agent import ENV_NAME, PLACEHOLDERS
 from rollmesh.config.schema import Count, Name, Positive
 from rollmesh.config.sources import read_mapping
 from rollmesh.errors import InputError
@@ -34,6 +35,8 @@ def _vagen_tasks(files: list[str]) -> dict[str, Any]:
 
 @rule(Files)
 def train_files(files: list[str], line: Line) -> Effect:
+    if ENV_NAME in line.values:
+        return PLACEHOLDERS
     if dataset.holds_rows(files):
         return dataset.training(files, line)
     tasks = _vagen_tasks(files)
@@ -44,6 +47,8 @@ def train_files(files: list[str], line: Line) -> Effect:
 def val_files(files: list[str], line: Line) -> Effect:
     if line.get(f"{GYM}.task_name"):
         return "evaluation is on items held out of data.train_file"
+    if ENV_NAME in line.values:
+        return PLACEHOLDERS
     if dataset.holds_rows([*line.get("data.train_files", ()), *files]):
         return dataset.validation(files, line)
     trained = _vagen_tasks(line.get("data.train_files")) if line.get("data.train_files") else {}

@@ -246,14 +246,6 @@ def _top_level_manager(value: str | Section, line: Line) -> Effect:
     return objective.manager.apply(given.get("name", "naive"), line)
 
 
-@rule(Name)
-def _agent_environment(name: str, line: Line) -> Effect:
-    raise InputError(
-        f"verl-agent's environments, such as {name}, are not loaded. Define a task under tasks, and leave out this key "
-        "and the data files"
-    )
-
-
 _ENGINES = " ".join(f"{part}.{name}" for part in (ACTOR, REF, "critic") for name in ("megatron", "veomni", "engine"))
 
 _OF_TRAINING: dict[str, Rule] = {
@@ -327,10 +319,6 @@ _OF_TRAINING: dict[str, Rule] = {
     "filter.enable": _off(
         "VAGEN's filters do not exist here. Leave it out; filter.keep trains on the groups whose rewards vary most"
     ),
-    f"{ACTOR}.use_invalid_action_penalty": _off(
-        "the environment alone scores an invalid action. Put the penalty there, as agent_config.format_penalty does, "
-        "and leave this key out"
-    ),
     # The optimizer and the critic
     **_optimizer_rules(f"{ACTOR}.optim"),
     f"{ACTOR}.optim.override_optimizer_config": _optimizer_arguments,
@@ -384,5 +372,4 @@ RULES: dict[str, Rule] = {
         "sandbox_fusion reward.sandbox_fusion reward_model.sandbox_fusion",
         _without("url", "verl's built-in scorers do not exist here. Call the sandbox from a reward function"),
     ),
-    "env.env_name": _agent_environment,
 }

@@ -118,7 +118,7 @@ def test_vagens_line(files):
     resolved = resolve_config(overrides=VAGEN)
     assert changes(resolved.config) == {
         "model.path": "Qwen/Qwen2.5-VL-3B-Instruct",
-        "model.max_context": 16384,
+        "model.max_context": 2048 + 512,
         "data.train": ["waa"],
         "data.eval": [{"task": "waa", "groups": 1}],
         "rollout.n": 4,
@@ -148,7 +148,6 @@ def test_vagens_line(files):
     assert list(resolved.without_effect) == [
         "--config-path",
         "--config-name",
-        "data.max_prompt_length",
         "data.return_raw_chat",
         "data.return_multi_modal_inputs",
         f"{ARR}.actor.ppo_micro_batch_size_per_gpu",
@@ -157,7 +156,7 @@ def test_vagens_line(files):
         f"{ARR}.rollout.agent.agent_loop_config_path",
         f"{ARR}.ref.fsdp_config",
     ]
-    assert resolved.assumed == {"optim.weight_decay": 0.01, "model.max_context": 16384, "algorithm.dual_clip": 3.0}
+    assert resolved.assumed == {"optim.weight_decay": 0.01, "algorithm.dual_clip": 3.0}
 
 
 def test_agentgyms_line(here):

@@ -60,7 +60,6 @@ TURNS = f"{ROLLOUT}.multi_turn"
         (PPO, "critic.optim.weight_decay", "0.01", "0.1", "the same value"),
         ("", "filter.enable", "False", "True", "filter.keep"),
         ("", "trainer.concat_multi_turn", "True", "False", "own-agent"),
-        ("", f"{ACTOR}.use_invalid_action_penalty", "False", "True", "format_penalty"),
         ("", "env.env_name", None, "Sokoban", "Define a task"),
     ],
 )
