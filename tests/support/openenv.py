@@ -58,7 +58,7 @@ def serving(action=Add, capacity=None):
             self.count += getattr(action, "amount", 1)
             done = self.count == 10 or heard == "quit"
             said = {"success": True} if heard == "quit" else {}  # as OpenEnv's own say of an action that ran
-            return Tally(count=self.count, heard=heard, done=done, reward=True if done else None, metadata=said)
+            return Tally(count=self.count, heard=heard, done=done, reward=self.count == 10 or None, metadata=said)
 
         def close(self):
             seen.open -= self.count is not None

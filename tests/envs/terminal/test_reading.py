@@ -60,7 +60,7 @@ def test_harbor_settings_are_read_in_both_spellings_and_the_config_overrides_the
         assert (task.memory_mb, task.cpus, task.network, task.test_timeout) == (512, 2, False, 7)
         assert (task.verifier.user, task.verifier.variables) == ("1000", {"A": "none", "B": "b", "TEST_DIR": "/tests"})
     assert [task.compose.services["main"].image for task in tasks] == ["a/b:1", None]
-    assert read(tmp_path / "old", memory_mb=64)[0].memory_mb == 64
+    assert read(tmp_path / "old", memory_mb=64, variables={"GIVEN": "a"})[0].memory_mb == 64
 
 
 def test_harbors_overlay_adds_to_the_harnesss_own_service(tmp_path):
