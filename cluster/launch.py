@@ -8,10 +8,11 @@ from typing import TYPE_CHECKING
 
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
-from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint
+from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint, origin_of
 from rollmesh.driver.preflight import Findings, run_preflight
 from rollmesh.driver.run import Run
 from rollmesh.driver.signals import run_until_stopped
+from rollmesh.driver.start import changed_settings, check_training
 from rollmesh.errors import InputError, Interrupted
 from rollmesh.loggers.driver import logged
 from rollmesh.loop import Training
@@ -20,6 +21,7 @@ from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import run_name
 from rollmesh.store.paths import run_dir, unused, with_absolute_paths
 from rollmesh.store.s3.client import shown
+from rollmesh.store.splits import write_splits
 from rollmesh.types import BASE_VERSION
 from rollmesh.utils.console import Console
 from rollmesh.utils.process_tuning import collect_rarely, importing
@@ -45,10 +47,8 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, ma
     config = with_absolute_paths(config, folder.path)
     folder.check("train", config)
     address = _find_cluster(config)
-    # A run that has a checkpoint of its own no longer needs the one that it started from.
-    start_from = None if folder.checkpoints.steps() else choose_checkpoint(config, None, "last", console)
     with importing():
-        found = run_preflight(config, training=True, console=console)
+        found, start_from = check_training(config, folder, console)
     config = found.applied_to(config)
 
     with folder.claimed("train", config):
@@ -61,6 +61,9 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, ma
         training = Training(run, resume, start_from)
         console.say(f"run folder: {folder.name}")
         if not training.finished:
+            if resume and (changes := changed_settings(folder.path / "config.yaml", config)):
+                console.warn("\n  ".join(["the run resumes with other settings:", *changes]))
+            write_splits(folder.path, found.schedule.splits.records)
             folder.write_config(config)
         with logged(config, folder, console), run.summarised():
             if training.finished:
@@ -92,7 +95,7 @@ def evaluate(
     folder.check("eval", config)
     address = _find_cluster(config)
     checkpoint = None if url else choose_checkpoint(config, trained, which, console)
-    found = run_preflight(_with_model(config, asked) if url else config, training=False, console=console)
+    found = run_preflight(_with_model(config, asked) if url else config, False, console, origin_of(checkpoint))
     config = found.applied_to(config)
     if url:
         config = _with_model(config, found.model.name)
@@ -105,7 +108,9 @@ def evaluate(
 
     async def work(mesh: "AnyMesh") -> None:
         groups = await run.evaluate(mesh, max(version, 0), version)
-        pass_rates.write_pass_rates(path / pass_rates.FILE, groups, config.tasks, found.schedule.sizes)
+        pass_rates.write_pass_rates(
+            path / pass_rates.FILE, groups, config.tasks, found.schedule.sizes, found.schedule.keys
+        )
         console.say(f"pass rates by item: {folder.name}/{pass_rates.FILE}")
 
     with folder.claimed("eval", config):

@@ -1,5 +1,6 @@
 """Runs a sweep from start to end: checks, folder, cluster, trials and results."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,10 +10,10 @@ from rollmesh.cluster.sweep.folder import SweepFolder
 from rollmesh.cluster.sweep.results import LeaderboardRow, Objective, Trial, TrialStatus, as_csv, as_text, rank, rows_in
 from rollmesh.cluster.sweep.space import Candidate, naming, spell
 from rollmesh.config.explain import nearest
-from rollmesh.driver.preflight import check_fits, run_preflight
+from rollmesh.driver.start import check_training
 from rollmesh.errors import InputError, Interrupted, RunError
-from rollmesh.store.folder import RunFolder, find_checkpoint
-from rollmesh.store.paths import durable
+from rollmesh.store.folder import RunFolder
+from rollmesh.store.paths import with_absolute_paths
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import StopHandler
 
@@ -72,10 +73,9 @@ def _check(trials: Sequence[Trial]) -> dict[str, int]:
         key = repr(trial.config.model_dump(exclude={"optim": True, "run": {"dir"}}))
         if key not in checked:
             with naming(trial.point):
-                config = trial.config
-                if config.run.init_from and not config.dry_run and not RunFolder(trial.folder).checkpoints.steps():
-                    check_fits(find_checkpoint(durable(config.run.init_from), lambda _: None), config)
-                checked[key] = run_preflight(config, training=True).schedule.steps
+                config = with_absolute_paths(trial.config, trial.folder)
+                found, _ = check_training(config, RunFolder(trial.folder), Console(io.StringIO()))
+                checked[key] = found.schedule.steps
         steps[trial.name] = checked[key]
     return steps
 

@@ -17,6 +17,7 @@ from rollmesh.utils.redaction import describe
 
 SAVED_MARKER = "state.json"
 """In a folder that `Dataset.save_to_disk` wrote."""
+_BATCH = 256
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class _Part:
     size: int
     columns: Sequence[str]
     read: Callable[[int], dict[str, Any]]
+    scan: Callable[[Sequence[str]], Iterator[dict[str, Any]]]
+    """Every row, with at least those of these columns that it has. Images stay encoded."""
 
 
 class Rows:
@@ -42,6 +45,12 @@ class Rows:
         part, number = self._find(index)
         return dict.fromkeys(self.columns) | part.read(number)
 
+    def digests(self, columns: Sequence[str]) -> list[str]:
+        """For each row, a hash of these columns. It is the same in every file format."""
+        rows = (row for part in self._parts for row in part.scan(columns))
+        values = (_comparable({name: row.get(name) for name in columns}) for row in rows)
+        return [hashlib.blake2b(repr(value).encode(), digest_size=16).hexdigest() for value in values]
+
     def place(self, index: int) -> tuple[Path, int]:
         """The row's file, and its number there, from 1."""
         part, number = self._find(index)
@@ -54,6 +63,15 @@ class Rows:
     def _find(self, index: int) -> tuple[_Part, int]:
         at = bisect.bisect_right(self.starts, index) - 1
         return self._parts[at], index - self.starts[at]
+
+
+def _comparable(value: Any) -> Any:
+    """Without empty fields, which Parquet adds to give all messages the same ones, and without stray white space."""
+    if isinstance(value, dict):
+        return sorted((key, _comparable(item)) for key, item in value.items() if item not in (None, "", []))
+    if isinstance(value, list):
+        return [_comparable(item) for item in value]
+    return value.strip().replace("\r\n", "\n") if isinstance(value, str) else value
 
 
 def _open(path: Path, required: str, encoding: str | None) -> _Part:
@@ -80,7 +98,13 @@ def _typed(path: Path, table: Any, required: str) -> _Part:
         raise InputError(f"{path}: there is no column {required!r}{nearest(required, table.column_names)}")
     if missing := table.data.column(required).null_count:
         raise InputError(f"{path}: {required!r} is empty in {missing} row(s)")
-    return _Part(path, len(table), table.column_names, table.__getitem__)
+
+    def scan(columns: Sequence[str]) -> Iterator[dict[str, Any]]:
+        chosen = table.select_columns([name for name in table.column_names if name in columns])
+        for batch in chosen.with_format("arrow").iter(_BATCH):
+            yield from batch.to_pylist()
+
+    return _Part(path, len(table), table.column_names, table.__getitem__, scan)
 
 
 def _untyped(path: Path, required: str, encoding: str | None) -> _Part:
@@ -101,4 +125,9 @@ def _untyped(path: Path, required: str, encoding: str | None) -> _Part:
     version = repr((str(path.resolve()), status.st_size, status.st_mtime_ns, required, encoding))
     table = datasets.Dataset.from_generator(records, fingerprint=hashlib.sha256(version.encode()).hexdigest()[:32])
     columns = list(dict.fromkeys(name for names in table.unique("columns") for name in json.loads(names)))
-    return _Part(path, len(table), columns, lambda index: json.loads(table[index]["row"]))
+
+    def scan(_: Sequence[str]) -> Iterator[dict[str, Any]]:
+        for batch in table.select_columns("row").iter(_BATCH):
+            yield from map(json.loads, batch["row"])
+
+    return _Part(path, len(table), columns, lambda index: json.loads(table[index]["row"]), scan)

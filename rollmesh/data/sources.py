@@ -1,7 +1,6 @@
 """Finds a data set's files, on disk or on the Hugging Face hub, and loads each data set once in a process."""
 
 import codecs
-import fnmatch
 import glob
 import os
 import re
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
+from fsspec.utils import glob_translate
 from pydantic import field_validator
 
 from rollmesh.config.explain import nearest
@@ -69,6 +69,10 @@ class Source(EnvSettings):
                 yield row
         if empty:
             raise InputError(f"{files[0]}: there are no rows")
+
+    def own_files(self) -> list[Path]:
+        """None, where the built-in sample is played."""
+        return self.files() if self.dataset_path else []
 
     def files(self) -> list[Path]:
         assert self.dataset_path
@@ -134,9 +138,9 @@ class Source(EnvSettings):
             raise InputError(f"{self.dataset_path} has no split {split!r}{nearest(split, splits)}")
         # The same rows may come in two formats: under one name, or as the hub's own conversion to Parquet.
         best = min((_suffix(file) for file in files), key=_SUFFIXES.index)
-        stems = {os.path.basename(file).partition(".")[0] for file in files if _suffix(file) == best}
+        stems = {_stem(file) for file in files if _suffix(file) == best}
         for file in files:
-            if os.path.basename(file).partition(".")[0] not in stems and best != ".parquet":
+            if _stem(file) not in stems:
                 raise InputError(f"{self.dataset_path} mixes {best} files with {file}; name the files by a pattern")
         return [file for file in files if _suffix(file) == best]
 
@@ -156,7 +160,7 @@ def _by_card(card: Path, names: Sequence[str]) -> tuple[Subsets, str | None] | N
             name, folder = str(config["config_name"]), config.get("data_dir") or ""
             default = name if config.get("default") else default
             if not config.get("data_files"):
-                subsets[name] = _by_split(_matching(names, folder, ["*"]), folder)
+                subsets[name] = _by_split(_matching(names, folder, ["**"]), folder)
                 continue
             subsets[name] = {}
             for entry in _listed(config["data_files"]):
@@ -192,8 +196,15 @@ def _split_of(name: str) -> str | None:
 
 
 def _matching(names: Sequence[str], folder: str, patterns: Sequence[str]) -> list[str]:
-    whole = [os.path.normpath(os.path.join(folder, pattern)).replace("**/", "*") for pattern in patterns]
-    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in whole)]
+    """As in `datasets`, a `*` stays within one folder, and `**` goes through any."""
+    whole = [glob_translate(os.path.normpath(os.path.join(folder, pattern))) for pattern in patterns]
+    return [name for name in names if any(re.match(pattern, name) for pattern in whole)]
+
+
+def _stem(name: str) -> str:
+    """The file's name without its format, and without the numbers that the hub gives the shards of its Parquet."""
+    bare = os.path.basename(name).lower().removesuffix(".gz").removesuffix(_suffix(name))
+    return re.sub(r"-\d{5}-of-\d{5}(-[0-9a-f]+)?$", "", bare)
 
 
 def _listed(value: Any) -> list[Any]:

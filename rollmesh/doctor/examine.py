@@ -1,6 +1,7 @@
 """Runs every check of a config, whatever the earlier ones found."""
 
 import asyncio
+import io
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
@@ -12,11 +13,15 @@ from rollmesh.doctor.child import in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
 from rollmesh.doctor.tasks import TaskTrial, check_endpoints, check_episodes, describe_machine
 from rollmesh.driver.preflight import run_preflight
-from rollmesh.errors import InputError
+from rollmesh.driver.start import check_training
+from rollmesh.errors import InputError, RunError
 from rollmesh.harness.host_lock import HostLock
 from rollmesh.harness.registry import machines_of, size_of, with_turn_limit
 from rollmesh.models.info import inspect_model
+from rollmesh.store.files import MANIFEST
+from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
+from rollmesh.utils.console import Console
 from rollmesh.utils.redaction import describe
 from rollmesh.utils.shutdown import in_thread
 
@@ -77,10 +82,18 @@ class Examination:
         return size
 
     def _check_start(self) -> None:
+        config, console = self._config, Console(said := io.StringIO())
         try:
-            run_preflight(self._config, training=bool(self._config.data.train))
-            self._show(Finding(Verdict.OK, "start-up checks", "rows, engine and prompts are in order"))
-        except InputError as error:
+            if config.data.train:
+                folder = RunFolder(run_dir(config), console.warn)
+                check_training(config, folder, console)
+                folder.checkpoints.latest(console.warn, part=MANIFEST)  # from S3, no weights are fetched
+            else:
+                run_preflight(config, False, console)
+            self._show(Finding(Verdict.OK, "start-up checks", "weights, rows, engine and prompts are in order"))
+            for line in said.getvalue().splitlines():
+                self._show(Finding(Verdict.NOTE, "start-up checks", line.removeprefix("warning: ")))
+        except (InputError, RunError) as error:
             self._show(Finding(Verdict.FAILED, "start-up checks", str(error), "Change the setting that this names."))
 
     def _find_trials(self, reply: str, wait: float) -> list[TaskTrial]:

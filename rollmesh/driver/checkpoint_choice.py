@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from rollmesh.config import Config
+from rollmesh.driver.lineage import Origin
 from rollmesh.driver.preflight import check_fits
 from rollmesh.errors import InputError
 from rollmesh.store.checkpoints import Checkpoint
@@ -31,6 +32,12 @@ def run_of(path: Path) -> Path | None:
     """The run folder that is at this path, or has its checkpoint there."""
     places = [path, path.parent.parent] if path.parent.name == "checkpoints" else [path]
     return next((place for place in places if (place / MARKER).exists() and (place / "config.yaml").exists()), None)
+
+
+def origin_of(checkpoint: Checkpoint | None) -> Origin | None:
+    """None for a checkpoint that has been copied out of its run."""
+    folder = checkpoint and run_of(checkpoint.path)
+    return Origin(folder) if folder else None
 
 
 def choose_checkpoint(config: Config, run: Path | None, which: str, console: Console) -> Checkpoint | None:

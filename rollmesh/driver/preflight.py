@@ -3,14 +3,18 @@
 import io
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from rollmesh.algorithms import registry
 from rollmesh.config import Config, Task, load_config
 from rollmesh.config.schema import Machine
+from rollmesh.data.stamps import Stamps, stamps_of
 from rollmesh.driver.callbacks import Callbacks
+from rollmesh.driver.lineage import Origin, read_lineage
 from rollmesh.driver.prompt_lengths import limit_prompts
 from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError
-from rollmesh.harness.registry import find_env, machines_of, size_of, with_turn_limit
+from rollmesh.harness.registry import data_files, find_env, machines_of, row_ids, size_of, with_turn_limit
 from rollmesh.harness.tagged_actions import Agent
 from rollmesh.models.info import ModelInfo, check_models, inspect_model, stand_in_model
 from rollmesh.rollout.history import opening_messages
@@ -18,6 +22,7 @@ from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.pass_rates import locate, read_pass_rates
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
+from rollmesh.rollout.split import keys_of
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.s3.client import shown
 from rollmesh.types import Observation, ResetResult
@@ -29,7 +34,8 @@ from rollmesh.utils.shutdown import run_to_end
 class Findings:
     """With a `server`, the model is a stand-in that only bears its name.
 
-    `tasks` are those that are played, with their environments' own limits and with absolute paths.
+    `tasks` are those that are played, with their environments' own limits and with absolute paths. `data` has
+    their files as they were read.
     """
 
     model: ModelInfo
@@ -37,13 +43,17 @@ class Findings:
     machines: dict[str, list[Machine]]
     server: OpenAIClient | None = None
     tasks: dict[str, Task] = field(default_factory=dict)
+    data: dict[str, Stamps] = field(default_factory=dict)
 
     def applied_to(self, config: Config) -> Config:
         """The config to run and to store."""
         return config.model_copy(update={"tasks": config.tasks | self.tasks})
 
 
-def run_preflight(config: Config, training: bool, console: Console | None = None) -> Findings:
+def run_preflight(
+    config: Config, training: bool, console: Console | None = None, origin: Origin | None = None
+) -> Findings:
+    """`origin` is the run that the weights come from, whose training rows are not evaluated."""
     console = console or Console(io.StringIO())
     entries = [*config.data.train, *(config.data.eval if config.eval.every else ())] if training else config.data.eval
     if not entries:
@@ -53,7 +63,12 @@ def run_preflight(config: Config, training: bool, console: Console | None = None
         registry.check(config)
     tasks = {entry.task: config.tasks[entry.task] for entry in entries}
     resolved = {name: with_turn_limit(name, task) for name, task in tasks.items()}
-    schedule = Schedule(config, {name: size_of(name, task) for name, task in tasks.items()})
+    sizes = {name: size_of(name, task) for name, task in tasks.items()}
+    data = {name: stamps_of(data_files(name, task)) for name, task in tasks.items()}
+    keys = {name: _row_keys(name, tasks[name], size) for name, size in sizes.items() if size}
+    schedule = Schedule(config, sizes, keys, read_lineage(origin, tasks, keys))
+    for note in schedule.splits.notes:
+        console.warn(note)
     schedule.check(training)
     for name in (entry.task for entry in config.data.train if training and config.tasks[entry.task].select):
         resolved[name] = _select_rows(name, resolved[name], schedule, console)
@@ -66,7 +81,8 @@ def run_preflight(config: Config, training: bool, console: Console | None = None
         for name in (name for name, task in tasks.items() if task.max_prompt_tokens):
             console.warn(f"a server's tokens cannot be counted here, so task {name} also plays its long prompts")
         server = _meet_server(config, config.engine.url, console)
-        return Findings(replace(stand_in_model(config.model), name=server.model), schedule, machines, server, resolved)
+        model = replace(stand_in_model(config.model), name=server.model)
+        return Findings(model, schedule, machines, server, resolved, data)
     if not config.engine.attach:
         check_engine(config)
 
@@ -91,7 +107,7 @@ def run_preflight(config: Config, training: bool, console: Console | None = None
         if task.max_prompt_tokens and not config.dry_run:  # whose tokens are bytes
             limit_prompts(name, task, schedule, renderer, console.say)
             schedule.check(training)
-    return Findings(model, schedule, machines, tasks=resolved)
+    return Findings(model, schedule, machines, tasks=resolved, data=data)
 
 
 def check_engine(config: Config) -> None:
@@ -112,12 +128,21 @@ def check_fits(checkpoint: Checkpoint, config: Config) -> None:
         )
 
 
+def _row_keys(name: str, task: Task, size: int) -> np.ndarray:
+    ids = row_ids(name, task)
+    keys = np.arange(size) if ids is None else keys_of(ids)
+    if len(keys) != size:
+        raise InputError(f"task {name}: row_ids() gives {len(keys):,} ids for {size:,} rows")
+    return keys
+
+
 def _select_rows(name: str, task: Task, schedule: Schedule, console: Console) -> Task:
     """Narrows the schedule. Returns the task as it is stored, which means the same from any folder."""
     select = task.select
     assert select
     file = locate(select.pass_rates)
-    rates, rows = read_pass_rates(file, name, task, schedule.sizes[name], console.warn), schedule.training_rows(name)
+    rates = read_pass_rates(file, name, task, schedule.sizes[name], console.warn, schedule.keys.get(name))
+    rows = schedule.training_rows(name)
     measured, path = [row for row in rows if row in rates], shown(file)
     chosen = [row for row in measured if select.above < rates[row] < select.below]
     between = f"a pass rate above {select.above:g} and below {select.below:g}"

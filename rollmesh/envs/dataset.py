@@ -119,6 +119,7 @@ class _Loaded:
 
         trained, evaluated = settings.training_files(), settings.evaluation_files()
         self.rows = Rows([*trained, *evaluated], settings.prompt_key, settings.encoding)
+        self.image_keys = [settings.image_key] if settings.image_key else ["images", "image"]
         self.held_out = len(self.rows) - self.rows.starts[len(trained)]
         if settings.image_key and settings.image_key not in self.rows.columns:
             raise InputError(f"image_key: there is no column {settings.image_key!r}")
@@ -138,8 +139,7 @@ class _Loaded:
 
     def opening(self, index: int) -> Observation:
         row, (path, number) = self.rows[index], self.rows.place(index)
-        keys = [self.settings.image_key] if self.settings.image_key else ["images", "image"]
-        images: Any = next((row[key] for key in keys if row.get(key) not in (None, "", [])), [])
+        images: Any = next((row[key] for key in self.image_keys if row.get(key) not in (None, "", [])), [])
 
         def locate(name: str) -> Path:
             beside = path.parent / os.path.expanduser(name)
@@ -194,11 +194,25 @@ _loading = threading.Lock()
 
 def _load(config: Mapping[str, Any], anew: bool = False) -> _Loaded:
     """Once in a process, so that a file which is edited during a run changes nothing; and `anew` as a run starts."""
-    key = repr((os.getcwd(), config))
+    key = _key(config)
     with _loading:
         if anew or key not in _loaded:
             _loaded[key] = _Loaded(Settings.of(config))
         return _loaded[key]
+
+
+async def _load_aside(config: Mapping[str, Any]) -> _Loaded:
+    """The rows are read on another thread. The user's modules are imported on this one, since some set up signals."""
+    if loaded := _loaded.get(_key(config)):
+        return loaded
+    settings = Settings.of(config)
+    for name in (*settings.rewards, *settings.tools):
+        Function(name, "function")
+    return await asyncio.to_thread(_load, config)
+
+
+def _key(config: Mapping[str, Any]) -> str:
+    return repr((os.getcwd(), config))
 
 
 class Dataset(Env):
@@ -212,7 +226,7 @@ class Dataset(Env):
         self._turns: list[Turn] = []
 
     async def reset(self, seed: int) -> Observation:
-        self._task = await asyncio.to_thread(_load, self.config)
+        self._task = await _load_aside(self.config)
         self._index, self._turns = seed, []
         self._toolbox = await _toolbox(self._task, self._connections)
         return await asyncio.to_thread(self._task.opening, seed)
@@ -233,7 +247,7 @@ class Dataset(Env):
         return self._task.rewards.scores_groups
 
     async def score_group(self, seed: int, episodes: Sequence[Transcript]) -> Sequence[Outcome | None]:
-        task = await asyncio.to_thread(_load, self.config)
+        task = await _load_aside(self.config)
         cases = [task.case(seed, episode.turns, episode.token_ids) for episode in episodes]
         so_far = [episode.final or Outcome(Observation("")) for episode in episodes]
         return await task.rewards.of_group(cases, so_far, self.training_progress)
@@ -253,6 +267,17 @@ class Dataset(Env):
     @classmethod
     def evaluation_size(cls, config: Mapping[str, Any]) -> int:
         return _load(config).held_out
+
+    @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> Sequence[str]:
+        """A row is its prompt and images, so a corrected answer or a new index leaves it the same row.
+
+        Where all rows have one prompt, their other columns tell them apart.
+        """
+        task = _load(config)
+        shown = [task.settings.prompt_key, *task.image_keys]
+        ids = task.rows.digests(shown)
+        return ids if len(set(ids)) > 1 else task.rows.digests(task.rows.columns)
 
     @classmethod
     def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:

@@ -1,6 +1,6 @@
 """The interface of an environment."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -80,6 +80,11 @@ class Env:
     @classmethod
     def evaluation_size(cls, config: Mapping[str, Any]) -> int | None:
         """How many of the last rows are the held-out ones, where the data comes split. It replaces `holdout`."""
+        return None
+
+    @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> Iterable[str] | None:
+        """A text for each row, such as its question, by which it keeps its side of the split when the data changes."""
         return None
 
     @classmethod

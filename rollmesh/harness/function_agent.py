@@ -31,7 +31,8 @@ _CLOSED = Refusal(400, "episode_closed", "the episode has been given up, and wil
 _LIMITS = CONTEXT_FULL, _OVER.code
 _GRACE_SECONDS = 1
 _MAX_UNANSWERED = 100
-_CLASS_METHODS = "size", "evaluation_size", "data_files", "turn_limit", "machines", "identify", "probe", "checks"
+_OF_ROWS = "size", "evaluation_size", "row_ids", "data_files"
+_CLASS_METHODS = *_OF_ROWS, "turn_limit", "machines", "identify", "probe", "checks"
 
 
 def as_env(name: str, function: Callable[..., Any]) -> type[Env]:

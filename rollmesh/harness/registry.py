@@ -2,7 +2,7 @@
 
 import copy
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -101,6 +101,11 @@ def size_of(name: str, task: Task) -> int | None:
 def evaluation_size(task: Task) -> int:
     """How many of the task's last rows are for evaluation alone; 0 leaves the split to `holdout`."""
     return int(find_env(task.env).evaluation_size(own_config(task.config)) or 0)
+
+
+def row_ids(name: str, task: Task) -> Iterable[str] | None:
+    ids = _asking(name, lambda: find_env(task.env).row_ids(own_config(task.config)))
+    return None if ids is None else map(str, ids)
 
 
 def data_files(name: str, task: Task) -> list[Path]:

@@ -1,7 +1,7 @@
 """The agent layer: prompts, tagged answers and limits, around an environment that takes one action a step."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, cast
@@ -140,6 +140,10 @@ class Agent(Env):
     @classmethod
     def evaluation_size(cls, config: Mapping[str, Any]) -> int | None:
         return cls.inner.evaluation_size(env_config(config))
+
+    @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> Iterable[str] | None:
+        return cls.inner.row_ids(env_config(config))
 
     @classmethod
     def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:

@@ -1,17 +1,17 @@
 """An evaluation's results item by item, and the choice of training rows by them."""
 
 import hashlib
-import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 from pydantic import BaseModel
 
 from rollmesh.config import Task
 from rollmesh.config.schema import Share
 from rollmesh.errors import InputError
+from rollmesh.rollout.split import config_digest
 from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
 from rollmesh.store.paths import durable
 from rollmesh.store.s3.client import is_url, shown
@@ -32,22 +32,29 @@ class _Item(BaseModel):
 
 
 class _Results(BaseModel):
-    """`config` is a hash, since an environment's settings may hold secrets and this file gets passed around."""
+    """`config` and `rows` are hashes, of the environment's settings and of its rows in their order."""
 
     env: str
     size: int | None
     config: str | None = None
+    rows: str | None = None
     items: list[_Item]
 
 
 def write_pass_rates(
-    path: Path, groups: Sequence[Group], tasks: Mapping[str, Task], sizes: Mapping[str, int | None]
+    path: Path,
+    groups: Sequence[Group],
+    tasks: Mapping[str, Task],
+    sizes: Mapping[str, int | None],
+    keys: Mapping[str, np.ndarray] | None = None,
 ) -> None:
     results = {}
     for name in dict.fromkeys(group.spec.task for group in groups):
         items = sorted((_item(group) for group in groups if group.spec.task == name), key=lambda one: one.item)
-        task = tasks[name]
-        results[name] = _Results(env=task.env, size=sizes[name], config=_digest(task), items=items).model_dump()
+        task, rows = tasks[name], _digest((keys or {}).get(name))
+        results[name] = _Results(
+            env=task.env, size=sizes[name], config=config_digest(task), rows=rows, items=items
+        ).model_dump()
     write_atomically(path, to_json({"format": FORMAT, "tasks": results}, indent=2))
 
 
@@ -63,7 +70,7 @@ def locate(given: str) -> Path:
 
 
 def read_pass_rates(
-    file: Path, name: str, task: Task, size: int | None, warn: Callable[[str], None]
+    file: Path, name: str, task: Task, size: int | None, warn: Callable[[str], None], keys: np.ndarray | None = None
 ) -> dict[int, float]:
     """The rate of each row of the task that has one."""
     key, path = f"tasks.{name}.select.pass_rates", shown(file)
@@ -82,7 +89,9 @@ def read_pass_rates(
         raise InputError(
             f"{key}: {path} is of {results.size} rows of {results.env}, and task {name} has {size} of {task.env}"
         )
-    if results.config not in (None, _digest(task)):
+    if results.rows and keys is not None and results.rows != _digest(keys):
+        raise InputError(f"{key}: the rows of task {name} have changed or moved since {path} was measured")
+    if results.config not in (None, config_digest(task)):
         warn(f"{path} was measured with another tasks.{name}.config; its rows are taken to be the same")
     return {item.item: item.pass_rate for item in results.items if item.pass_rate is not None}
 
@@ -93,6 +102,5 @@ def _item(group: Group) -> _Item:
     return _Item(item=group.spec.item, pass_rate=rate, episodes=episodes, successes=successes, dropped=group.dropped)
 
 
-def _digest(task: Task) -> str:
-    plain: Any = json.loads(json.dumps(task.config, default=str))  # keys of mixed types cannot be sorted
-    return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()[:16]
+def _digest(keys: np.ndarray | None) -> str | None:
+    return None if keys is None else hashlib.sha256(keys.tobytes()).hexdigest()[:16]

@@ -4,14 +4,13 @@ import hashlib
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 
 from rollmesh.config.schema import DataConfig, EvalConfig, EvalEntry, RolloutConfig, RunConfig, Task, TrainEntry
 from rollmesh.errors import InputError
-from rollmesh.harness.registry import evaluation_size, same_rows
+from rollmesh.rollout.split import Lineage, Splits, shuffled
 from rollmesh.types import FIRST_EVAL_SEED, GroupSpec, Progress
 
 
@@ -37,16 +36,22 @@ def derive_seed(*parts: int | str) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
-@lru_cache(maxsize=32)
-def _shuffled(size: int, seed: int) -> np.ndarray:
-    return np.random.RandomState(seed % 2**32).permutation(size)  # unlike Generator, frozen across NumPy versions
-
-
 class Schedule:
-    def __init__(self, config: ScheduleSettings, sizes: Mapping[str, int | None]) -> None:
+    """`keys` tell a data set's rows apart, which their numbers do by default. `splits` is what a run stores."""
+
+    def __init__(
+        self,
+        config: ScheduleSettings,
+        sizes: Mapping[str, int | None],
+        keys: Mapping[str, np.ndarray] | None = None,
+        lineage: Lineage | None = None,
+    ) -> None:
         self._config, self.sizes = config, sizes
         self._left_out: dict[str, list[int]] = {}
-        self._rows = {name: self._split(name, size) for name, size in sizes.items() if size is not None}
+        self.keys = keys or {name: np.arange(size) for name, size in sizes.items() if size is not None}
+        trained = [entry.task for entry in config.data.train]
+        self.splits = Splits(config.tasks, self.keys, trained, lineage or Lineage())
+        self._rows = dict(self.splits.sides)
 
     def check(self, training: bool) -> None:
         """Refuse a split that leaves either side nothing."""
@@ -66,8 +71,8 @@ class Schedule:
                 raise InputError(f"eval.rows={side}: task {other.task} {why}")
             if rows is not None and not rows:
                 raise InputError(
-                    f"task {other.task} has no held-out row to evaluate on: it needs two rows or more and a holdout "
-                    "above 0. To train without evaluation, set eval.every=0"
+                    f"task {other.task} has no held-out row to evaluate on: it needs two rows or more, a holdout "
+                    "above 0, and rows that were never trained on. To train without evaluation, set eval.every=0"
                 )
 
     def training_rows(self, task: str) -> Sequence[int]:
@@ -78,7 +83,7 @@ class Schedule:
         if task not in self._rows:
             return None
         trained, held_out = self._rows[task]
-        everything = _shuffled(self.sizes[task], 0)
+        everything = shuffled(self.sizes[task], 0)
         everything = everything[~np.isin(everything, self._left_out.get(task, []))]
         return {"held_out": held_out, "train": trained, "all": everything}[self._config.eval.rows].tolist()
 
@@ -151,25 +156,9 @@ class Schedule:
         if entry.task in self._rows:
             rows = self._rows[entry.task][0]
             epoch, offset = divmod(position, len(rows))
-            item = int(rows[_shuffled(len(rows), derive_seed(*stream, "epoch", epoch))[offset]])
+            item = int(rows[shuffled(len(rows), derive_seed(*stream, "epoch", epoch))[offset]])
         else:
             item = derive_seed(*stream, "item", position) % FIRST_EVAL_SEED
         seed = derive_seed(*stream, "sampling", position)
         n = entry.n or config.rollout.n
         return GroupSpec(entry.task, item, seed, n, config.max_tokens(entry), config.temperature(entry))
-
-    def _split(self, name: str, size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Training rows and held-out rows. The order depends on the size alone, so all runs hold out the same."""
-        tasks = self._config.tasks
-        order = _shuffled(size, 0)
-        if own := evaluation_size(tasks[name]):
-            return order[order < size - own], order[order >= size - own]
-        trained = {entry.task: tasks[entry.task] for entry in self._config.data.train}
-
-        def held(share: float) -> int:
-            return min(math.ceil(round(size * share, 6)), size if share == 1 else size - 1)
-
-        # Tasks that read the same rows must not evaluate on each other's training rows.
-        twins = [task for task in trained.values() if same_rows(tasks[name], size, task)]
-        unseen = min((held(task.holdout) for task in twins), default=size)
-        return order[held(tasks[name].holdout) :], order[:unseen]

@@ -65,6 +65,16 @@ def files(tmp_path, monkeypatch):
         (["d/a.jsonl", "d/eval.jsonl"], {}, ["d/a.jsonl", "d/eval.jsonl"]),
         (["d/rows.jsonl", "d/.ipynb_checkpoints/rows.jsonl"], {}, ["d/rows.jsonl"]),
         (["d/a.jsonl", "d/b.jsonl", "d/c.json"], {"dataset_path": "d/*.jsonl"}, ["d/a.jsonl", "d/b.jsonl"]),
+        (
+            ["d/train-old.parquet", "d/train-new.jsonl"],
+            {},
+            "d mixes .parquet files with train-new.jsonl; name the files by a pattern",
+        ),
+        (
+            ["d/train.1.parquet", "d/train.2.jsonl"],
+            {},
+            "d mixes .parquet files with train.2.jsonl; name the files by a pattern",
+        ),
         (["d/train.jsonl"], {"split": "trian"}, "d has no split 'trian'; did you mean train?"),
         (["d/test.jsonl"], {}, "d has no split 'train'; known: test"),
         (["d/a/train.json", "d/b/train.json"], {}, "d has several subsets; set subset to one of a, b"),
@@ -94,9 +104,14 @@ def test_bad_data_is_refused_when_the_size_is_asked(files, config, message):
 
 @pytest.mark.parametrize(
     ("listed", "expected"),
-    [("[x/b.jsonl, a.jsonl]", ["d/x/b.jsonl", "d/a.jsonl"]), ("'*.jsonl'", ["d/a.jsonl", "d/x/b.jsonl"])],
+    [
+        ("[x/b.jsonl, a.jsonl]", ["d/x/b.jsonl", "d/a.jsonl"]),
+        ("'*.jsonl'", ["d/a.jsonl"]),
+        ("'*/*.jsonl'", ["d/x/b.jsonl"]),
+        ("'**/*.jsonl'", ["d/a.jsonl", "d/x/b.jsonl"]),
+    ],
 )
-def test_a_card_gives_the_files_and_their_order(files, listed, expected):
+def test_a_card_gives_the_files_by_patterns_as_datasets_reads_them(files, listed, expected):
     files("d/a.jsonl", "d/x/b.jsonl")
     Path("d/README.md").write_text(f"---\nconfigs:\n- config_name: a\n  data_files: {listed}\n---\n")
     assert questions({"dataset_path": "d"}) == expected

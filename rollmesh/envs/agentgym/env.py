@@ -87,6 +87,11 @@ class AgentGym(Env):
         return None if rows is None else len(rows)
 
     @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> list[str]:
+        settings = Settings.of(config)
+        return [f"{settings.name} item {item}" for item in settings.rows() or ()]
+
+    @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
         return Settings.of(config).dialect.turns
 

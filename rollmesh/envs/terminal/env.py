@@ -39,6 +39,10 @@ class Terminal(Env):
         return len(tasks)
 
     @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> list[str]:
+        return [f"{task.name}: {task.instruction}" for task in tasks_of(Settings.of(config))]
+
+    @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
         return 20
 

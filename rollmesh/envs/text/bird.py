@@ -67,6 +67,14 @@ class Bird(Rules):
         return len(questions_of(Settings.of(config)))
 
     @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> list[str]:
+        return [question.text for question in questions_of(Settings.of(config))]
+
+    @classmethod
+    def data_files(cls, config: Mapping[str, Any]) -> list[Path]:
+        return Settings.of(config).own_files()
+
+    @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
         return Settings.of(config).max_steps
 

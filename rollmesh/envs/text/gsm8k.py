@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from rollmesh.config.schema import Count
@@ -47,6 +48,14 @@ class Gsm8k(Rules):
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> int:
         return len(problems_of(Settings.of(config)))
+
+    @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> list[str]:
+        return [problem.question for problem in problems_of(Settings.of(config))]
+
+    @classmethod
+    def data_files(cls, config: Mapping[str, Any]) -> list[Path]:
+        return Settings.of(config).own_files()
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:

@@ -5,7 +5,7 @@ import logging
 import os
 import random
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
@@ -98,6 +98,11 @@ class WebShop(Rules):
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> int:
         return len(shop_of(Settings.of(config))[1])
+
+    @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> Iterator[str]:
+        catalogue, goals = shop_of(Settings.of(config))
+        return (catalogue.goal(number).text for number in goals)
 
     def start(self, seed: int) -> Observation:
         self._catalogue, goals = shop_of(self.settings)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from rollmesh.envs.waa.actions import InvalidAction, Verb
@@ -42,6 +43,10 @@ class WAADesktop(Env):
         if problem := file_problems(rows):  # every run asks for the size before it starts
             _log_once(f"task {problem}")
         return len(rows) if len(rows) > 1 else None
+
+    @classmethod
+    def row_ids(cls, config: Mapping[str, Any]) -> list[str]:
+        return [row.stem if isinstance(row, Path) else row for row in catalogue(Settings.of(config))]
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
