@@ -9,6 +9,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from rollmesh.config.schema import Machine
 from rollmesh.types import Outcome, Progress, ResetResult, Transcript
+from rollmesh.utils.tracing import Event
 
 Reply = TypeVar("Reply")
 
@@ -147,6 +148,21 @@ class Ping(RemoteCall[None]):
     """Shows that a Session which waits for a lease is not frozen."""
 
     name = "ping"
+
+
+@dataclass(frozen=True)
+class SessionReply:
+    """The result or the exception of call `number`.
+
+    With it come the Session's trace events, the seconds for which calls have had its event loop so far, and the tasks
+    that it has found to block.
+    """
+
+    number: int
+    result: object
+    events: Sequence[Event]
+    busy: float
+    blocking: frozenset[str]
 
 
 EpisodeCall = Reset | Step | Finish | ScoreGroup

@@ -1,9 +1,16 @@
-"""The actor in which environments live. It is the only part of the mesh that runs the user's code."""
+"""The actor in which environments live. It is the only part of the mesh that runs the user's code.
+
+That code runs on the main thread, as under `rollmesh play`, since signals work nowhere else. Ray would run an async
+actor on another thread, so a Session is a plain one, and takes its calls over a socket on the EnvProxy's own node.
+"""
 
 import asyncio
+import logging
 import os
+import socket
 import sys
-from collections.abc import AsyncIterator, Awaitable, Mapping
+from collections import Counter
+from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, assert_never
 
@@ -15,24 +22,36 @@ from rollmesh.actors.lease import Lease
 from rollmesh.actors.machine_lock import lock_client
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.errors import EnvFault, SessionLost
+from rollmesh.data.stamps import Stamps, check_unchanged
+from rollmesh.errors import EnvFault, Fault, InputError, RunError, SessionLost
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.harness.registry import find_env
+from rollmesh.harness.stopwatch import busy_seconds, time_tasks_and_threads
 from rollmesh.old_names.session_calls import OldCall, to_session
 from rollmesh.utils import redaction, tracing
 from rollmesh.utils.batched_rpc import Answers, answer
+from rollmesh.utils.frames import read_frames, write_frame
 from rollmesh.utils.functions import Shipment
+
+log = logging.getLogger(__name__)
+
+BLOCKED_SECONDS, BLOCKED_EPISODES = 0.1, 3
+"""A task blocks once so many of its episodes, and most of them, have held the event loop idle for so long."""
 
 
 @dataclass(frozen=True)
 class RuntimeEnv:
-    """The driver's folder, import path, variables and functions, which an environment should find in any Session."""
+    """The driver's folder, import path, variables and functions, which an environment should find in any Session.
+
+    `data` has each task's files as the driver found them.
+    """
 
     folder: str
     import_path: tuple[str, ...]
     variables: Mapping[str, str] = field(repr=False)
     secrets: list[str] = field(repr=False)
     functions: Shipment = field(default_factory=Shipment.of, repr=False)
+    data: Mapping[str, Stamps] = field(default_factory=dict, repr=False)
 
     @classmethod
     def current(cls) -> "RuntimeEnv":
@@ -48,32 +67,73 @@ class RuntimeEnv:
         self.functions.unpack()
 
 
-@ray.remote(max_concurrency=100_000)
+@ray.remote
 class Session:
     """Holds any number of episodes; or, while it holds a machine, one."""
 
     def __init__(self, tasks: Mapping[str, Task], home: RuntimeEnv, logs: str) -> None:
         home.enter()
         log_to(logs, "sessions")
-        self._tasks, self._job = tasks, os.path.dirname(logs)
-        self._envs: dict[str, GuardedEnv] = {}
-        self._busy: dict[str, asyncio.Task[Any] | None] = {}
-        self._lease: Lease | None = None
+        self._episodes = Episodes(tasks, home.data, job=os.path.dirname(logs))
+        self._runner = asyncio.Runner()
 
-    async def identify(self) -> Process:
+    def identify(self) -> Process:
         return Process.current()
 
-    async def handle(self, calls: list[messages.ToSession | OldCall]) -> AsyncIterator[Answers]:
-        async for answers in answer(calls, self._traced):
-            yield answers
+    def listen(self, path: str) -> None:
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind(path)
+        self._listener.listen(1)
 
-    async def handle_one(self, call: messages.ToSession | OldCall) -> Answers:
-        """For a call that travels alone, as all do on a machine: a plain reply costs far less than a stream."""
-        (answers,) = [answers async for answers in answer([call], self._traced)]
+    def serve(self) -> None:
+        """Answers the one client that connects, until it has gone."""
+        with self._listener:
+            connection, _ = self._listener.accept()
+        self._runner.run(self._episodes.serve(connection))
+
+    def handle(self, calls: list[messages.ToSession | OldCall]) -> Iterator[Answers]:
+        """For a client without a socket. The next calls wait until these have been answered."""
+
+        async def all_answers() -> list[Answers]:
+            return [answers async for answers in answer(list(map(to_session, calls)), self._episodes.handle)]
+
+        yield from self._runner.run(all_answers())
+
+    def handle_one(self, call: messages.ToSession | OldCall) -> Answers:
+        (answers,) = self.handle([call])
         return answers
 
-    async def _traced(self, call: messages.ToSession | OldCall) -> object:
-        message = to_session(call)
+
+class Episodes:
+    """What a Session holds, and what it does with each message."""
+
+    def __init__(self, tasks: Mapping[str, Task], data: Mapping[str, Stamps], job: str) -> None:
+        self._tasks, self._unchecked, self._job = tasks, dict(data), job
+        self._envs: dict[str, tuple[str, GuardedEnv]] = {}
+        self._busy: dict[str, asyncio.Task[Any] | None] = {}
+        self._lease: Lease | None = None
+        self._closed: Counter[tuple[str, bool]] = Counter()  # by task, and by whether they blocked
+        self._blocking: frozenset[str] = frozenset()
+
+    async def serve(self, connection: socket.socket) -> None:
+        time_tasks_and_threads()  # before an environment's import can set an executor of its own
+        reader, writer = await asyncio.open_unix_connection(sock=connection)
+
+        async def reply(number: int, message: messages.ToSession) -> None:
+            try:
+                result = await self.handle(message)
+            except (Fault, InputError, RunError) as error:
+                result = error
+            except Exception as error:
+                log.exception("%s failed", message.name)
+                result = EnvFault(f"{message.name}: {redaction.describe(error)}")
+            write_frame(writer, messages.SessionReply(number, result, tracing.drain(), busy_seconds(), self._blocking))
+
+        async with asyncio.TaskGroup() as replying:
+            async for number, message in read_frames(reader):
+                replying.create_task(reply(number, message))
+
+    async def handle(self, message: messages.ToSession) -> object:
         with tracing.span(message.first.name if isinstance(message, messages.CreateEnv) else message.name):
             return await self._dispatch(message)
 
@@ -82,8 +142,11 @@ class Session:
             case messages.LoadEnv(task):
                 find_env(self._tasks[task].env)
             case messages.CreateEnv(task, machine, first):
-                self._envs[first.session] = GuardedEnv(self._tasks[task], machine)
-                return await self._dispatch(first)
+                self._envs[first.session] = task, GuardedEnv(self._tasks[task], machine)
+                result = await self._dispatch(first)
+                check_unchanged(self._unchecked.get(task, {}))  # by now this process has loaded the rows
+                self._unchecked.pop(task, None)
+                return result
             case messages.Reset(session, seed, progress):
                 return await self._interruptible(session, self._env(session).reset(seed, progress))
             case messages.Step(session, reply):
@@ -110,10 +173,14 @@ class Session:
         if call := self._busy.get(session):
             call.cancel()
             await asyncio.wait([call])
-        env = self._envs.pop(session, None)
-        if env:
-            await env.close()
-        return env is None or env.answered
+        if session not in self._envs:
+            return True
+        task, env = self._envs.pop(session)
+        self._closed[task, env.blocked > BLOCKED_SECONDS] += 1
+        if self._closed[task, True] >= max(BLOCKED_EPISODES, self._closed[task, False]):
+            self._blocking |= {task}
+        await env.close()
+        return env.answered
 
     async def _acquire(self, task: str, machine: Machine, ticket: str) -> bool:
         limits = self._tasks[task].timeouts
@@ -128,7 +195,7 @@ class Session:
     def _env(self, session: str) -> GuardedEnv:
         if session not in self._envs:
             raise SessionLost("the session is closed")
-        return self._envs[session]
+        return self._envs[session][1]
 
     async def _interruptible(self, session: str, work: Awaitable[object]) -> object:
         """Each call runs in a task of its own, which `_close` cancels."""

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AsyncExitStack
 
@@ -66,6 +67,8 @@ class LocalMesh:
     async def start(self) -> None:
         config, found, say = self._config, self._found, self._run.console.say
         say(f"starting in this process, with {found.model.name}")
+        if threading.current_thread() is not threading.main_thread():
+            self._run.console.warn("this is not the main thread, so signal.alarm will fail in environments and rewards")
         self._exits.enter_context(one_breakpoint_at_a_time())
         if config.run.viewer:
             logs = self._run.folder.path / "logs"

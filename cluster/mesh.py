@@ -62,7 +62,7 @@ class Mesh:
         self._collector = _start(
             Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name
         )
-        where = share_runtime_env(), this_node(), self._logs
+        where = share_runtime_env(found.data), this_node(), self._logs
         self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._learner = LearnerClient(self.weights, self._sleep_policy if plan.placement == "colocated" else None)
         self._workers: RayTransport | None = None

@@ -4,6 +4,7 @@ import errno
 import socket
 
 _HOST_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
+_BUSY_STATUSES = 429, 502, 503, 504
 
 
 class InputError(Exception):
@@ -60,3 +61,13 @@ def is_infrastructure(error: BaseException | None, depth: int = 10) -> bool:
     if isinstance(error, EnvFault | TimeoutError | socket.gaierror) or names & {"ConnectionError", "TransportError"}:
         return True
     return is_infrastructure(error.__cause__ or error.__context__, depth - 1)
+
+
+def is_busy_server(error: BaseException | None, depth: int = 10) -> bool:
+    """A rate limit or a gateway's error, as httpx, requests, aiohttp, urllib and the clients built on them raise it."""
+    if error is None or not depth:
+        return False
+    holders = error, getattr(error, "response", None)
+    statuses = (getattr(holder, name, None) for holder in holders for name in ("status_code", "status"))
+    busy = any(status in _BUSY_STATUSES for status in statuses)
+    return busy or is_busy_server(error.__cause__ or error.__context__, depth - 1)

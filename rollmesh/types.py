@@ -57,6 +57,7 @@ class Outcome:
 
     `penalty` is the part of `reward` that stays out of the normalisation of rewards, and is added after it.
     `components` are named numbers for the metrics, such as the parts of the reward. They change no reward.
+    `seconds` is rollmesh's own: how long the step took, without any wait for other episodes.
     """
 
     observation: Observation
@@ -67,6 +68,7 @@ class Outcome:
     info: Mapping[str, Any] = field(default_factory=dict)
     penalty: float = 0.0
     components: Mapping[str, float] = field(default_factory=dict)
+    seconds: float | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -271,11 +273,15 @@ class GroupSpec:
 
 @dataclass(frozen=True)
 class Group:
-    """The scored episodes of a spec, and a message for each faulty attempt on the way."""
+    """The scored episodes of a spec, and a message for each faulty attempt on the way.
+
+    `dropped_by_replies` counts the dropped episodes that failed each time at replies which no scored one gave.
+    """
 
     spec: GroupSpec
     episodes: tuple[Episode, ...]
     faults: tuple[FailureRecord, ...] = ()
+    dropped_by_replies: int = 0
 
     @property
     def dropped(self) -> int:

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, assert_never
@@ -22,6 +22,7 @@ from rollmesh.actors.session import RuntimeEnv, Session
 from rollmesh.actors.telemetry import Meter
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
+from rollmesh.data.stamps import Stamps
 from rollmesh.errors import EnvFault, Fault, SessionLost
 from rollmesh.harness.guard import time_limit
 from rollmesh.harness.host_lock import BEATS
@@ -29,7 +30,8 @@ from rollmesh.old_names.session_calls import OldCall, to_proxy
 from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.machine_scheduler import MachineScheduler
-from rollmesh.serve.session_pool import SessionPool, SessionProcess, Slot
+from rollmesh.serve.session_pool import SessionPool, Slot
+from rollmesh.serve.session_process import SessionProcess
 from rollmesh.types import Outcome, Progress, ResetResult, Transcript
 from rollmesh.utils.batched_rpc import Answers, BatchedRpc, answer
 from rollmesh.utils.process_tuning import collect_rarely
@@ -132,9 +134,10 @@ class EnvProxy(Batched):
         entry.calls += 1
         started = time.monotonic()
         try:
+            message: RemoteCall[Any] = call
             if isinstance(call, messages.Reset | messages.ScoreGroup):
-                return await self._send(entry.task, slot, call.name, messages.CreateEnv(entry.task, slot.machine, call))
-            return await self._send(entry.task, slot, call.name, call)
+                message = messages.CreateEnv(entry.task, slot.machine, call)
+            return await self._send(entry.task, slot, call.name, message)
         except Fault as error:
             fault = error
             if isinstance(error, SessionLost) and slot.fenced and await slot.fenced():
@@ -205,12 +208,12 @@ class EnvProxy(Batched):
     def _start_process(self, machine: str | None = None) -> SessionProcess:
         name = f"{self._app}-Session-{redact(machine) + '-' if machine else ''}{uuid.uuid4().hex[:8]}"
         actor = Session.options(name=name, **on_node(this_node())).remote(*self._session_args)  # type: ignore[attr-defined]
-        return SessionProcess(actor, singly=machine is not None)
+        return SessionProcess(actor)
 
 
-def share_runtime_env() -> list[Any]:
+def share_runtime_env(data: Mapping[str, Stamps] | None = None) -> list[Any]:
     """In the driver: the EnvProxy's `runtime_env` argument."""
-    return [ray.put(RuntimeEnv.current())]
+    return [ray.put(replace(RuntimeEnv.current(), data=data or {}))]
 
 
 class EnvProxyClient:

@@ -16,7 +16,8 @@ from rollmesh.config import Task
 from rollmesh.config.schema import Machine
 from rollmesh.errors import EnvFault, Fault, InputError, SessionLost
 from rollmesh.harness.host_lock import BEATS, HostLock
-from rollmesh.serve.session_pool import SessionProcess, Slot
+from rollmesh.serve.session_pool import Slot
+from rollmesh.serve.session_process import SessionProcess
 from rollmesh.utils import tracing
 from rollmesh.utils.shutdown import in_thread
 
@@ -137,6 +138,8 @@ class MachineScheduler:
                 with suppress(OSError):  # starts the machine's rest for other commands, even if this run now ends
                     HostLock(self._machines[task][name]).view()
                 await ticket.give_up()
+        if any(self._tasks[user].isolated for user in self._machines if name in self._machines[user]):
+            await process.kill()
 
     async def _lease(self, process: SessionProcess, name: str, task: str, ticket: _Ticket) -> None:
         machine, limits = self._machines[task][name], self._tasks[task].timeouts

@@ -1,89 +1,21 @@
-"""The EnvProxy's Session processes: starting them, holding them to deadlines, and sharing them out."""
+"""Shares the EnvProxy's Session processes out among episodes."""
 
 import asyncio
+import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import asynccontextmanager, nullcontext, suppress
 from dataclasses import dataclass
-from typing import Any
 
-import ray
-from ray.exceptions import RayError
+import psutil
 
-from rollmesh.actors.common import Process, brief
-from rollmesh.actors.messages import LoadEnv, Ping, RemoteCall, Reply, ToSession
 from rollmesh.config.schema import Machine
-from rollmesh.errors import EnvTimeout, SessionLost
-from rollmesh.harness.host_lock import BEATS
-from rollmesh.utils.batched_rpc import Answers, BatchedRpc
+from rollmesh.serve.session_process import SessionProcess
 
-START_SECONDS = 300
-GRACE_SECONDS = 2
-"""How long after a deadline a Session may take to report the timeout itself, before it is taken for blocked."""
+log = logging.getLogger(__name__)
+
 MAX_ISOLATED_RETRIES = 8
-
-
-class SessionProcess:
-    """One Session actor, on the EnvProxy's own node."""
-
-    def __init__(self, actor: Any, singly: bool = False) -> None:
-        self.alive = True
-        self._actor = actor
-        self._process: Process | None = None
-        self._rpc = BatchedRpc(self._send_batch, self._lost, singly)
-        self._loaded: dict[str, asyncio.Task[None]] = {}
-
-    async def load(self, task: str) -> None:
-        """Wait until the process is up and has imported the task's environment."""
-        if task not in self._loaded:
-            self._loaded[task] = asyncio.create_task(self._load(task))
-        await asyncio.shield(self._loaded[task])
-
-    async def send(self, label: str, limit: float, message: RemoteCall[Reply]) -> Reply:
-        try:
-            return await self._rpc.call(message, limit + GRACE_SECONDS)
-        except TimeoutError:
-            await self.kill()
-            raise EnvTimeout(f"{label} gave no answer within {limit:g} s, and its process was blocked") from None
-        except SessionLost as error:
-            raise SessionLost(f"{label}: {error}") from None
-
-    async def send_with_pings(self, label: str, limit: float, silence: float, message: RemoteCall[Reply]) -> Reply:
-        """For a call that runs none of the user's code, so that a process which falls silent can only be frozen."""
-        waiting = asyncio.create_task(self.send(label, limit, message))
-        try:
-            while not (await asyncio.wait([waiting], timeout=silence / BEATS))[0]:
-                await self.send(label, silence, Ping())
-        except EnvTimeout:
-            raise SessionLost(f"{label}: its process froze") from None
-        finally:
-            waiting.cancel()
-        return waiting.result()
-
-    async def kill(self) -> None:
-        self.alive = False
-        if self._process:
-            await asyncio.to_thread(self._process.kill)
-        ray.kill(self._actor)
-
-    async def _load(self, task: str) -> None:
-        try:
-            async with asyncio.timeout(START_SECONDS):
-                self._process = await self._actor.identify.remote()
-        except (RayError, TimeoutError) as error:
-            await self.kill()
-            raise SessionLost(f"no Session started for task {task}: {brief(error)}") from None
-        await self.send(f"importing the environment of task {task}", START_SECONDS, LoadEnv(task))
-
-    async def _send_batch(self, calls: list[ToSession]) -> AsyncIterator[Answers]:
-        if len(calls) == 1:
-            yield await self._actor.handle_one.remote(calls[0])
-            return
-        async for reference in self._actor.handle.remote(calls):
-            yield await reference
-
-    def _lost(self, error: BaseException) -> SessionLost:
-        self.alive = False
-        return SessionLost(f"its process is gone ({brief(error)})")
+MAX_FOR_BLOCKING = 16
 
 
 @dataclass
@@ -101,34 +33,71 @@ class Slot:
 
 
 class SessionPool:
-    """Slots for episodes that need no machine."""
+    """Slots for episodes that need no machine. Those of a task that blocks are spread over further processes."""
 
     def __init__(self, start: Callable[[], SessionProcess], pool_size: int) -> None:
         self._start = start
         self._pool = [start() for _ in range(pool_size)]
         self._turn = 0
+        self._blocking: set[str] = set()
+        self._further: list[SessionProcess] = []
+        self._most_further = 0
+        self._tenants: Counter[SessionProcess] = Counter()
         self._idle: list[SessionProcess] = []
         self._retry_slots = asyncio.Semaphore(MAX_ISOLATED_RETRIES)
 
     @asynccontextmanager
     async def pooled(self, task: str) -> AsyncIterator[Slot]:
-        index = self._turn = (self._turn + 1) % len(self._pool)
-        if not self._pool[index].alive:
-            self._pool[index] = self._start()
-        process = self._pool[index]
-        await process.load(task)
-        yield Slot(process)
+        process = self._emptiest() if self._blocks(task) else self._next_in_turn()
+        self._tenants += Counter([process])
+        try:
+            await process.load(task)
+            yield Slot(process)
+        finally:
+            self._tenants -= Counter([process])
 
     @asynccontextmanager
     async def isolated(self, task: str, retry: bool) -> AsyncIterator[Slot]:
-        """A process for this episode alone. Retries queue, or one dead pool would start a process for each tenant."""
+        """A process for this episode alone, and a new one unless it is a retry.
+
+        Retries queue, or one dead pool would start a process for each tenant.
+        """
         async with self._retry_slots if retry else nullcontext():
-            slot = Slot(self._idle.pop() if self._idle else self._start())
+            slot = Slot(self._idle.pop() if retry and self._idle else self._start())
             try:
                 await slot.process.load(task)
                 yield slot
             finally:
-                if slot.clean and slot.process.alive:
+                if retry and slot.clean and slot.process.alive:
                     self._idle.append(slot.process)
                 else:
                     await slot.process.kill()
+
+    def _next_in_turn(self) -> SessionProcess:
+        index = self._turn = (self._turn + 1) % len(self._pool)
+        if not self._pool[index].alive:
+            self._pool[index] = self._start()
+        return self._pool[index]
+
+    def _emptiest(self) -> SessionProcess:
+        self._further = [process for process in self._further if process.alive]
+        if len(self._further) < self._most_further and all(self._tenants[process] for process in self._further):
+            self._further.append(self._start())
+        return min(self._further, key=self._tenants.__getitem__)
+
+    def _blocks(self, task: str) -> bool:
+        for process in self._pool:
+            if task in process.blocking - self._blocking:
+                self._blocking.add(task)
+                self._most_further = max(self._most_further, _copies_that_fit(process))
+                log.warning("task %s blocks its process, so it gets up to %d of them", task, self._most_further)
+        return task in self._blocking
+
+
+def _copies_that_fit(session: SessionProcess) -> int:
+    """In half of the free memory."""
+    with suppress(psutil.Error):
+        if session.process:
+            size = psutil.Process(session.process.pid).memory_info().rss
+            return max(1, min(MAX_FOR_BLOCKING, psutil.virtual_memory().available // 2 // size))
+    return 1

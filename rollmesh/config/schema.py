@@ -74,7 +74,8 @@ class Timeouts(Section):
     step: Positive = 120
     """Seconds for each `step`."""
     episode: Positive = 1800
-    """Seconds for the whole episode, checked between turns. Waits for a machine and for replies do not count."""
+    """Seconds for all of an episode's steps, checked between turns. Waits for a machine, for replies and for other
+    episodes do not count."""
     finish: Positive = 600
     """Seconds for the final scoring, and so for each reward function."""
     close: Positive = 60
@@ -148,11 +149,11 @@ class Task(Section):
     max_concurrent: Count = 64
     """The most episodes at once."""
     timeouts: Timeouts = Timeouts()
-    on_crash: Literal["drop", "fail"] = "drop"
-    """What follows when the environment crashes twice at the same action: `drop` drops the episode, and `fail` scores
-    it as a failure, with the rewards earned before."""
+    on_crash: Literal["auto", "drop", "fail"] = "auto"
+    """What follows when the environment crashes twice at the same replies: `drop` drops the episode, and `fail` scores
+    it as a failure. `auto` is `fail` if another episode of the group finished with other replies, and else `drop`."""
     isolated: bool = False
-    """Gives each episode a process of its own. Set it for code that blocks or is not reentrant."""
+    """Starts a new process for each episode. Set it for code that leaks or is not reentrant."""
     holdout: Share = 0.1
     """The share of rows that is kept for evaluation."""
     select: Select | None = None

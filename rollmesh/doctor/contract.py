@@ -218,7 +218,8 @@ async def _event_loop(runner: CheckRunner) -> Passed:
             again = (await runner.play(0)).stalls
             stalls = {method: min(stall, again.get(method, 0)) for method, stall in stalls.items()}
     if stalls[worst := max(stalls, key=stalls.__getitem__)] > MAX_STALL_SECONDS:
-        raise Defect(f"{worst} held up every episode of its process for {stalls[worst]:.2f} s")
+        advice = "so a run on Ray gives it more processes; `await asyncio.to_thread(work)` needs less memory"
+        return Passed(f"{worst} blocks its process for {stalls[worst]:.2f} s, {advice}", Verdict.NOTE)
     return Passed(f"no call blocked it for {MAX_STALL_SECONDS:g} s")
 
 

@@ -26,6 +26,7 @@ from rollmesh.errors import EnvTimeout, Fault
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.harness.host_lock import HostLock, MachineBusy
 from rollmesh.harness.registry import find_env, size_of, with_turn_limit
+from rollmesh.harness.stopwatch import Stopwatch
 from rollmesh.harness.tagged_actions import Agent
 from rollmesh.types import Observation, Outcome, ResetResult
 
@@ -33,7 +34,7 @@ HANG_REMEDY = "Give each wait a deadline, and never exit the process. If it is o
 _TURNS = 4
 _TICK_SECONDS = 0.01
 _KEPT_CHARACTERS = 2000
-_UNCOMPARED = "observation", "info", "reset_seconds"
+_UNCOMPARED = "observation", "info", "seconds", "reset_seconds"
 
 Transcript = dict[str, str]
 """All that the model or the learner would see of an episode, under labels such as "the reward of step 2"."""
@@ -193,7 +194,7 @@ class Watched(GuardedEnv):
             _inspect(value)
         return await super()._checked(value)
 
-    async def _call(self, phase: str, limit: float, call: Callable[[], Any]) -> Any:
+    async def _call(self, phase: str, limit: float, call: Callable[[], Any], watch: Stopwatch | None = None) -> Any:
         self._runner.begin(limit, phase)
         ticks = [time.monotonic()]
 
@@ -204,7 +205,7 @@ class Watched(GuardedEnv):
 
         ticking = asyncio.create_task(tick())
         try:
-            return await super()._call(phase, limit, call)
+            return await super()._call(phase, limit, call, watch)
         except EnvTimeout as fault:
             raise Defect(str(fault), HANG_REMEDY) from None
         except Fault as fault:

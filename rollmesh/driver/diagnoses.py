@@ -34,6 +34,9 @@ _REMEDIES = {
     "invalid_actions": "Read the replies in `rollmesh view`. Show the format in the system prompt, or start each reply "
     "with the task's reply_prefix.",
     "turn_limit": "Raise the task's max_turns, or check with `rollmesh play` that the environment ever says `done`.",
+    "time_limit": "Raise the task's timeouts.episode, or find the slow steps with `rollmesh trace`.",
+    "dropped_by_replies": "Read those faults in `rollmesh view`. Make the environment or the reward score such "
+    "replies; for crashes and timeouts, the task's on_crash=fail does that.",
     "cut_replies": "Raise max_tokens, and model.max_context if the context is full; or ask for shorter replies.",
     "entropy_collapse": "Start from an earlier checkpoint with a lower optim.lr, a higher algorithm.clip_high, or some "
     "algorithm.entropy_coef or kl.coef.",
@@ -50,7 +53,7 @@ _REMEDIES = {
     "how long a run waits.",
     "disagreement": "Run the same command to resume with fresh replicas. If it recurs, compare with "
     "engine.name=transformers or model.dtype=float32.",
-    "error": "Read logs/ in the run folder. The same command resumes from the last checkpoint.",
+    "error": "Read traceback.txt and logs/ in the run folder. The same command resumes from the last checkpoint.",
 }
 
 
@@ -80,6 +83,9 @@ def of_steps(rows: Sequence[Row], config: Config, steps: int) -> list[Diagnosis]
     found = []
     if count := recent.total("rollout/out_of_memory"):
         found.append(Diagnosis("out_of_memory", f"{count:g} recent attempt(s) failed for lack of memory"))
+    if count := recent.total("rollout/dropped_by_replies"):
+        escaped = f"{count:g} recent episode(s) failed each time at the same replies, and so escaped their score"
+        found.append(Diagnosis("dropped_by_replies", escaped))
     if (count := recent.total("rollout/different_starts")) and config.algorithm.name in COMPARING:
         message = f"the episodes of {count:g} recent group(s) got different first observations from one seed"
         found.append(Diagnosis("different_starts", message))
@@ -145,6 +151,8 @@ def _replies(recent: _Steps) -> Iterator[Diagnosis]:
         and recent.unsolved
     ):
         yield Diagnosis("turn_limit", "every episode was ended by the turn limit")
+    if (share := recent.mean("rollout/at_time_limit")) >= 0.1:
+        yield Diagnosis("time_limit", f"{share:.0%} of episodes were ended by the time limit")
     key = "rollout/cut_replies" if invalid else "rollout/long_cut_replies"
     if recent.all(key, lambda share: share >= 0.25):
         yield Diagnosis("cut_replies", f"{recent.mean(key):.0%} of replies ran into a token limit")

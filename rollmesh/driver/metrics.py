@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollmesh.algorithms.rewards import all_equal
@@ -23,6 +23,7 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["train/reward_max"] = max(rewards)
         metrics["rollout/episode_length"] = statistics.fmean(len(episode.turns) for episode in episodes)
         metrics["rollout/at_turn_limit"] = statistics.fmean(episode.stop is Stop.TURN_LIMIT for episode in episodes)
+        metrics["rollout/at_time_limit"] = statistics.fmean(episode.stop is Stop.TIME_LIMIT for episode in episodes)
         for name, phases in _PHASES.items():
             seconds = sum(span.seconds for episode in episodes for span in episode.spans if span.name in phases)
             metrics[f"time/episode_{name}"] = seconds / len(episodes)
@@ -30,6 +31,8 @@ def batch_metrics(groups: Sequence[Group]) -> Metrics:
         metrics["train/varied_groups"] = statistics.fmean(not all_equal(item) for item in compared)
     if count := sum(out_of_memory(fault) for group in groups for fault in group.faults):
         metrics["rollout/out_of_memory"] = count
+    if count := sum(group.dropped_by_replies for group in groups):
+        metrics["rollout/dropped_by_replies"] = count
     if turns := [turn for episode in episodes for turn in episode.turns]:
         metrics["rollout/valid_actions"] = statistics.fmean(turn.outcome.valid for turn in turns)
         calls = [call for episode in episodes for call in episode.calls]
@@ -56,6 +59,9 @@ def eval_metrics(groups: Sequence[Group]) -> Metrics:
     metrics: Metrics = {}
     for task, own in _split_by_task(groups).items():
         metrics |= task_metrics("eval", own) | _counts(f"eval/{task}", own) | _actions(f"eval/{task}", own)
+        late = [episode.stop is Stop.TIME_LIMIT for group in own for episode in group.episodes]
+        if any(late):
+            metrics[f"eval/{task}/at_time_limit"] = statistics.fmean(late)
         if any(len(group.episodes) > 1 for group in own):
             metrics |= {f"eval/{task}/pass@{k}": value for k, value in pass_at_k(own).items()}
     return metrics
@@ -165,7 +171,11 @@ def _actions(prefix: str, groups: Sequence[Group]) -> Metrics:
     """What the agent layer says of each turn, as a mean over episodes."""
     episodes = [[turn.outcome.info for turn in episode.turns] for group in groups for episode in group.episodes]
     flags = "action_is_valid", "action_is_effective"
-    episodes = [infos for infos in episodes if infos and all({"actions", *flags} <= set(info) for info in infos)]
+
+    def is_layered(info: Mapping[str, Any]) -> bool:
+        return isinstance(info.get("actions"), list) and all(isinstance(info.get(flag), int | float) for flag in flags)
+
+    episodes = [infos for infos in episodes if infos and all(map(is_layered, infos))]
     if not episodes:
         return {}
     counts = [sum(len(info["actions"]) for info in infos) for infos in episodes]

@@ -8,7 +8,7 @@ from rollmesh.harness.guard import GuardedEnv
 from rollmesh.rollout.history import next_messages, opening_prefix
 from rollmesh.rollout.render import Renderer
 from rollmesh.rollout.schedule import Schedule
-from rollmesh.utils.shutdown import run_to_end
+from rollmesh.utils.shutdown import on_lasting_loop
 
 
 def limit_prompts(name: str, task: Task, schedule: Schedule, renderer: Renderer, say: Callable[[str], None]) -> None:
@@ -18,7 +18,7 @@ def limit_prompts(name: str, task: Task, schedule: Schedule, renderer: Renderer,
     if size is None:
         raise InputError(f"tasks.{name}.max_prompt_tokens is for a data set, whose rows can be gone through")
     say(f"task {name}: measuring {size:,} prompts")
-    long = run_to_end(_longer(name, task, size, renderer, limit))
+    long = on_lasting_loop(_longer(name, task, size, renderer, limit))
     if not long:
         return
     found = f"{len(long):,} of {size:,} prompts have more than {limit:,} tokens (max_prompt_tokens)"

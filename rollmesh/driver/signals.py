@@ -37,6 +37,7 @@ def run_until_stopped(run: Run, main: Callable[[], Awaitable[None]], may_exit: b
     handler: StopHandler = StopHandler(lambda: on_loop(ask_to_stop), None if may_exit else lambda: on_loop(cancel))
     with handler.installed():
         try:
-            run_to_end(noted(), on_lasting_loop if run.config.cluster.local else asyncio.run)
+            run_loop = on_lasting_loop if run.config.cluster.local else run_to_end
+            run_loop(noted())
         except asyncio.CancelledError:
             raise Interrupted("stopped on request") from None

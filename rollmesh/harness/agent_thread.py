@@ -7,10 +7,29 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from rollmesh.utils.cpython_compat import raise_in_thread
+from rollmesh.errors import EnvFault
+from rollmesh.utils.cpython_compat import before_timer_signals, raise_in_thread
 from rollmesh.utils.redaction import describe
 
 THREAD_NAME = "agent"
+_this_thread = threading.local()
+
+
+class NeedsMainThread(EnvFault):
+    """The function set a timer signal. On another thread that fails, which checkers take for a wrong answer."""
+
+
+class _Stop(BaseException):
+    """Passes through `except Exception`."""
+
+
+def _stop_at_timer() -> None:
+    if owner := getattr(_this_thread, "owner", None):
+        owner.set_timer = True
+        raise _Stop
+
+
+before_timer_signals(_stop_at_timer)
 
 
 class AgentThread:
@@ -20,6 +39,7 @@ class AgentThread:
         self.ended = asyncio.Event()
         self.result: Any = None
         self.error: Exception | None = None
+        self.set_timer = False
         self._function, self._on_end, self._who = function, on_end, who
         self._home = asyncio.get_running_loop()
         self._task: asyncio.Task[Any] | None = None
@@ -44,12 +64,18 @@ class AgentThread:
             raise_in_thread(self._thread, SystemExit)
 
     def _run(self) -> None:
+        _this_thread.owner = self
         try:
             result = self._function()  # outside any event loop, since a plain function may start its own
             self.result = asyncio.run(self._main(result)) if inspect.isawaitable(result) else result
         except BaseException as error:
             self.error = (
                 error if isinstance(error, Exception) else RuntimeError(f"{self._who} raised {describe(error)}")
+            )
+        if self.set_timer:
+            self.error = NeedsMainThread(
+                f"{self._who} uses signal.alarm or its kin, which work only on the main thread, and it runs on "
+                "another. Run that check in a process of its own"
             )
         with suppress(RuntimeError):  # nobody is left to tell
             self._home.call_soon_threadsafe(self._end)

@@ -11,11 +11,12 @@ from typing import Any
 from rollmesh.config import Task
 from rollmesh.config.compat.vagen import own_config
 from rollmesh.config.schema import Machine
-from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, is_infrastructure
+from rollmesh.errors import EnvCrash, EnvFault, EnvTimeout, is_busy_server, is_infrastructure
 from rollmesh.harness.env import Env
 from rollmesh.harness.images import count_pixels, with_images_prepared
 from rollmesh.harness.registry import find_env, seed_for
 from rollmesh.harness.restore_hook import restore
+from rollmesh.harness.stopwatch import Stopwatch, time_tasks_and_threads
 from rollmesh.harness.validate import as_observation, as_outcome, awaited, plain
 from rollmesh.types import Observation, Outcome, Progress, ResetResult, Transcript
 from rollmesh.utils.redaction import describe
@@ -31,11 +32,15 @@ def time_limit(task: Task, machine: Machine | None, operation: str) -> float:
 
 
 class GuardedEnv:
-    """`answered` stays true while every call has come back, so that no request can still be at work on a machine."""
+    """`answered` stays true while every call has come back, so that no request can still be at work on a machine.
+
+    `blocked` is the seconds for which its calls have held the event loop without computing.
+    """
 
     def __init__(self, task: Task, machine: Machine | None = None) -> None:
         self.task = task
         self.answered = True
+        self.blocked = 0.0
         self._machine = machine
         self._config = copy.deepcopy(machine.config) if machine else own_config(task.config)
         self._env: Env | None = None
@@ -82,7 +87,9 @@ class GuardedEnv:
         async def act() -> Outcome:
             return await self._checked(await awaited(self._started.step(reply)))
 
-        return await self._call("step", self.task.timeouts.step, act)
+        watch = Stopwatch()
+        outcome = await self._call("step", self.task.timeouts.step, act, watch)
+        return replace(outcome, seconds=watch.seconds)
 
     async def finish(self) -> Outcome | None:
         async def score() -> Outcome | None:
@@ -140,24 +147,30 @@ class GuardedEnv:
     def _label(self, phase: str) -> str:
         return f"{self.task.env}.{phase}" + (f" on machine {self._machine.name}" if self._machine else "")
 
-    async def _call(self, phase: str, limit: float, call: Callable[[], Any]) -> Any:
+    async def _call(self, phase: str, limit: float, call: Callable[[], Any], watch: Stopwatch | None = None) -> Any:
+        async def run() -> Any:
+            return await awaited(call())
+
         answered, self.answered = self.answered, False
-        started = time.monotonic()
+        time_tasks_and_threads()
+        watch = watch or Stopwatch()
         try:
-            async with asyncio.timeout(limit):
-                result = await awaited(call())
+            async with watch.timeout(limit):
+                result = await watch.timed(run())
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             task = asyncio.current_task()
             if task and task.cancelling():
                 raise
-            if time.monotonic() - started < limit:
+            if watch.seconds < limit:
                 log.exception("%s failed", self._label(phase))
-                kind = EnvFault if is_infrastructure(error) else EnvCrash
+                kind = EnvFault if is_infrastructure(error) or is_busy_server(error) else EnvCrash
                 raise kind(f"{self._label(phase)}: {describe(error)}") from None
         else:
-            if time.monotonic() - started < limit:  # a call that blocks cannot be cancelled, only found late
+            if watch.seconds < limit:  # a call that blocks cannot be cancelled, only found late
                 self.answered = answered
                 return result
+        finally:
+            self.blocked += watch.blocked
         raise EnvTimeout(f"{self._label(phase)} gave no answer within {limit:g} s")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.calling import call
-from rollmesh.harness.validate import finite_number, plain
+from rollmesh.harness.validate import bounded, finite_number
 from rollmesh.types import Observation, Outcome, Progress
 from rollmesh.utils.functions import Function
 from rollmesh.utils.redaction import describe
@@ -109,7 +109,7 @@ class Rewards:
     ) -> dict[str, Any]:
         def log_extra(column: str, values: Sequence[Any]) -> None:
             for scores, value in zip(members, values, strict=False):
-                scores.info[column] = plain(value)
+                scores.info[column] = bounded(value)
 
         def log_metric(name: str, value: float) -> None:
             for scores in members:
@@ -149,7 +149,7 @@ class Rewards:
         if key in self._functions or key in scores.components:
             key = f"{source}.{key}"
         if (number := finite_number(value)) is None:
-            scores.info[key] = plain(value)
+            scores.info[key] = bounded(value)
         else:
             scores.components[key] = number
 

@@ -260,6 +260,8 @@ NAMES = {
         "Host": "SessionProcess",
         "Hosts": "SessionPool",
         "Place": "Slot",
+        "START_SECONDS": "rollmesh.serve.session_process:START_SECONDS",
+        "GRACE_SECONDS": "rollmesh.serve.session_process:GRACE_SECONDS",
         "SessionProcess.call": "rollmesh.old_names.session_calls:call_session",
         "SessionProcess.wait": "rollmesh.old_names.session_calls:wait_for_session",
         "Slot.host": "process",

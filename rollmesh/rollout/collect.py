@@ -9,8 +9,9 @@ from dataclasses import replace
 from typing import Any, Literal, Protocol, TypeVar
 
 from rollmesh.config import Task
-from rollmesh.errors import EnvCrash, EnvTimeout, Fault, RunError, SessionLost
+from rollmesh.errors import EnvTimeout, Fault, RunError, SessionLost
 from rollmesh.rollout.chat import Chat, Sampler
+from rollmesh.rollout.crashes import Failure, crashed_again, is_own_doing, scored_as_failure, with_crashes_last
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.openai_chat import OpenAIChat
 from rollmesh.rollout.openai_client import OpenAIClient
@@ -87,10 +88,18 @@ class Collection:
     async def _group(self, spec: GroupSpec, version: int) -> Group:
         faults: list[FailureRecord] = []
         played = await _all([self._episode(spec, member, version, faults) for member in range(spec.n)])
-        episodes = [episode for episode in played if episode]
+        finished = [result for result in played if isinstance(result, Episode)]
+        episodes, dropped_by_replies = [], 0
+        for result in played:
+            if isinstance(result, Episode):
+                episodes.append(result)
+            elif failed := scored_as_failure(result, finished, self._tasks[spec.task].on_crash):
+                episodes.append(failed)
+            else:
+                dropped_by_replies += is_own_doing(result, finished)
         if any(episode.opening.scores_groups for episode in episodes):
             episodes = await self._scored_together(spec, episodes, faults)
-        return Group(spec, tuple(episodes), tuple(faults))
+        return Group(spec, tuple(with_crashes_last(episodes)), tuple(faults), dropped_by_replies)
 
     async def _scored_together(
         self, spec: GroupSpec, episodes: list[Episode], faults: list[FailureRecord]
@@ -121,11 +130,13 @@ class Collection:
             return [replace(episode, final=final) for episode, final in zip(episodes, finals, strict=True) if final]
         return []
 
-    async def _episode(self, spec: GroupSpec, member: int, version: int, faults: list[FailureRecord]) -> Episode | None:
-        """One episode, retried with the same seeds. None if it had to be dropped."""
+    async def _episode(
+        self, spec: GroupSpec, member: int, version: int, faults: list[FailureRecord]
+    ) -> Episode | list[Failure]:
+        """One episode, retried with the same seeds; or, if no attempt got through, how each failed."""
         task = self._tasks[spec.task]
         isolated = task.isolated
-        crashes: set[tuple[str, ...]] = set()
+        failures: list[Failure] = []
         for _ in range(1 + self._retries):
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
@@ -138,14 +149,12 @@ class Collection:
                 faults.append(attempt.timeline.failure_record(str(fault)))
                 self.faulted[spec.task] += len(attempt.chat.retried_errors) + 1
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
-                # A shared process may have died of a neighbour, so only a death alone can convict the action.
-                own_doing = isinstance(fault, EnvCrash) or (isinstance(fault, SessionLost) and isolated)
-                if own_doing and attempt.actions:
-                    if attempt.actions in crashes:
-                        return attempt.as_failure(str(fault)) if task.on_crash == "fail" else None
-                    crashes.add(attempt.actions)
+                # Its traceback holds this frame, and the cycle would keep the attempts' images.
+                failures.append(Failure(attempt, fault.with_traceback(None), isolated))
+                if attempt.actions and crashed_again(failures):
+                    break
                 isolated = isolated or isinstance(fault, EnvTimeout | SessionLost)
-        return None
+        return failures
 
     def _chat(self, spec: GroupSpec, member: int, version: int) -> Chat:
         if isinstance(self._sampler, OpenAIClient):

@@ -1,6 +1,5 @@
 """The episode loop: the model and an environment take turns. A user's own agent is such an environment too."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -51,34 +50,34 @@ class Attempt:
         self.turns: list[Turn] = []
         self.timeline = Timeline()
         self._acting: Turn | None = None
+        self._scoring = False
 
     async def play(
         self, session: Session, item: int, max_turns: int | None = None, progress: Progress | None = None
     ) -> Episode:
         opening = self.opening = await self.timeline.opened(session.reset(item, progress))
-        # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored. Replies do
-        # not count against it: they wait for other episodes, for new weights and for replicas that restart.
-        deadline = time.monotonic() + self.task.timeouts.episode
+        # The budget is checked between calls and cuts none short, or an endpoint that hangs would be scored. Only the
+        # environment's own steps count against it: all else waits for other episodes, new weights or restarts.
+        budget = self.task.timeouts.episode
         observation, stop = opening.observation, Stop.TURN_LIMIT
         task, chat = self.task, self.chat
         dialogue: Dialogue = Conversation(task, chat) if observation.request else History(task, chat, opening)
         self._note_shown(observation)
         while len(self.turns) < (max_turns or task.max_turns):
-            if self.turns and time.monotonic() > deadline:
+            if self.turns and budget < 0:
                 stop = Stop.TIME_LIMIT
                 break
-            asked = time.monotonic()
             try:
                 with self.timeline.phase("generating"):
                     reply = await dialogue.reply(observation)
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
-            deadline += time.monotonic() - asked
             acting = Turn(str(reply), _NO_OUTCOME, dialogue.asked)
             self._acting = acting if len(chat.calls) > len(self.turns) else None  # a refusal is no action
             with self.timeline.phase("stepping"):
                 outcome = await session.step(reply)
+            budget -= self.timeline.spans[-1].seconds if outcome.seconds is None else outcome.seconds
             self._acting, observation = None, outcome.observation
             if dialogue.settle(outcome):
                 self.turns.append(Turn(acting.reply, outcome, acting.asked))
@@ -86,6 +85,7 @@ class Attempt:
             if outcome.done:
                 stop = Stop.CONTEXT_LIMIT if overflowed(reply) else Stop.DONE
                 break
+        self._scoring = True
         with self.timeline.phase("scoring"):
             final = await session.finish()
         return self._episode(self.turns, stop, final)
@@ -95,10 +95,16 @@ class Attempt:
         """Every reply up to the one that the environment is acting on; None if it is acting on none."""
         return tuple(turn.reply for turn in [*self.turns, self._acting]) if self._acting else None
 
+    @property
+    def suspects(self) -> tuple[str, ...] | None:
+        """The replies that may have caused a fault: its `actions`, or all of them during the final scoring."""
+        return tuple(turn.reply for turn in self.turns) if self._scoring else self.actions
+
     def as_failure(self, cause: str) -> Episode:
-        """The episode as lost through the action that crashed it. Rewards earned before that stand."""
-        assert self._acting
+        """The episode as lost through its replies, with the rewards that it earned before."""
         crash = Outcome(Observation(""), done=True, valid=False, info={"crash": cause})
+        if not self._acting:
+            return self._episode(self.turns, Stop.CRASH, crash)
         return self._episode([*self.turns, replace(self._acting, outcome=crash)], Stop.CRASH)
 
     def _note_shown(self, observation: Observation) -> None:

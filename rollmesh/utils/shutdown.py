@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from weakref import WeakSet
 
 from rollmesh.errors import Interrupted
+from rollmesh.utils.cpython_compat import running_loop_set_aside
 
 T = TypeVar("T")
 STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
@@ -112,22 +113,26 @@ def in_thread(blocking: Callable[[], T]) -> asyncio.Future[T]:
 
 
 def on_lasting_loop(work: Coroutine[Any, Any, T]) -> T:
-    """Like `asyncio.run`, but the next call gets the same loop, to which a user's semaphore or client is bound."""
+    """Like `asyncio.run`, but the next call gets the same loop, to which a user's semaphore or client is bound.
+
+    It stays on this thread in a notebook too, since a user's code may need the main one.
+    """
     if _idle_loops:
         loop = _idle_loops.pop()
     else:
         atexit.register((loop := asyncio.new_event_loop()).close)
-    try:
-        return loop.run_until_complete(work)
-    finally:
-        if left := asyncio.all_tasks(loop):
-            for task in left:
-                task.cancel()
-            loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
-        _idle_loops.append(loop)
+    with running_loop_set_aside():
+        try:
+            return loop.run_until_complete(work)
+        finally:
+            if left := asyncio.all_tasks(loop):
+                for task in left:
+                    task.cancel()
+                loop.run_until_complete(asyncio.gather(*left, return_exceptions=True))
+            _idle_loops.append(loop)
 
 
-def run_to_end(work: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, T]], T] = asyncio.run) -> T:
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """`asyncio.run`; on another thread where this one already runs a loop, as a notebook's does."""
     try:
         asyncio.get_running_loop()
@@ -135,8 +140,8 @@ def run_to_end(work: Coroutine[Any, Any, T], run: Callable[[Coroutine[Any, Any, 
         pass
     else:
         with ThreadPoolExecutor(1) as other:
-            return other.submit(contextvars.copy_context().run, run, work).result()
-    return run(work)
+            return other.submit(contextvars.copy_context().run, asyncio.run, work).result()
+    return asyncio.run(work)
 
 
 def threads_at_work() -> bool:

@@ -91,10 +91,10 @@ async def test_a_flaw_is_found_with_its_remedy(env, config, check, detail, remed
     assert re.search(detail, finding.detail) and remedy in finding.remedy
 
 
-async def test_blocking_the_loop_fails_unless_the_task_is_isolated(monkeypatch):
+async def test_blocking_the_loop_is_noted_unless_the_task_is_isolated(monkeypatch):
     monkeypatch.setattr(contract, "MAX_STALL_SECONDS", 0.05)
     (finding,) = await found("Slow", "event loop", config={"blocks": True})
-    assert finding.verdict is Verdict.FAILED and finding.detail.startswith("finish held up every episode")
+    assert finding.verdict is Verdict.NOTE and finding.detail.startswith("finish blocks its process")
     assert (await found("Slow", "event loop", config={"blocks": False}))[0].verdict is Verdict.OK
     assert (await found("Slow", "event loop", config={"blocks": True}, isolated=True))[0].verdict is Verdict.SKIPPED
 

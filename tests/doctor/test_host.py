@@ -58,6 +58,7 @@ def test_parameters_are_counted_from_the_files(tiny):
     assert size_of(tiny, "model.freeze_vision=true") == host.Size(count, count)
 
 
+@pytest.mark.slow
 def test_under_lora_only_the_adapters_are_trained_and_saved(tiny):
     worker = make_worker(tiny, "model.lora_rank=4")
     saved = sum(tensor.numel() for tensor in tensors(worker.state("model")).values())

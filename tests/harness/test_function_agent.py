@@ -62,6 +62,7 @@ async def played(body, *overrides, **options):
     return rig, group.episodes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prefill", "options", "sent_back", "expected"),
     [
@@ -161,6 +162,7 @@ async def test_images_reach_the_sampler_and_the_run_folder(tmp_path):
     assert {path.stem for path in (tmp_path / "images").iterdir()} == {picture(0).digest, picture(1).digest}
 
 
+@pytest.mark.slow
 async def test_a_retried_or_abandoned_request_is_trained_on_once_or_never():
     retried, left = threading.Event(), threading.Event()
 
@@ -207,6 +209,7 @@ async def test_a_sampler_s_fault_is_no_reward_although_the_agent_swallows_it():
     assert len({request.seed for request in rig.seen("generate")}) == 1
 
 
+@pytest.mark.slow
 async def test_nor_is_a_sampler_that_is_too_slow_for_the_agent_s_client():
     gave_up = threading.Event()
 
@@ -270,6 +273,7 @@ def returning(value):
     return body
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("then", "message"),
     [
@@ -310,6 +314,7 @@ async def test_a_crash_that_recurs_follows_on_crash():
     assert (episode.stop, episode.reward, len(episode.calls), episode.turns[0].reply) == (Stop.CRASH, 0, 1, "Escape")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("limit", "stop", "turns"),
     [

@@ -112,6 +112,7 @@ def other():
         process.communicate()
 
 
+@pytest.mark.slow
 async def test_a_holder_that_blocks_keeps_the_machine_and_a_frozen_one_is_killed(other):
     (holder := other()).stdout.readline()
     with pytest.raises(EnvFault, match=f"pid {holder.pid}"):
@@ -121,6 +122,7 @@ async def test_a_holder_that_blocks_keeps_the_machine_and_a_frozen_one_is_killed
     assert holder.poll() == -signal.SIGKILL
 
 
+@pytest.mark.slow
 async def test_a_frozen_waiter_is_passed_over_and_spared(other):
     await (holder := lock()).acquire("one", 1)
     waiter = other()

@@ -91,6 +91,7 @@ async def sleep(completions):
     await asyncio.Event().wait()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
@@ -127,6 +128,7 @@ def test_a_reward_that_blocks_holds_up_no_other():
     assert sorted(Played(list("abcd"), rewards=lambda completion: everyone.wait()).rewards) == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rewards", "keys", "message"),
     [
@@ -163,6 +165,7 @@ def test_a_judge_ranks_a_group_in_one_request_and_decides_no_success(monkeypatch
     assert "Politeness {x}." in instructions["content"] and len(server.requests) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer",
     [

@@ -81,6 +81,7 @@ def test_a_template_without_tools_gets_them_and_their_results_as_text():
     assert second == f"{first}{ADD}<|end|>user: <tool_response>\n5\n</tool_response><|end|>assistant: "
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("reply", "feedback"),
     [

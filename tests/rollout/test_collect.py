@@ -29,6 +29,7 @@ def troubled(phase, what, *when):
     return Rig(configure(*limits, "faults.retries=1")).trouble(phase, what, *when)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("phase", "what", "message"), TROUBLES)
 async def test_a_passing_fault_is_retried_with_the_same_seeds(phase, what, message):
     calm = Rig(configure())
@@ -40,6 +41,7 @@ async def test_a_passing_fault_is_retried_with_the_same_seeds(phase, what, messa
     assert set(rig.seen("generate")) == set(calm.seen("generate"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("phase", "what", "message"), TROUBLES)
 async def test_a_lasting_fault_is_dropped_and_counted(phase, what, message):
     rig = troubled(phase, what)

@@ -24,7 +24,9 @@ async def test_finish_is_called_once_and_then_close(max_turns, turns, stop, rewa
 async def test_a_spent_time_budget_is_scored_and_waiting_for_replies_spends_none(monkeypatch):
     rig = Rig(configure("tasks.walk.timeouts.episode=100", "tasks.walk.config.sights=[a, b, c, d, e]"))
     clock = SimpleNamespace(monotonic=lambda: 60 * len(rig.seen("step")) + 1000 * len(rig.seen("generate")))
-    monkeypatch.setattr("rollmesh.rollout.episode.time", clock)
+    clock.thread_time = clock.monotonic
+    monkeypatch.setattr("rollmesh.harness.stopwatch.time", clock)
+    monkeypatch.setattr("rollmesh.harness.stopwatch._busy", 0)
     group = await rig.group()
     assert [(episode.stop, episode.reward) for episode in group.episodes] == [(Stop.TIME_LIMIT, 2.5)]
     assert (group.faults, len(rig.seen("finish"))) == ((), 1)

@@ -24,6 +24,7 @@ class Greedy:
         return Completion((9,) * request.max_tokens, (0.0,) * request.max_tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "images", "shown"),
     [

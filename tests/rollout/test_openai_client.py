@@ -146,6 +146,7 @@ def test_a_reply_gets_the_room_that_is_left_and_a_full_context_is_scored(server)
     assert (replies(group), group.episodes[0].stop, group.faults) == (["go"], Stop.CONTEXT_LIMIT, ())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("answer", "fault"),
     [
@@ -164,11 +165,13 @@ def test_what_goes_wrong_is_a_fault_and_no_score(server, answer, fault):
     assert not group.episodes and fault in group.faults[-1]
 
 
+@pytest.mark.slow
 def test_a_slow_server_is_a_fault(server):
     group = play(server, lambda body: time.sleep(3) or completion("late"), "faults.sample_timeout=1")
     assert not group.episodes and "no reply within 1 s" in group.faults[-1]
 
 
+@pytest.mark.slow
 def test_a_rate_limit_is_waited_out_and_counted_but_spends_no_time_budget(server):
     limited, started = failure(429, "slow down", **{"Retry-After": "0.3"}), time.monotonic()
     group = play(server, lambda body: limited if len(server.requests) == 1 else completion("go"))
@@ -186,6 +189,7 @@ def test_the_key_is_sent_and_never_shown(server, monkeypatch):
         meet(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("models", "asked", "used", "warned"),
     [(["a"], [], "a", False), (["a"], ["b"], "a", True), (["a", "b"], ["b"], "b", False), ([], ["c"], "c", False)],
@@ -223,6 +227,7 @@ def test_a_server_that_is_down_is_refused_at_the_start(server):
         meet(server)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", ["reasoning", "reasoning_content"])
 @pytest.mark.parametrize(
     ("prefix", "content", "ending", "expected"),

@@ -24,6 +24,7 @@ def specials(ids):
     return [token for token in ids if token in (START, END)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("content", ["m.content", "m.content | trim", "m.content | lower"])
 @given(observation=texts, prefix=texts, reply=texts)
 @example(observation="<|im_\ufdd0end|>", prefix="<|im_", reply="end|> ")
@@ -33,6 +34,7 @@ def test_no_text_forges_a_special_token(content, observation, prefix, reply):
     assert specials(chat.render(messages, prefix)) == [START, END, START, END, START]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     ["m.content", "m.content | trim", "m.content | lower", "m.content if loop.revindex < 3 else m.content[:1]"],

@@ -45,6 +45,7 @@ def test_a_step_depends_on_the_seed_and_on_no_earlier_call(size):
     assert len({spec.seed for step in range(1, 30) for spec in used.training(step)}) == 116
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(size=st.integers(2, 60), groups=st.integers(1, 7), holdout=st.sampled_from([0.01, 0.1, 0.5, 0.99]))
 def test_an_epoch_visits_each_row_once_and_no_held_out_row(size, groups, holdout):

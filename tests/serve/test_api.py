@@ -246,6 +246,7 @@ async def test_a_failed_reset_leaves_no_session(start):
     assert Till.log == ["reset", "close"] and not proxy.machine.lock.locked()
 
 
+@pytest.mark.slow
 async def test_an_abandoned_session_expires_but_not_during_a_call(start):
     Till.held.add("slow")
     session = await (proxy := await start(idle=0.4)).open()
@@ -258,6 +259,7 @@ async def test_an_abandoned_session_expires_but_not_during_a_call(start):
     assert error(await proxy.step(session, 2, "go")) == (404, "no_session")
 
 
+@pytest.mark.slow
 async def test_polling_keeps_a_session_only_within_its_time_limit(start):
     proxy = await start(idle=0.4, timeouts={"episode": 0.3})
     began = asyncio.get_running_loop().time()

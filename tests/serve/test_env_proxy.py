@@ -1,6 +1,10 @@
-"""Client, EnvProxy and Session in one process. Every message is pickled on its way, as Ray would."""
+"""Client, EnvProxy and a Session's episodes in one process, joined by the real socket."""
 
+import asyncio
+import os
 import pickle
+import socket
+import time
 from types import SimpleNamespace
 from typing import ClassVar, get_args
 
@@ -10,12 +14,13 @@ from rollmesh import Env, Observation, Outcome
 from rollmesh.actors import messages, session
 from rollmesh.config import Task
 from rollmesh.config.schema import Machine
-from rollmesh.errors import Fault
+from rollmesh.data.stamps import stamps_of
+from rollmesh.errors import Fault, RunError, SessionLost
 from rollmesh.old_names.session_calls import to_session
-from rollmesh.serve import env_proxy, session_pool
+from rollmesh.serve import env_proxy, session_pool, session_process
 from rollmesh.types import Progress, Transcript
 
-TASKS = {"echo": Task(env=f"{__name__}:Echo")}
+TASKS = {"echo": Task(env=f"{__name__}:Echo"), "blocks": Task(env=f"{__name__}:Blocks")}
 
 
 class Echo(Env):
@@ -34,20 +39,45 @@ class Echo(Env):
         self.log.append("close")
 
 
+class Blocks(Echo):
+    def step(self, reply):
+        time.sleep(0.02)
+        return Outcome(Observation(reply))
+
+
+class Actor:
+    """Stands in for Ray's handle to a Session, and notes each message."""
+
+    def __init__(self, data=None):
+        self.trips, self.killed = [], False
+        self._episodes = session.Episodes(TASKS, data or {}, "")
+        handle = self._episodes.handle
+        self._episodes.handle = lambda message: self.trips.append(type(message)) or handle(message)
+        for name in ("identify", "listen", "serve"):
+            setattr(self, name, SimpleNamespace(remote=getattr(self, f"_{name}")))
+
+    async def _identify(self):
+        return SimpleNamespace(pid=os.getpid(), kill=lambda: None)
+
+    async def _listen(self, path):
+        self._listener = socket.create_server(path, family=socket.AF_UNIX)
+
+    async def _serve(self):
+        with self._listener:
+            self.connection, _ = self._listener.accept()
+        await self._episodes.serve(self.connection)
+
+
 class Handle:
-    """Stands in for Ray's handle to an actor or a deployment, and notes each round trip."""
+    """Stands in for Ray's handle to the deployment. It pickles each message, and notes each round trip."""
 
     def __init__(self, target):
         self.trips = []
         self._target = target
-        self.identify = SimpleNamespace(remote=self._identify)
         self.handle_one = SimpleNamespace(remote=self._handle_one)
 
     def options(self, method_name, stream=False):
         return self.handle_one
-
-    async def _identify(self):
-        return None
 
     async def _handle_one(self, call):
         self.trips.append(type(call))
@@ -55,17 +85,17 @@ class Handle:
 
 
 @pytest.fixture
-def actor(monkeypatch, tmp_path):
-    monkeypatch.setattr(session, "log_to", lambda *_: None)
+def actor(monkeypatch):
+    monkeypatch.setattr(session_process.ray, "kill", lambda actor: setattr(actor, "killed", True))
     Echo.log.clear()
-    kind = session.Session.__ray_actor_class__
-    return Handle(kind(TASKS, SimpleNamespace(enter=lambda: None), str(tmp_path)))
+    return Actor()
 
 
 @pytest.fixture
 def proxy(monkeypatch, tmp_path, actor):
     for name in ("keep_replica_on_loopback", "log_to", "collect_rarely", "Meter"):
         monkeypatch.setattr(env_proxy, name, lambda *_: None)
+    monkeypatch.setattr(env_proxy.os, "cpu_count", lambda: 2)
     monkeypatch.setattr(env_proxy, "get_replica_context", lambda: SimpleNamespace(app_name="app"))
     monkeypatch.setattr(env_proxy.EnvProxy, "_start_process", lambda _: session_pool.SessionProcess(actor))
     return Handle(env_proxy.EnvProxy(TASKS, {"echo": []}, [None], str(tmp_path), False, []))
@@ -120,12 +150,70 @@ async def test_the_methods_of_the_first_release_take_an_operation_by_name(proxy,
     episode = await env_proxy.EnvProxyClient(proxy, TASKS, brisk=False).open("echo", False)
     assert (await episode.call("reset", 5, 7)).observation.text == "seed 7"
 
-    host = session_pool.Place(host=session_pool.Host(actor)).host
+    host = session_pool.Place(host=session_pool.Host(Actor())).host
     assert (await host.call("label", 5, "reset", "id", "echo", None, 8)).observation.text == "seed 8"
-    assert dict(await actor.handle_one.remote(("step", "id", "hello")))[0].observation.text == "hello"
     assert await host.wait("label", 5, 5, "close", "id") is True
     machine = Machine(name="vm")
     assert to_session(("acquire", "echo", machine, "ticket")) == messages.AcquireMachine("echo", machine, "ticket")
+
+
+def test_a_session_answers_the_calls_of_the_first_release_without_a_socket(monkeypatch, tmp_path):
+    monkeypatch.setattr(session, "log_to", lambda *_: None)
+    actor = session.Session.__ray_actor_class__(TASKS, SimpleNamespace(enter=lambda: None, data={}), str(tmp_path))
+    assert dict(actor.handle_one(("reset", "id", "echo", None, 8)))[0].observation.text == "seed 8"
+    (answers,) = actor.handle([("step", "id", "hello")])
+    assert dict(answers)[0].observation.text == "hello"
+    actor._runner.close()
+
+
+async def play(slot, task, name="id"):
+    await slot.process.send("reset", 5, messages.CreateEnv(task, None, messages.Reset(name, 0)))
+    await slot.process.send("step", 5, messages.Step(name, "hello"))
+    slot.clean = await slot.process.send("close", 5, messages.CloseEnv(name))
+    return slot.process
+
+
+@pytest.mark.parametrize(("task", "processes"), [("echo", 1), ("blocks", 4)])
+async def test_a_task_that_is_found_to_block_gets_a_process_for_each_episode(actor, monkeypatch, task, processes):
+    monkeypatch.setattr(session, "BLOCKED_SECONDS", 0.019 if task == "blocks" else 1)
+    monkeypatch.setattr(session_pool, "_copies_that_fit", lambda _: 4)
+    pool = session_pool.SessionPool(lambda: session_process.SessionProcess(Actor()), 1)
+
+    async def episode(number):
+        async with pool.pooled(task) as slot:
+            return await play(slot, task, str(number))
+
+    assert len(set(await asyncio.gather(*map(episode, range(3))))) == 1
+    assert len(set(await asyncio.gather(*map(episode, range(6))))) == processes
+
+
+@pytest.mark.parametrize(("retry", "processes"), [(False, 3), (True, 1)])
+async def test_an_isolated_task_never_gets_a_process_twice(actor, retry, processes):
+    pool, used = session_pool.SessionPool(lambda: session_process.SessionProcess(Actor()), 0), set()
+    for _ in range(3):
+        async with pool.isolated("echo", retry) as slot:
+            used.add(await play(slot, "echo"))
+    assert len(used) == processes
+    assert [process.alive for process in used] == [retry] * processes
+
+
+async def test_a_process_that_would_read_an_edited_file_stops_the_run(actor, tmp_path):
+    (file := tmp_path / "rows.jsonl").write_text("a")
+    early, late = (session_pool.Slot(session_process.SessionProcess(Actor({"echo": stamps_of([file])}))) for _ in "12")
+    await play(early, "echo")
+    file.write_text("ab")
+    await play(early, "echo")
+    with pytest.raises(RunError, match=r"rows\.jsonl has changed since the run started"):
+        await play(late, "echo")
+
+
+async def test_a_session_whose_socket_closes_is_lost_and_ended(actor):
+    process = session_process.SessionProcess(actor)
+    await process.load("echo")
+    actor.connection.shutdown(socket.SHUT_RDWR)
+    with pytest.raises(SessionLost, match="ping: its process is gone"):
+        await process.send("ping", 5, messages.Ping())
+    assert (process.alive, actor.killed) == (False, True)
 
 
 def test_every_message_has_a_receiver():

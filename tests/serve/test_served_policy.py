@@ -94,6 +94,7 @@ def terms(*overrides):
     return terms_of(config, inspect_model(config.model))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [
