@@ -93,6 +93,26 @@ class Objective:
     def held_out(self) -> bool:
         return self.metric.startswith("eval/")
 
+    @property
+    def by_reward(self) -> "Objective | None":
+        """What decides between equal success rates, as all are where an environment never reports a success."""
+        if not self.metric.endswith("/success_rate"):
+            return None
+        return Objective(self.metric.removesuffix("success_rate") + "reward_mean", self.maximise)
+
+    def standings(self, rows: Sequence[dict[str, Any]]) -> dict[int, float]:
+        """The `curve` as ASHA compares it, where the reward counts for less than any difference in success."""
+        rewards = self.by_reward.curve(rows) if self.by_reward else {}
+        return {step: score + 1e-7 * math.asinh(rewards.get(step, 0)) for step, score in self.curve(rows).items()}
+
+    def describe(self, rows: Sequence[dict[str, Any]], step: int) -> str:
+        """The score at a step; or the reward, for as long as there has been no success."""
+        by_reward = self.by_reward
+        shown = (
+            by_reward if by_reward and step in by_reward.curve(rows) and not any(self.curve(rows).values()) else self
+        )
+        return f"{shown.metric} {shown.curve(rows)[step]:.4g}"
+
     def curve(self, rows: Sequence[dict[str, Any]]) -> dict[int, float]:
         """The score at each step that has one. Step 0 is the same model in every trial, and is left out."""
         if COMPONENT not in self.metric:
@@ -104,22 +124,23 @@ class Objective:
 
 @dataclass(frozen=True)
 class LeaderboardRow:
-    """`score` is the trial's last, and `mean` that of all its scores."""
+    """`score` is the trial's last, and `mean` that of all its scores. Beside a success rate, `rewards` has both."""
 
     trial: Trial
     steps: int
     score: float | None
     mean: float | None
     note: str
+    rewards: tuple[float | None, float | None] = None, None
 
     @classmethod
     def of(cls, trial: Trial, objective: Objective) -> "LeaderboardRow":
         rows = rows_in(trial.folder)
-        scores = list(objective.curve(rows).values())
         dropped = sum(map(_dropped, rows))
         note = trial.error or (f"{dropped} episode(s) dropped" if dropped else "")
-        score, mean = (scores[-1], statistics.fmean(scores)) if scores else (None, None)
-        return cls(trial, rows[-1]["step"] if rows else 0, score, mean, note)
+        score, mean = _last_and_mean(objective.curve(rows))
+        rewards = _last_and_mean(objective.by_reward.curve(rows) if objective.by_reward else {})
+        return cls(trial, rows[-1]["step"] if rows else 0, score, mean, note, rewards)
 
     @property
     def ranked(self) -> bool:
@@ -127,11 +148,11 @@ class LeaderboardRow:
 
 
 def rank(leaderboard: Sequence[LeaderboardRow], objective: Objective) -> list[LeaderboardRow]:
-    """Finished trials come first. Success rates often tie at 100%; then the trial that got there sooner wins."""
+    """Finished trials come first. Of equal success rates, the one reached sooner wins, and then the higher reward."""
 
     def key(row: LeaderboardRow) -> tuple[Any, ...]:
         sign = -1 if objective.maximise else 1
-        scores = (math.inf if value is None else sign * value for value in (row.score, row.mean))
+        scores = (math.inf if value is None else sign * value for value in (row.score, row.mean, *row.rewards))
         return not row.ranked, list(TrialStatus).index(row.trial.status), *scores
 
     return sorted(leaderboard, key=key)
@@ -150,13 +171,21 @@ def as_csv(leaderboard: Sequence[LeaderboardRow], objective: Objective) -> str:
 
 def _cells(leaderboard: Sequence[LeaderboardRow], objective: Objective, form: str, blank: str) -> list[list[str]]:
     keys = list(leaderboard[0].trial.point)
-    rows = [["rank", "trial", *keys, objective.metric, "mean", "steps", "status", "note"]]
+    rewarded = any(row.rewards[0] is not None for row in leaderboard)
+    by_reward = objective.by_reward if rewarded and not any(row.mean for row in leaderboard) else None
+    rows = [["rank", "trial", *keys, (by_reward or objective).metric, "mean", "steps", "status", "note"]]
     for position, row in enumerate(leaderboard, 1):
         trial = row.trial
-        scores = [blank if value is None else form.format(value) for value in (row.score, row.mean)]
+        values = row.rewards if by_reward else (row.score, row.mean)
+        scores = [blank if value is None else form.format(value) for value in values]
         head = [str(position) if row.ranked else blank, trial.name, *(trial.point[key] for key in keys)]
         rows.append([*head, *scores, str(row.steps), trial.status, row.note])
     return rows
+
+
+def _last_and_mean(curve: dict[int, float]) -> tuple[float | None, float | None]:
+    scores = list(curve.values())
+    return (scores[-1], statistics.fmean(scores)) if scores else (None, None)
 
 
 def _dropped(row: dict[str, Any]) -> int:

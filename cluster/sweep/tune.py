@@ -40,7 +40,7 @@ def run_trials(
 ) -> None:
     """`trials` includes those that earlier commands ran. Tune's own state is thrown away with the cluster's scratch."""
     os.environ.update(TUNE_DISABLE_SIGINT_HANDLER="1", TUNE_DISABLE_AUTO_CALLBACK_LOGGERS="1")
-    history = {trial.name: objective.curve(rows_in(trial.folder)) for trial in trials}
+    history = {trial.name: objective.standings(rows_in(trial.folder)) for trial in trials}
     judge = Judge(halving, objective, history) if halving else None
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     with suppress(_Drained):
@@ -48,7 +48,7 @@ def run_trials(
             _follow,
             name="sweep",
             search_alg=_Queue(pool, objective, history),
-            scheduler=_Scheduler(pool, judge, objective, console),
+            scheduler=_Scheduler(pool, judge, console),
             callbacks=[_Watch(pool)],
             num_samples=-1,
             resources_per_trial=tune.PlacementGroupFactory([{"memory": 1}], bundle_label_selector=[here]),
@@ -92,10 +92,11 @@ def _follow(config: dict[str, Any]) -> None:
         with suppress(FileNotFoundError):
             stat = (folder / "metrics.jsonl").stat()
             if seen != (seen := (stat.st_mtime_ns, stat.st_size)):
-                for step, score in config["objective"].curve(rows_in(folder)).items():
+                objective, rows = config["objective"], rows_in(folder)
+                for step, score in objective.standings(rows).items():
                     if step > reported:
                         reported = step
-                        tune.report({"step": step, "score": score})
+                        tune.report({"step": step, "score": score, "shown": objective.describe(rows, step)})
 
 
 class _Queue(Searcher):
@@ -120,16 +121,16 @@ class _Queue(Searcher):
 
 
 class _Scheduler(FIFOScheduler):
-    def __init__(self, pool: "Pool", judge: Judge | None, objective: Objective, console: Console) -> None:
+    def __init__(self, pool: "Pool", judge: Judge | None, console: Console) -> None:
         super().__init__()
-        self._pool, self._judge, self._objective, self._console = pool, judge, objective, console
+        self._pool, self._judge, self._console = pool, judge, console
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         if result.get("done") or "score" not in result:  # at its end, Tune repeats a trial's last result
             return self.CONTINUE
         name, step, score = trial.config["folder"].name, result["step"], result["score"]
         if name in self._pool.running:
-            self._console.say(f"{name} step {step}  {self._objective.metric} {score:.4g}")
+            self._console.say(f"{name} step {step}  {result['shown']}")
         if self._judge and self._judge.stops(name, step, score) and self._pool.stop_early(name):
             self._console.say(f"{name} stopped early, since others did better by step {step}")
             return self.STOP

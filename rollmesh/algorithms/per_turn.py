@@ -18,6 +18,9 @@ def compared(
 ) -> list[list[float]]:
     """Each turn's score, which is its episode's reward less its own charge, against all of the group's turns."""
     episodes = [member.episode for member in members]
-    scores = [one.reward - one.penalty - charge for one in episodes for charge in charges(one, config)]
+    scores = [episode.reward - episode.penalty - charge for episode in episodes for charge in charges(episode, config)]
     values = iter(normalise(scores, scale_by_std))
-    return [[factor * next(values) + one.episode.penalty - sum(costs) for costs in one.costs] for one in members]
+    return [
+        [factor * next(values) + member.episode.penalty - sum(turn) for turn in member.kl_penalties]
+        for member in members
+    ]

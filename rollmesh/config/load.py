@@ -212,7 +212,8 @@ def _in_one_spelling(task: Any) -> Any:
 def _merge(layers: Iterable[dict[str, Any]]) -> dict[str, Any]:
     try:
         nodes = [OmegaConf.create(_hide(layer, ()), flags={"allow_objects": True}) for layer in layers]
-        return _reveal(OmegaConf.to_container(OmegaConf.merge(*nodes), resolve=True))
+        # The nodes are copies already, which `merge` would copy again.
+        return _reveal(OmegaConf.to_container(OmegaConf.unsafe_merge(*nodes), resolve=True))
     except OmegaConfBaseException as error:
         raise InputError(f"{error.full_key or 'config'}: {str(error).splitlines()[0]}") from None
 

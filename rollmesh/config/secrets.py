@@ -11,7 +11,6 @@ Path = tuple[Any, ...]
 
 REFERENCE = re.compile(r"\$\{secret:([A-Za-z_]\w*)(,int)?\}")
 _FROM_OMEGACONF = re.compile(r"\$\{oc\.env:([A-Za-z_]\w*)\}")
-_KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
 _WORD_LIKE = re.compile(r"[A-Za-z_-]{,15}")
 _MODEL_TOKEN = re.compile(r"<[^<>]+>|\[[\w/]+\]")
 # Only inside these does the user choose the keys. A task may well be called "auth".
@@ -42,8 +41,13 @@ def filled(raw: Any) -> Any:
             _as_given[path[-1] if whole else None, result] = given
         return result
 
-    raw = _mapped(raw, fill)
-    redaction.remember(concealed(raw)[1].values())
+    def declare(path: Path, value: str | int) -> str | int:
+        if _under_secret_key(path, value) and not REFERENCE.search(str(value)):
+            redaction.remember([str(value)])
+        return value
+
+    raw = _mapped(_mapped(raw, fill), declare)
+    redaction.remember(concealed(raw)[1].values(), guessed=True)
     return raw
 
 
@@ -112,7 +116,7 @@ def _under_secret_key(path: Path, value: str | int) -> bool:
     if own and own[-1].lower().endswith("token") and _MODEL_TOKEN.fullmatch(value):
         return False
     # "key" alone is as often the name of a column.
-    key_like = bool(own and own[-1].lower().endswith("key") and _KEY_LIKE.fullmatch(value))
+    key_like = bool(own and own[-1].lower().endswith("key") and redaction.KEY_LIKE.fullmatch(value))
     return key_like or any(map(redaction.names_a_secret, own))
 
 

@@ -11,7 +11,7 @@ from typing import Protocol
 from rollmesh.config import Config
 from rollmesh.driver import diagnoses
 from rollmesh.driver.metrics import eval_metrics, totals
-from rollmesh.errors import Disagreement, InputError, Interrupted, Outage
+from rollmesh.errors import Disagreement, InputError, Interrupted, Outage, RunError
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.folder import RunFolder
 from rollmesh.types import Completion, Group, GroupSpec, Progress, Request, Stop
@@ -119,11 +119,13 @@ class Run:
         status = status or ("stopped" if self.stopper.asked else "running")
         self.folder.write_summary({"status": status, "up_since": self._up_since, **summary})
         if status == "finished" and summary["time"]:
-            self.console.say("time: " + ", ".join(f"{share:.0%} {name}" for name, share in summary["time"].items()))
+            shares = summary["time"] | {"other": max(1 - sum(summary["time"].values()), 0)}
+            self.console.say("time: " + ", ".join(f"{share:.0%} {name}" for name, share in shares.items()))
 
     @contextmanager
     def summarised(self) -> Iterator[None]:
         """Leave a summary that says how the enclosed work ended."""
+        self.folder.remove_traceback()
         self.summarise()
         try:
             yield
@@ -132,6 +134,8 @@ class Run:
             raise
         except Exception as error:
             try:
+                if error.__cause__ or not isinstance(error, InputError | RunError):
+                    self.folder.write_traceback(error)
                 self.summarise("failed", error)
             except OSError:  # as on a full disk; the first error says more
                 self.console.warn("summary.json could not be updated")

@@ -6,6 +6,7 @@ import os
 import re
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -39,6 +40,7 @@ from rollmesh.utils.metric_keys import by_task
 
 log = logging.getLogger(__name__)
 
+TRACEBACK = "traceback.txt"
 _RESULTS = ("config.yaml", "summary.json", "metrics.jsonl", "pass_rates.json", "episodes", "images", "traces", "logs")
 
 
@@ -62,8 +64,11 @@ class RunFolder:
     def best_step(self, among: Sequence[int]) -> int | None:
         """The step with the highest mean evaluation success, then reward. Of equals, the first.
 
-        Here a dropped episode counts as no success, or one lucky survivor of an outage would displace the real best.
+        Here a dropped episode counts as no success, and as the lowest mean reward of any evaluation. Else one lucky
+        survivor of an outage would displace the real best.
         """
+        rewards = (reward for row in self.rows for reward in by_task(row, "eval", "reward_mean").values())
+        lowest = min(rewards, default=0)
 
         def score(row: dict[str, Any]) -> list[float]:
             tasks = by_task(row, "eval", "success_rate")
@@ -73,7 +78,8 @@ class RunFolder:
                 return []
             success = statistics.fmean(tasks.values())
             reward = statistics.fmean(row.get(f"eval/{task}/reward_mean", 0) for task in tasks)
-            return [success * played / (played + lost) if lost else success, reward]
+            scored = played / (played + lost) if lost else 1
+            return [scored * success, scored * reward + (1 - scored) * lowest]
 
         rows = [row for row in self.rows if row["step"] in among and score(row)]
         return max(rows, key=score)["step"] if rows else None
@@ -151,6 +157,17 @@ class RunFolder:
     def write_summary(self, summary: dict[str, Any]) -> None:
         write_atomically(self.path / "summary.json", to_json({"format": FORMAT, **summary}, indent=2))
 
+    def write_traceback(self, error: BaseException) -> None:
+        text = redaction.redact("".join(traceback.format_exception(error)))
+        write_atomically(self.path / TRACEBACK, text.encode(errors="backslashreplace"))
+
+    def remove_traceback(self) -> None:
+        """That of an earlier command, which no longer tells how the run stands."""
+        if (path := self.path / TRACEBACK).exists():
+            path.unlink()
+            if self._mirror:
+                self._mirror.remove(path)
+
     @contextmanager
     def span(self, name: str, step: int, metrics: Metrics | None = None) -> Iterator[None]:
         """Record how long something took, also in `metrics`; and with it, what the other processes have reported."""
@@ -178,7 +195,7 @@ class RunFolder:
         earlier.mkdir(parents=True)
         fetch(self.path / "episodes")
         fetch(self.path / "images")
-        for name in _RESULTS:
+        for name in (*_RESULTS, TRACEBACK):
             if (self.path / name).exists():
                 (self.path / name).rename(earlier / name)
         if self._mirror:
@@ -238,7 +255,7 @@ class RunFolder:
 
 def _without_secrets(records: Iterable[dict[str, Any]]) -> str:
     """A task may be named like its password, and readers find episodes by that name."""
-    secrets = redaction.known()
+    secrets = redaction.certain()
     spelled = [json.dumps(secret)[1:-1] for secret in secrets]
 
     def line(record: dict[str, Any]) -> str:

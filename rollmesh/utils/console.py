@@ -13,7 +13,7 @@ import rich.console
 from rich import progress
 
 from rollmesh.types import Metrics
-from rollmesh.utils.logs import LOG_FORMAT
+from rollmesh.utils.logs import LOG_FORMAT, BoundedLog
 from rollmesh.utils.metric_keys import by_task, components_of, pass_rates
 from rollmesh.utils.redaction import guard, redact
 
@@ -48,6 +48,7 @@ class Console:
         self._figures = figures
         self._bar: progress.Progress | None = None
         self._tasks: set[str] = set()  # all so far, since one step may hold only some
+        self._succeeded: set[str] = set()  # the others may have no notion of success, so none is shown
 
     def say(self, text: str) -> None:
         log.info("%s", text := printable(redact(text)))
@@ -75,24 +76,35 @@ class Console:
             self._bar.advance(self._bar.task_ids[0])
         tasks = sorted(by_task(metrics, "train", "reward_mean"))
         self._tasks.update(tasks)
+        self._note_successes(metrics, "train")
         cells = {key: form.format(metrics[key]) for key, form in _STEP_COLUMNS.items() if key in metrics}
+        if not (self._succeeded.intersection(tasks) or metrics.get("train/success_rate")):
+            cells.pop("train/success_rate", None)
         if tasks and len(self._tasks) == 1:
             cells["train/reward_mean"] = _reward(metrics, f"train/{tasks[0]}")
         self._line(f"step {step:{len(str(steps))}}/{steps}", list(cells.values()), "rollout", metrics)
         if len(self._tasks) > 1 and self._figures:
-            for line in _task_lines(metrics, tasks):
+            for line in _task_lines(metrics, tasks, self._succeeded):
                 self.say(line)
 
     def evaluation(self, step: int, task: str, metrics: Metrics) -> None:
         prefix = f"eval/{task}"
         cells = [f"episodes {metrics[f'{prefix}/episodes']}"]
-        if f"{prefix}/success_rate" in metrics:
-            cells += [_reward(metrics, prefix), f"success {metrics[f'{prefix}/success_rate']:.0%}"]
-        rates = pass_rates(metrics, prefix)
-        cells += [f"pass@{k} {rate:.0%}" for k, rate in rates.items() if k.bit_count() == 1 or k == max(rates)]
+        self._note_successes(metrics, "eval")
+        if f"{prefix}/reward_mean" in metrics:
+            cells.append(_reward(metrics, prefix))
+        if task in self._succeeded and f"{prefix}/success_rate" in metrics:
+            cells.append(f"success {metrics[f'{prefix}/success_rate']:.0%}")
+            rates = pass_rates(metrics, prefix)
+            cells += [f"pass@{k} {rate:.0%}" for k, rate in rates.items() if k.bit_count() == 1 or k == max(rates)]
         self._line(f"eval {_one_line(task)} at step {step}", cells, prefix, metrics)
 
+    def _note_successes(self, metrics: Metrics, side: str) -> None:
+        self._succeeded.update(task for task, rate in by_task(metrics, side, "success_rate").items() if rate)
+
     def _line(self, head: str, cells: list[str], prefix: str, metrics: Metrics) -> None:
+        if late := metrics.get(f"{prefix}/at_time_limit"):
+            cells.append(f"out of time {late:.0%}")
         cells += [form.format(count) for key, form in _TROUBLE_COLUMNS.items() if (count := metrics[f"{prefix}/{key}"])]
         if self._figures:
             self.say("  ".join([head, *cells]))
@@ -107,12 +119,12 @@ def _reward(metrics: Metrics, prefix: str) -> str:
     return f"{text} ({', '.join(parts)})" if parts else text
 
 
-def _task_lines(metrics: Metrics, tasks: list[str]) -> Iterator[str]:
+def _task_lines(metrics: Metrics, tasks: list[str], succeeded: set[str]) -> Iterator[str]:
     shown = tasks[:_MAX_TASKS]
     width = max((len(_short(task)) for task in shown), default=0)
     for task in shown:
-        success = metrics[f"train/{task}/success_rate"]
-        yield f"    {_short(task):{width}}  success {success:4.0%}  {_reward(metrics, f'train/{task}')}"
+        success = f"success {metrics[f'train/{task}/success_rate']:4.0%}  " if task in succeeded else ""
+        yield f"    {_short(task):{width}}  {success}{_reward(metrics, f'train/{task}')}"
     if len(tasks) > len(shown):
         yield f"    and {len(tasks) - len(shown)} more in metrics.jsonl"
 
@@ -140,6 +152,7 @@ def divert_output(path: Path) -> None:
         stream.flush()
         os.dup2(fd, number)
     os.close(fd)
+    BoundedLog(path).watch(sys.stdout, sys.stderr)
     guard_output()
     own = logging.getLogger("rollmesh")
     if not own.handlers:

@@ -1,6 +1,5 @@
 """What counts as a secret, and keeping those that this process knows out of the text that it writes."""
 
-import mmap
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -37,7 +36,11 @@ _EMBEDDED = re.compile(
     r"|\b(?P<issued>(?:hf_|sk-|gh[opsu]_|github_pat_|wandb_v1_)(?=[a-z_-]{0,40}[A-Z\d])[\w-]{20,})"
 )
 
+KEY_LIKE = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w+=-]{16,}")
+_NO_WORD = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[^\s<>]+|[^\s<>]{16,}")
+
 _values: set[str] = set()
+_guesses: set[str] = set()
 
 
 @cache
@@ -50,7 +53,7 @@ def names_a_secret(name: str) -> bool:
 def secret_variables() -> dict[str, str]:
     """Of this process's environment. A path says where a secret is, and is none itself."""
     named = {name: os.environ.get(name, "").strip() for name in list(os.environ) if _secret_variable(name)}
-    return {name: value for name, value in named.items() if len(value) >= MIN_LENGTH and not os.path.exists(value)}
+    return {name: value for name, value in named.items() if _holds_a_secret(name, value)}
 
 
 def embedded(text: str) -> Iterator[tuple[int, int]]:
@@ -58,16 +61,22 @@ def embedded(text: str) -> Iterator[tuple[int, int]]:
     return (match.span(match.lastgroup or 0) for match in _EMBEDDED.finditer(text))
 
 
-def remember(values: Iterable[str]) -> None:
+def remember(values: Iterable[str], guessed: bool = False) -> None:
+    """`guessed` values only look like secrets, by the text around them."""
     for value in values:
         parts = {value, value.strip(), value.partition(":")[2]}  # of user:password, a library may show the half
         forms = {form for part in parts for form in (part, unquote(part), repr(part)[1:-1])}
-        _values.update(form for form in forms if len(form) >= MIN_LENGTH)
+        (_guesses if guessed else _values).update(form for form in forms if len(form) >= MIN_LENGTH)
 
 
 def known() -> list[str]:
     """The longest first, since one may hold another."""
-    return sorted({*_values, *secret_variables().values()}, key=len, reverse=True)
+    return sorted({*_values, *_guesses, *secret_variables().values()}, key=len, reverse=True)
+
+
+def certain() -> list[str]:
+    """Those to mask in data, where a wrong guess would rewrite a reply: declared ones, and ones that are no word."""
+    return [secret for secret in known() if secret in _values or _NO_WORD.fullmatch(secret)]
 
 
 def redact(text: str) -> str:
@@ -98,12 +107,11 @@ def scrub(logs: Path) -> None:
     """Mask what native code and child processes wrote past `guard`. In place, since a writer may still append."""
     secrets = [secret.encode(errors="replace") for secret in known()]
     for path in logs.rglob("*.log") if secrets else ():
-        with suppress(OSError, ValueError), path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+        with suppress(OSError), path.open("r+b", buffering=0) as file:
+            content = file.readall()
             for secret in secrets:
-                at = 0
-                while (at := content.find(secret, at)) >= 0:
-                    content[at : at + len(secret)] = b"*" * len(secret)
-                    at += len(secret)
+                for match in re.finditer(re.escape(secret), content):
+                    os.pwrite(file.fileno(), b"*" * len(secret), match.start())
 
 
 def _token_ids(value: Sequence[Any]) -> bool:
@@ -114,6 +122,12 @@ def _token_ids(value: Sequence[Any]) -> bool:
 @cache
 def _secret_variable(name: str) -> bool:
     return name.startswith("ROLLMESH_SECRET_") or name.endswith(("_KEY", "_KEY_ID")) or names_a_secret(name)
+
+
+def _holds_a_secret(name: str, value: str) -> bool:
+    """`_KEY` alone is as often the name of a column, so there the value has to look like a key too."""
+    named = name.startswith("ROLLMESH_SECRET_") or names_a_secret(name) or KEY_LIKE.search(value)
+    return bool(named) and len(value) >= MIN_LENGTH and not os.path.exists(value)
 
 
 def describe(error: BaseException) -> str:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from rollmesh.store.folder import TRACEBACK
 from rollmesh.utils.metric_keys import split_component
 from rollmesh.utils.parsing import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Head, Marker, StoredEpisode, StoredFault, StoredTrial, Summary, parse, parse_head
 
-TRACEBACK = "traceback.txt"
 _BATCH = re.compile(r"(faults-)?(train|eval)-([0-9]{6,18})\.jsonl")
 _LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 

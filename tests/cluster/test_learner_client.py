@@ -45,6 +45,7 @@ class SharedWeights(LocalWeights):
 WEIGHTS = SharedWeights()
 
 
+@pytest.mark.slow
 async def test_a_worker_with_a_slice_of_the_config_does_through_the_client_what_one_does_directly(tiny):
     client, direct, batch = LearnerClient(WEIGHTS), make_worker(tiny, *SETTINGS), make_batch(load_model(tiny))
     client.connect(Pickling(tiny))
@@ -61,6 +62,7 @@ async def test_a_worker_with_a_slice_of_the_config_does_through_the_client_what_
     assert distance(tensors([chunk async for chunk in client.state("model")]), tensors(start)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("takes_turns", "expected"),
     [(True, ["publish", "offload", "sleep", "offload", "publish", "publish"]), (False, ["publish"] * 3)],

@@ -113,6 +113,27 @@ def test_ranking_goes_by_status_then_the_last_score_then_the_mean(tmp_path):
     assert [seed for _, seed in table(Objective(REWARD.metric, maximise=False))] == list("423105")
 
 
+def test_without_any_success_the_table_and_asha_go_by_reward(tmp_path):
+    trials, objective = SweepFolder(tmp_path).trials(candidates("run.seed=0,1")), Objective("eval/*/success_rate")
+    curves = {}
+    for trial, rewards in zip(trials, ([0.5, 0.42], [0.6, 1.0]), strict=True):
+        rows = [
+            {"step": step, "eval/a/success_rate": 0.0, "eval/a/reward_mean": reward}
+            for step, reward in enumerate(rewards, 1)
+        ]
+        trial.folder.mkdir()
+        (trial.folder / "metrics.jsonl").write_text(to_lines(rows))
+        trial.status, curves[trial.name] = TrialStatus.FINISHED, objective.standings(rows)
+    ranking = rank([LeaderboardRow.of(trial, objective) for trial in trials], objective)
+    table = csv.DictReader(as_csv(ranking, objective).splitlines())
+    assert [(row["run.seed"], row["eval/*/reward_mean"]) for row in table] == [("1", "1.0"), ("0", "0.42")]
+    assert objective.describe(rows, 2) == "eval/*/reward_mean 1"
+
+    fell, rose = curves.values()
+    judge = Judge(Halving(1, 2, dict.fromkeys("ab", 9)), objective, {"a": rose, "b": {}})
+    assert judge.stops("b", 1, fell[1])
+
+
 @pytest.fixture
 def earlier(tmp_path):
     folder = SweepFolder(tmp_path)

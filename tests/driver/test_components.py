@@ -78,7 +78,7 @@ def test_no_name_of_a_component_changes_another_figure(task, tmp_path):
     meter.set_latest(rows)
     assert [one for one in meter.set.mock_calls if one.kwargs] == [call("eval_success_rate", 0, task=task)]
     (line,) = step_lines([scored.group(episode(1, **components), task=task)])
-    assert line.endswith(f", {len(AWKWARD) - 6} more)  success   0%  turns 1.0")
+    assert line.endswith(f", {len(AWKWARD) - 6} more)  turns 1.0")
 
 
 def test_a_sweep_can_rank_by_a_component():
@@ -102,9 +102,9 @@ def test_each_of_several_tasks_gets_a_line_also_in_a_step_that_holds_only_one():
     assert step_lines([maze, sums], [maze]) == [
         "step 1/9  reward 0.500  success  50%  turns 1.0",
         "    [b]sums  success 100%  reward 1.000 (exact 1.000)",
-        "    maze     success   0%  reward 0.000",
-        "step 1/9  reward 0.000  success   0%  turns 1.0",
-        "    maze  success   0%  reward 0.000",
+        "    maze     reward 0.000",
+        "step 1/9  reward 0.000  turns 1.0",
+        "    maze  reward 0.000",
     ]
 
 

@@ -37,6 +37,7 @@ def mesh(tiny, tmp_path):
     return lambda *overrides: LocalMesh(load_config([], [*settings, *overrides]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("step", "overrides", "expected"),
     [
@@ -70,6 +71,7 @@ async def test_a_problem_that_passes_leaves_the_summary(rig):
     assert named(run) == [] and "(invalid_actions)" in run.output.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [
@@ -85,6 +87,7 @@ async def test_groups_that_score_alike(mesh, overrides, expected):
     assert named(run) == expected
 
 
+@pytest.mark.slow
 async def test_entropy_collapse(mesh):
     run = mesh("run.steps=12", "optim.lr=0.05", "algorithm.entropy_coef=-5", "rollout.max_tokens=2")
     await run.train()
@@ -118,6 +121,7 @@ async def test_a_sampler_that_gets_over_a_lack_of_memory(rig):
     assert named(run) == ["out_of_memory"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("phase", "expected"),
     [("open", ["time_waiting"]), ("reset", ["time_environment"]), ("publish", ["time_publishing"]), ("generate", [])],

@@ -62,6 +62,7 @@ def test_a_batch_is_measured_over_its_scored_episodes():
         "rollout/cut_replies": 0.5,
         "rollout/long_cut_replies": 0,
         "rollout/at_turn_limit": 0,
+        "rollout/at_time_limit": 0,
         "time/episode_waiting": 0,
         "time/episode_generating": 0,
         "time/episode_environment": 0,

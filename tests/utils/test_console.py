@@ -46,6 +46,14 @@ def test_a_step_is_one_plain_line_when_output_is_no_terminal(figures, text):
 
 
 def test_an_evaluation_shows_pass_at_powers_of_two_and_at_n():
-    metrics = {"episodes": 5, "faults": 0, "dropped": 0, **{f"pass@{k}": k / 10 for k in range(1, 6)}}
+    metrics = {
+        "episodes": 5,
+        "faults": 0,
+        "dropped": 0,
+        "success_rate": 0.1,
+        **{f"pass@{k}": k / 10 for k in range(1, 6)},
+    }
     Console(out := io.StringIO()).evaluation(0, "a", {f"eval/a/{key}": value for key, value in metrics.items()})
-    assert out.getvalue() == "eval a at step 0  episodes 5  pass@1 10%  pass@2 20%  pass@4 40%  pass@5 50%\n"
+    assert (
+        out.getvalue() == "eval a at step 0  episodes 5  success 10%  pass@1 10%  pass@2 20%  pass@4 40%  pass@5 50%\n"
+    )

@@ -33,8 +33,8 @@ def test_a_busy_thread_raises_what_it_is_told_to():
 
 def test_every_way_of_writing_text_passes_the_filter_once(tmp_path):
     with (tmp_path / "log").open("w") as stream:
-        for _ in range(2):
-            filter_writes(stream, lambda text: text.replace("a", "aa"))
+        for change in [lambda text: text.replace("a", "aa")] * 2:
+            filter_writes(stream, change)
         assert stream.write("a\n") == 2
         print("a", file=stream)
         stream.writelines(["a\n"])

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 AT_ONCE = 8
 _STATE, _IN_USE = ".mirror.json", ".mirror.lock"
 _APART = ("evals", "export")  # other commands write these, even while the run goes on
-_SMALL = re.compile(rf"[^/]+\.(json|jsonl|yaml)|checkpoints/step-\d+/{MANIFEST}")
+_SMALL = re.compile(rf"[^/]+\.(json|jsonl|yaml|txt)|checkpoints/step-\d+/{MANIFEST}")
 
 
 @dataclass(frozen=True)
