@@ -4,6 +4,7 @@ from tests.support.commands import rows_of, run, summary_of
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_default_run_learns(tmp_path, monkeypatch):
     for name in ("OMP_WAIT_POLICY", "GOMP_SPINCOUNT"):
         monkeypatch.delenv(name, raising=False)

@@ -52,6 +52,7 @@ def results(mesh):
     return [pytest.approx(row, rel=1e-3, abs=1e-5) for row in untimed]
 
 
+@pytest.mark.slow
 async def test_the_run_folder_follows_the_contract(mesh_of):
     mesh = mesh_of("run.steps=3")
     rows = await mesh.train()
@@ -71,6 +72,7 @@ async def test_the_run_folder_follows_the_contract(mesh_of):
     assert load_config([str(mesh.run.folder.path / "config.yaml")]) == mesh.config
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.5, 1.5])
 async def test_the_learner_trains_on_exactly_what_was_sampled(mesh_of, temperature):
     mesh, sampled = mesh_of("eval.every=0", "run.steps=2", f"rollout.temperature={temperature}"), []
@@ -113,6 +115,7 @@ async def test_resuming_at_each_step_equals_an_unbroken_run(mesh_of, tmp_path, s
     assert distance(state(mesh), state(unbroken)) < 1e-6
 
 
+@pytest.mark.slow
 async def test_steps_after_the_last_checkpoint_are_done_again_and_recorded_once(mesh_of):
     before_update(mesh := mesh_of("run.save_every=2"), 4, kill)
     with pytest.raises(Killed):
@@ -122,6 +125,7 @@ async def test_steps_after_the_last_checkpoint_are_done_again_and_recorded_once(
     assert summary(mesh)["episodes"] == 28
 
 
+@pytest.mark.slow
 async def test_a_stop_lets_the_update_finish_and_saves_it(mesh_of):
     mesh = mesh_of("eval.every=0")
     before_update(mesh, 2, mesh.run.stopper.ask)
@@ -141,6 +145,7 @@ async def test_a_failure_inside_an_update_saves_nothing(mesh_of):
     assert (summary(mesh)["status"], mesh.run.folder.checkpoints.steps()) == ("failed", [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["run.seed=0", "model.lora_rank=4", "rollout.max_staleness=2"])
 async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of, setting):
     withhold(mesh := mesh_of("eval.every=0", setting), 2)
@@ -150,6 +155,7 @@ async def test_a_withheld_update_stops_the_run_with_its_cause(mesh_of, setting):
     assert mesh.run.folder.checkpoints.steps() == [2]
 
 
+@pytest.mark.slow
 async def test_gradients_that_stay_not_finite_stop_the_run(mesh_of):
     mesh = mesh_of()
     mesh.learner.worker.models.policy.network.model.model.norm.weight.register_hook(
@@ -159,6 +165,7 @@ async def test_gradients_that_stay_not_finite_stop_the_run(mesh_of):
         await mesh.train()
 
 
+@pytest.mark.slow
 async def test_the_best_checkpoint_outlives_the_recent_ones(mesh_of, monkeypatch):
     scores = iter([0.0, 0.2, 0.9, 0.5, 0.4, 0.3])
     figures = {
@@ -175,6 +182,7 @@ async def test_the_best_checkpoint_outlives_the_recent_ones(mesh_of, monkeypatch
     assert find_checkpoint(mesh.run.folder.path, print, "best").step == 2
 
 
+@pytest.mark.slow
 async def test_a_new_run_starts_from_anothers_weights_with_a_fresh_optimizer(mesh_of, tmp_path):
     await (first := mesh_of("run.steps=2")).train()
     second = mesh_of("run.steps=1", "optim.lr=0", f"run.dir={tmp_path}/second")
@@ -184,6 +192,7 @@ async def test_a_new_run_starts_from_anothers_weights_with_a_fresh_optimizer(mes
     assert (before["model.norm.weight/step"], after["model.norm.weight/step"]) == (2, 1)
 
 
+@pytest.mark.slow
 async def test_a_command_with_nothing_to_do_removes_no_checkpoint(mesh_of, tiny, tmp_path):
     await (mesh := mesh_of("run.keep=9", "run.save_every=1", "eval.every=0")).train()
     stored = (mesh.run.folder.path / "config.yaml").read_text()

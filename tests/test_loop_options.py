@@ -45,6 +45,7 @@ def before_each_step(monkeypatch, action):
     monkeypatch.setattr(LocalSessions, "open", open_watched)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("critic", ["head", "separate"])
 @pytest.mark.slow
 async def test_ppo_learns_from_one_rollout_an_update(mesh_of, critic):
@@ -54,6 +55,7 @@ async def test_ppo_learns_from_one_rollout_an_update(mesh_of, critic):
     assert statistics.fmean(rewards[-15:]) > statistics.fmean(rewards[:15]) + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("critic", ["head", "separate"])
 async def test_the_critic_alone_learns_in_its_warm_up(mesh_of, critic):
     mesh = mesh_of("algorithm.name=ppo", f"critic={{kind: {critic}, head_lr: 3e-3, warmup_steps: 8}}", "run.steps=8")
@@ -63,6 +65,7 @@ async def test_the_critic_alone_learns_in_its_warm_up(mesh_of, critic):
     assert distance(tensors(mesh.learner.worker.weights()), start) == 0
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("where", "estimator"), [("loss", "low_var_kl"), ("reward", "kl")])
 @pytest.mark.slow
 async def test_kl_holds_the_policy_near_its_reference(mesh_of, tmp_path, where, estimator):
@@ -78,6 +81,7 @@ async def test_kl_holds_the_policy_near_its_reference(mesh_of, tmp_path, where, 
     assert await drift(5) < await drift(1e-9) / 1.5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["{keep: 0.5}", "{keep: 0.5, by: std_rev}", "{drop_equal: true}"])
 async def test_every_episode_is_trained_filtered_or_dropped(mesh_of, monkeypatch, setting):
     calls = iter(range(10**6))
@@ -114,6 +118,7 @@ class HalfSolved(ByItem):
 HALF_SOLVED = "tasks.parity.env=tests.test_loop_options:HalfSolved", "filter={drop_equal: true, metric: right}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [0, 1])
 async def test_refilling_plays_until_the_batch_is_full_and_keeps_every_episode(mesh_of, staleness):
     mesh = mesh_of(*HALF_SOLVED, "filter.refill=9", f"rollout={{groups: 3, max_staleness: {staleness}}}")
@@ -129,6 +134,7 @@ async def test_refilling_plays_until_the_batch_is_full_and_keeps_every_episode(m
     assert any(row["rollout/refills"] for row in rows) and "filter.refill" not in mesh.output.getvalue()
 
 
+@pytest.mark.slow
 async def test_a_resumed_run_refills_with_the_same_items(mesh_of, tmp_path):
     settings = *HALF_SOLVED, "filter.refill=9"
     await (unbroken := mesh_of(*settings, f"run.dir={tmp_path}/unbroken")).train()
@@ -174,6 +180,7 @@ async def test_a_users_advantages_and_loss_train_with_a_reference_that_no_kl_ask
     assert rows[0]["train/kl"] < 1e-9 < rows[1]["train/kl"]
 
 
+@pytest.mark.slow
 async def test_the_turn_limit_grows_with_the_step_also_after_a_resume_on_its_boundary(mesh_of):
     settings = "rollout={turn_limits: [1, 3, 4], turn_limit_every: 2}", "eval={every: 9, at_start: false}"
     await mesh_of(*settings, "run.steps=2").train()
@@ -184,6 +191,7 @@ async def test_the_turn_limit_grows_with_the_step_also_after_a_resume_on_its_bou
     assert {len(one["turns"]) for one in episodes(mesh, 2, "eval")} == {4}
 
 
+@pytest.mark.slow
 async def test_an_epoch_visits_each_training_row_of_each_task(tiny, tmp_path):
     overrides = [one for one in tiny_run(tiny, tmp_path) if not one.startswith("run.steps")]
     mix = "data.train=[{task: parity, groups: 12, n: 2}, {task: maze, groups: 1, n: 3}]", "tasks.maze.config.length=1"
@@ -199,6 +207,7 @@ def test_epochs_need_a_data_set(mesh_of):
         mesh_of(LETTERS, "run.epochs=1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("staleness", [1, 2])
 async def test_sampling_runs_ahead_by_no_more_than_the_staleness(mesh_of, staleness):
     mesh = mesh_of(f"rollout.max_staleness={staleness}", "run.steps=6", "eval.every=3")
@@ -244,6 +253,7 @@ async def test_weights_older_than_the_staleness_allows_stop_the_run(mesh_of):
         await mesh.train()
 
 
+@pytest.mark.slow
 async def test_a_stop_abandons_the_batches_ahead_and_the_run_resumes(mesh_of, monkeypatch):
     mesh, turns = mesh_of("rollout.max_staleness=2"), []
 

@@ -12,6 +12,7 @@ PAGE = "guides/own-environment.md"
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("block", blocks(PAGE, "console"), ids=["play", "check", "pytest", "train"])
 def test_each_command_prints_what_the_page_shows(block, tmp_path):
     write_files(PAGE, tmp_path)

@@ -23,6 +23,7 @@ def mangled(draw, parser):
     return b"".join(pieces)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PARSERS)
 def test_any_input_gives_a_sound_value_or_a_refusal(name):
     parser = PARSERS[name]

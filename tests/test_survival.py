@@ -56,6 +56,7 @@ def attempt_unrecorded(_folder, log, _struck):
     log.append(dataclasses.replace(last_reset, episode=f"{last_reset.episode}-again"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("forge", "finding"),
     [

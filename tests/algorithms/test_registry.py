@@ -163,6 +163,7 @@ def test_stale_tokens_are_weighted_unless_the_loss_takes_the_samplers_logprobs(n
     assert policy_loss(zero, zero, zero, terms, config.algorithm, config.kl)[0].item() == pytest.approx(weight)
 
 
+@pytest.mark.slow
 def test_checking_built_in_names_imports_no_torch():
     script = (
         "import sys; from rollmesh.algorithms import registry; from rollmesh.config import load_config\n"

@@ -15,6 +15,7 @@ rewards = st.lists(st.integers(-500, 500).map(lambda hundredths: hundredths / 10
 batches = st.lists(st.tuples(st.sampled_from("ab"), rewards), min_size=1, max_size=5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grouping", ["group", "task", "batch"])
 @pytest.mark.parametrize("method", ["identity", "mean", "mean_std", "asym_clip"])
 @given(batch=batches)

@@ -36,6 +36,7 @@ def small(tiny, tmp_path, monkeypatch):
     return [sizes, {"model.path": tiny, "engine.cache_gib": 0.05, "optim.lr": 1e-3}, "cluster.local=true"]
 
 
+@pytest.mark.slow
 def test_a_run_trains_exports_and_is_evaluated_and_the_process_is_as_it_was(small, tiny, tmp_path):
     def state():
         handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)]
@@ -74,6 +75,7 @@ def test_a_run_trains_exports_and_is_evaluated_and_the_process_is_as_it_was(smal
     assert whole["eval/dataset/episodes"] == len(SUMS)
 
 
+@pytest.mark.slow
 def test_the_same_call_resumes_and_another_reward_is_another_run(small, capsys):
     def fail(step):
         return 1 / (step - 1)
@@ -96,6 +98,7 @@ def dry(tmp_path, monkeypatch):
     return [*DRY, "run.steps=1", "rollout={n: 3, groups: 1}"]
 
 
+@pytest.mark.slow
 def test_an_edit_of_a_named_reward_or_of_a_file_in_a_folder_is_another_run(dry, tmp_path):
     def train(answer, score, *settings):
         (tmp_path / "rows/train.csv").write_text(f"prompt,answer\na,{answer}\nb,{answer}")
@@ -109,6 +112,7 @@ def test_an_edit_of_a_named_reward_or_of_a_file_in_a_folder_is_another_run(dry, 
         train(1, 5, f"run.dir={runs[0].folder}")
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_on_new_rows_if_it_is_given_any(dry):
     def rows(*answers):
         return [{"prompt": "?", "answer": answer} for answer in answers]
@@ -124,6 +128,7 @@ def test_a_run_is_evaluated_on_new_rows_if_it_is_given_any(dry):
     assert [evaluated(), evaluated(dataset=rows(1, 1)), evaluated(dataset=rows(3, 5))] == [2, 2, 4]
 
 
+@pytest.mark.slow
 def test_a_rewards_semaphore_serves_one_run_after_another(dry):
     one_at_a_time = asyncio.Semaphore(1)
 
@@ -135,6 +140,7 @@ def test_a_rewards_semaphore_serves_one_run_after_another(dry):
     assert [run.summary["faults"] for run in runs] == [0, 0]
 
 
+@pytest.mark.slow
 def test_a_callback_sees_each_step_and_may_end_the_run(small):
     seen = []
 
@@ -177,6 +183,7 @@ def test_a_learner_that_needs_a_process_group_makes_and_ends_its_own(small, sett
     assert run.metrics[-1]["train/grad_norm"] > 0 and not torch.distributed.is_initialized()
 
 
+@pytest.mark.slow
 def test_long_prompts_are_refused_or_left_out_on_both_sides(small):
     rows = [row | {"prompt": row["prompt"] + "!?" * 40 * (number % 2)} for number, row in enumerate(SUMS)]
     settings = [*small, "tasks.dataset.max_prompt_tokens=60", "eval.episodes=9", "rollout.groups=8"]
@@ -250,6 +257,7 @@ def test_a_script_stops_at_each_breakpoint_in_turn_and_needs_no_ray(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @needs_vllm
 def test_vllm_starts_twice_in_one_process_and_needs_no_ray(tiny, tmp_path):
     settings = [f"model.path={tiny}", "cluster.local=true", "engine={name: vllm, cache_gib: 0.1}", "run.steps=2"]

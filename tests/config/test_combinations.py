@@ -7,6 +7,7 @@ from rollmesh.models.info import check_models, inspect_model
 from tests.support.models import make_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -101,6 +102,7 @@ def check(folder, *arguments):
     check_models(config, inspect_model(config.model))
 
 
+@pytest.mark.slow
 def test_what_depends_on_the_model_is_refused_before_ray_starts(tiny, seeing, tmp_path):
     separate = "algorithm.name=ppo", "critic.kind=separate"
     short = make_model(tmp_path / "short", max_position_embeddings=64)

@@ -72,6 +72,7 @@ def test_a_number_given_as_text_keeps_its_spelling(write, text):
     assert (config.run.dir, config.engine.replies) == (text, [text])
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(text=st.text(st.sampled_from("aé😀\0\t\r\x7f\x85\xa0\u2028\ufeff#-")) | st.text("${}\\?:.1e \n'\"", max_size=8))
 @example(text="${oc.env:HOME} ${rollout.n} \\${x} ${")

@@ -13,6 +13,7 @@ def refusal(files=(), overrides=()):
     return str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("argument", "message"),
     [

@@ -32,6 +32,7 @@ def reloaded(config, folder):
     return load_config([str(folder / "config.yaml")])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting",
     [

@@ -48,6 +48,7 @@ def config(tmp_path):
     return load_config([], [f"tasks.t={json.dumps(task)}", f"run.dir={tmp_path / 'run'}", *small, *scripted])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "metric"), [(launch.train, "train/reward_mean"), (launch.evaluate, "eval/t/reward_mean")]
 )

@@ -74,6 +74,7 @@ def shell(folder):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [command for command in COMMANDS if arguments_for_rollmesh(command)])
 def test_a_command_of_rollmesh_parses_and_its_config_resolves(command, folder):
     arguments = arguments_for_rollmesh(command)

@@ -31,6 +31,7 @@ def test_it_keeps_to_its_size():
     assert sum(len((DOCS / page).read_text().split()) for page in PAGES) < MOST_WORDS
 
 
+@pytest.mark.slow
 def test_the_generated_reference_is_current():
     stored = {path.name: path.read_text() for path in generate.FOLDER.iterdir()}
     pages = generate.pages()
@@ -64,6 +65,7 @@ def test_each_config_key_that_a_page_names_exists():
     assert {f"{section}.{key}" for section, key in named if key not in defaults[section]} - NOT_KEYS == set()
 
 
+@pytest.mark.slow
 def test_the_reference_gives_the_tightest_bounds_and_says_where_a_key_is_required():
     page = generate.pages()["config.md"]
     assert "| `filter.keep` | number > 0 and ≤ 1 |" in page

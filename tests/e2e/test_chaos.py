@@ -12,6 +12,7 @@ from tests.support.machine import FakeMachine, Work, interleavings
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_two_jobs_of_a_cluster_and_a_visitor_never_meet_on_a_machine(tmp_path):
     with Chaos.started(tmp_path, seed=1) as chaos:
         for fault in "freeze before sending", "late request", "freeze proxy", "freeze collector", "freeze play":
@@ -23,6 +24,7 @@ def test_two_jobs_of_a_cluster_and_a_visitor_never_meet_on_a_machine(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_frozen_private_cluster_loses_the_machine_to_another(tmp_path):
     with Chaos.started(tmp_path, private=True, seed=1) as chaos:
         chaos.play(["freeze cluster"])

@@ -9,7 +9,7 @@ from tests.support.commands import LOOPBACK, Cluster, head_variables, ray_scratc
 from tests.support.local import tiny_run
 from tests.support.remote import Child
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 def gpus_in_use(address):

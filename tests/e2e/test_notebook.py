@@ -12,7 +12,7 @@ from jupyter_client.kernelspec import KernelSpec
 from tests.support.commands import ray_scratch
 from tests.support.processes import family, running, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 SETUP = """
 import os, signal, sys, zlib

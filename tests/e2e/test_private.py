@@ -15,7 +15,7 @@ from tests.support.models import load_model
 from tests.support.processes import listening, running, wait_for
 from tests.support.traces import slices_by_process
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from tests.support.commands import DRY, Cluster, Command, ray_scratch
 from tests.support.machine import FakeMachine, interleavings, sessions
 from tests.support.processes import listening, running, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 TOKEN = "a-token-for-this-test"
 
 

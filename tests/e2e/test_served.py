@@ -16,7 +16,7 @@ from tests.support.processes import family, listening, running, titled, wait_for
 from tests.support.remote import Child
 from tests.support.rig import contents
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 KEY = "a-key-of-sixteen-characters"
 
 

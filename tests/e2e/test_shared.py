@@ -85,6 +85,7 @@ def test_a_job_trains_on_verls_files_with_a_reward_whose_modules_bear_our_script
     assert last["train/reward_mean"] == pytest.approx(parts) and last["train/grad_norm"] > 0
 
 
+@pytest.mark.extended
 @needs_vllm
 def test_a_job_with_vllm_and_a_plug_in_is_stopped_and_resubmitted(vllm_cluster, tiny, tmp_path):
     work, folder = tmp_path / "work", tmp_path / "rollmesh" / "runs" / "mine"
@@ -161,6 +162,7 @@ def test_two_runs_share_the_cluster_and_take_turns_at_its_machines(cluster, tmp_
         assert "oto" in owners and "tot" in owners
 
 
+@pytest.mark.extended
 def test_after_kill_9_the_app_goes_and_the_machine_is_free(cluster, tmp_path):
     log, stall = tmp_path / "log", tmp_path / "stall"
     stall.touch()
@@ -177,6 +179,7 @@ def test_after_kill_9_the_app_goes_and_the_machine_is_free(cluster, tmp_path):
     assert summary_of(tmp_path / "run").items() >= {"status": "finished", "episodes": 2, "faults": 0}.items()
 
 
+@pytest.mark.extended
 def test_an_environment_that_ends_or_blocks_its_process_costs_a_retry_at_most(cluster, tmp_path):
     tasks = [
         task("exits", "Unruly", config={"does": "exit", "once": f"{tmp_path}/exited"}),
@@ -191,6 +194,33 @@ def test_an_environment_that_ends_or_blocks_its_process_costs_a_retry_at_most(cl
     assert summary_of(tmp_path / "run")["faults"] >= 6
 
 
+def test_code_that_uses_alarms_blocks_or_leaks_scores_as_it_does_alone(cluster, tmp_path):
+    (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "sleeps": 0}')
+    rows = {"path": f"{tmp_path}/rows.jsonl", "rewards": ["tests.support.habits:guarded"]}
+    blocker = "tests.support.habits:Blocker"
+    tasks = {
+        "alarm": {"env": "tests.support.habits:Alarm"},
+        "reward": {"env": "dataset", "config": rows},
+        "blocks": {"env": blocker, "config": {"block": 0.2, "turns": 4}, "timeouts": {"episode": 1.5}},
+        "leaks": {"env": blocker, "config": {"block": 0, "turns": 1}, "isolated": True, "max_concurrent": 1},
+    }
+    settings = f"tasks={json.dumps(tasks)}", "run.steps=2", "rollout={n: 3, groups: 1}", f"run.dir={tmp_path}/run"
+    with cluster.train(*DRY, *settings) as command:
+        assert command.status() == 0
+    for row in rows_of(tmp_path / "run"):
+        assert [row[f"train/{name}/reward_mean"] for name in tasks] == [2, 1, 1, 1]
+    episodes = [
+        json.loads(line) for path in (tmp_path / "run/episodes").iterdir() for line in path.read_text().splitlines()
+    ]
+    assert summary_of(tmp_path / "run")["faults"] == 0
+
+    def processes(task, *steps):
+        return {one["turns"][0]["info"]["pid"] for one in episodes if one["task"] == task and one["step"] in steps}
+
+    assert (len(processes("blocks", 2)), len(processes("leaks", 1, 2))) == (3, 6)
+
+
+@pytest.mark.extended
 def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp_path):
     with cluster.train(*tiny_run(tiny, tmp_path), "run.steps=100000", "eval.every=0") as command:
         command.wait_to_say("step      2/")
@@ -208,6 +238,7 @@ def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")) < 1e-4
 
 
+@pytest.mark.extended
 def test_a_run_shows_its_faults_but_no_secret_and_a_frozen_collector_does_not_hang_it(cluster, tmp_path):
     config = {**CONFIG, "once": f"{tmp_path}/once"}
     careless = {"env": "tests.support.secrets:Careless", "config": config, "machines": [{"name": "pc", "settle": 0}]}

@@ -15,7 +15,7 @@ from tests.support import fixed_rewards
 from tests.support.commands import DRY, LOOPBACK, ROOT, Cluster, Command, rows_of, run, summary_of
 from tests.support.processes import listening, running, titled, wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.extended]
 
 HOLD = """
 import ray, time

@@ -24,6 +24,7 @@ def follows(engine, tiny, *settings, tolerance=2e-4):
         engine.load(list(worker.weights()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_the_transformers_engine(tiny, quantization):
     lora = f"model={{lora_rank: 4, lora_alpha: 6, quantization: {quantization}}}"
@@ -34,6 +35,7 @@ def test_the_transformers_engine(tiny, quantization):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @needs_vllm
 def test_vllm_over_a_4_bit_base(tiny):
     lora = "model={lora_rank: 4, lora_alpha: 6, quantization: nf4}"

@@ -21,7 +21,9 @@ VLLM = [pytest.mark.slow, needs_vllm]
         pytest.param(("transformers", 1, True), id="transformers"),
         pytest.param(("transformers", 1, False), id="transformers-untied"),
         pytest.param(("vllm", 1, True), id="vllm", marks=VLLM),
-        pytest.param(("vllm", 2, False), id="vllm-untied-tensor-parallel", marks=[*VLLM, needs_two_devices]),
+        pytest.param(
+            ("vllm", 2, False), id="vllm-untied-tensor-parallel", marks=[*VLLM, needs_two_devices, pytest.mark.extended]
+        ),
     ],
 )
 def loaded(request, tmp_path_factory):
@@ -48,6 +50,7 @@ def model(loaded):
     loaded[0].load(list(to_chunks(original.named_parameters())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("temperature", [0.0, 0.3, 1.0, 1.7])
 def test_logprobs_are_the_models_at_the_temperature(engine, model, temperature):
     requests = [Request(PROMPT[:length], 6, temperature, seed) for seed, length in enumerate((100, 100, 70, 1))]

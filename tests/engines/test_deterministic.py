@@ -10,6 +10,7 @@ from tests.support.repeats import content, differences
 from tests.support.rig import Rig, configure, first
 
 
+@pytest.mark.slow
 def test_no_bit_of_a_completion_depends_on_other_requests(tiny):
     assert len(answers_by_company(tiny, "engine.name=transformers", "engine.deterministic=true")) == 1
     assert len(answers_by_company(tiny, "engine.name=transformers")) > 1

@@ -7,6 +7,7 @@ from tests.support.models import load_model, make_model
 REQUESTS = [Request(tuple(range(10 + seed % 3, 60 + seed)), 8, 1.0, seed) for seed in range(12)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
@@ -22,6 +23,7 @@ def test_other_architectures(tmp_path, model_type, settings):
     assert largest_gap(load_model(folder), REQUESTS, complete(engine, REQUESTS)) < 1e-4
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_too_small_changes_no_reply(tiny):
     roomy, cramped = (make_engine(tiny, "engine.name=transformers", f"engine.cache_gib={size}") for size in (1, 2e-4))
     assert [one.ids for one in complete(cramped, REQUESTS)] == [one.ids for one in complete(roomy, REQUESTS)]

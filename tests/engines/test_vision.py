@@ -53,17 +53,20 @@ def gaps_before_and_after_an_update(folder, name):
     return gaps
 
 
+@pytest.mark.slow
 def test_transformers_sees_what_the_stock_model_sees(seeing):
     assert max(gaps_before_and_after_an_update(seeing, "transformers")) < 2e-4
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @needs_vllm
 def test_vllm_sees_what_the_stock_model_sees(seeing):
     with Child() as child:
         assert max(child.submit(gaps_before_and_after_an_update, seeing, "vllm").result()) < 2e-4
 
 
+@pytest.mark.slow
 def test_a_frozen_towers_features_outlive_every_load_but_the_first(seeing):
     engine, model = make_engine(seeing, "engine.name=transformers", "model.freeze_vision=true"), load_model(seeing)
     complete(engine, REQUESTS)

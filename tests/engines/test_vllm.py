@@ -37,6 +37,7 @@ def child():
         yield process
 
 
+@pytest.mark.extended
 def test_a_withheld_update_stops_the_run(child, tiny, tmp_path):
     settings = [*tiny_run(tiny, tmp_path), "engine.name=vllm", *VLLM_SETTINGS]
     rows = child.submit(train_withholding_version_2, settings).result()

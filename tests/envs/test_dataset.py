@@ -54,6 +54,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_the_same_rows_in_any_form_give_the_same_episodes(form, tmp_path):
     rows = []
@@ -134,6 +135,7 @@ def test_with_an_evaluation_file_all_other_rows_are_trained_on_and_none_of_its_o
     assert len(held_out) == 1 and sorted([*trained, *held_out]) == list(range(10))
 
 
+@pytest.mark.slow
 def test_a_hub_name_gives_its_splits(tmp_path):
     files = {
         f"data/{split}-0.parquet": parquet(tmp_path / split, [row]).read_bytes()
@@ -157,6 +159,7 @@ def test_an_edited_file_is_read_by_the_next_run_and_not_by_this_one(tmp_path):
     assert (Dataset.size(config), Dataset.evaluation_size(config)) == (4, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "message"),
     [

@@ -26,6 +26,7 @@ async def test_every_row_is_another_maze_and_the_light_leads_out_of_each():
     assert all(outcomes[-1].success and sum(one.reward for one in outcomes) == 1 for _, outcomes in walks)
 
 
+@pytest.mark.slow
 async def test_no_fixed_plan_solves_more_than_one_maze_in_36():
     wins = []
     for plan in itertools.product(COMPASS, repeat=3):

@@ -19,6 +19,7 @@ def assert_refused(result, message):
     assert err.startswith("rollmesh: ") and message in err and err.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -59,6 +60,7 @@ def test_a_model_that_the_hub_does_not_have(tmp_path, tmp_path_factory):
     assert os.listdir(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     assert_refused(rollmesh(tmp_path, "train", DRY, "run.dir=."), "is not empty (it holds thesis.tex)")

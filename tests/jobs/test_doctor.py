@@ -85,6 +85,7 @@ def test_every_check_runs_whatever_fails(doctor):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 async def test_a_busy_or_resting_machine_is_shown_and_skipped_and_a_rested_one_is_probed(doctor):
     await (holder := lock("busy")).acquire("ticket", 1)
     for name, settle in ("resting", 600), ("unfit", 0):
@@ -103,6 +104,7 @@ async def test_a_busy_or_resting_machine_is_shown_and_skipped_and_a_rested_one_i
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_the_practice_desktop_passes(doctor):
     with practice_desktop() as desktop:
         task = {"env": "waa", "config": {**desktop.urls, "task_id": "read-sign-3"}}
@@ -111,12 +113,20 @@ def test_the_practice_desktop_passes(doctor):
     assert has(out, "ok    task desk: desktop server", "ok    task desk: evaluate server")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("argument", ["--wait=-1", "--wait=nan", "rolout.n=2"])
 def test_bad_input_exits_2(doctor, argument):
     assert doctor(argument)[:2] == (2, "")
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_groups_scoring_is_tried_too(doctor):
     status, out, _ = doctor(*DRY, "tasks.ranked.env=tests.support.flawed:Unranked")
     assert status == 1 and "score_group: ZeroDivisionError" in out
+
+
+@pytest.mark.slow
+def test_what_train_refuses_at_its_start_fails_here_too(doctor, tiny):
+    status, out, _ = doctor(f"model.path={tiny}", f"run.init_from={tiny}")
+    assert status == 1 and f"FAIL  start-up checks: {tiny} is neither a checkpoint nor a run folder" in out

@@ -51,6 +51,7 @@ def test_a_checkpoint_outside_its_run_brings_its_model(run, tmp_path):
         chosen("copy", resolve_for("copy", [], ["model.path=other/model"], False))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

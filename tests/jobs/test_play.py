@@ -53,6 +53,7 @@ async def played(rig, replies, as_json=True, seed=0):
     return out.getvalue()
 
 
+@pytest.mark.slow
 def test_json_prints_an_object_for_the_reset_each_step_and_the_final_scoring(project):
     replies = '\ufeff"é\\n${x}"\r\n\n"win"\n"unread"\n'.encode()
     status, out, err = rollmesh(project, *ECHO, "--seed", "7", "--json", stdin=replies, **ASCII_LOCALE)
@@ -66,12 +67,14 @@ def test_json_prints_an_object_for_the_reset_each_step_and_the_final_scoring(pro
     assert (status, err, (project / "closed").exists()) == (0, "noise\n", True)
 
 
+@pytest.mark.slow
 def test_a_person_sees_rewards_and_no_control_characters(project):
     status, out, _ = rollmesh(project, *ECHO, stdin=b"\x1b[2J\xff\nwin\n")
     lines = ["seed 0", "> \ufffd[2J\ufffd  [invalid action]", "> win  [reward 1]", "scored  [reward 0.5]"]
     assert (status, out.splitlines()) == (0, [*lines, "Success, reward 1.5"])
 
 
+@pytest.mark.slow
 def test_a_fault_exits_1_with_no_score(project):
     status, out, err = rollmesh(project, *ECHO, "--json", stdin=b'"nan"\n')
     assert (status, len(out.splitlines()), (project / "closed").exists()) == (1, 1, True)

@@ -69,6 +69,7 @@ def test_a_push_that_cannot_work_is_refused_before_the_export(
     assert hub.repos == {"ada/open": {"private": False, "files": {}}} and not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 async def test_an_adapter_goes_beside_the_merged_model_and_to_the_hub(hub, tiny, tmp_path):
     await LocalMesh(
         load_config([], [*tiny_run(tiny, tmp_path), "run.steps=1", "eval.every=0", "model.lora_rank=2"])

@@ -32,6 +32,7 @@ def test_bad_input_in_any_trial_gives_one_message_and_leaves_nothing(tmp_path, a
     assert contents(tmp_path) == {"thesis.tex": b"mine"} and os.listdir(tmp_path) == ["thesis.tex"]
 
 
+@pytest.mark.slow
 def test_print_config_lists_the_trials_and_imports_neither_ray_nor_torch(tmp_path):
     arguments = "sweep", "model.lora_alpha=3", "--random", "model.lora_rank=int:1:500", "--samples=3", "--print-config"
     status, out, err = rollmesh(tmp_path, *arguments, PYTHONPROFILEIMPORTTIME="1")

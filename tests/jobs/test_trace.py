@@ -26,6 +26,7 @@ def counts(path, role):
     return Counter(one["name"] for name in found if name.startswith(role) for one in found[name])
 
 
+@pytest.mark.slow
 def test_a_trace_has_every_step_episode_and_fault_even_after_a_torn_line(run, tmp_path):
     phases = run / "traces" / "driver.jsonl"
     phases.write_text('{"name": "upd\n' + phases.read_text() + '{"name": "coll')
@@ -53,6 +54,7 @@ async def test_the_phase_that_failed_is_traced(tmp_path):
     assert [event["name"] for event in read_lines(tmp_path / "run" / "traces" / "driver.jsonl")] == ["collect"]
 
 
+@pytest.mark.slow
 def test_refusals(run, tmp_path):
     for arguments, message in [
         ([tmp_path], "holds no run"),

@@ -74,6 +74,7 @@ def test_flex_attention_that_fails_or_is_wrong_is_not_used(tiny, monkeypatch):
         assert not sparse_attention.flex_works(config, CPU, torch.float32)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("setting", ["packing=tree", "packing=flat", "gradient_checkpointing=true"])
 def test_the_gradient_does_not_depend_on_the_blocks(tmp_path, monkeypatch, setting):
     monkeypatch.setattr(sparse_attention, "BLOCK", 16)
@@ -84,6 +85,7 @@ def test_the_gradient_does_not_depend_on_the_blocks(tmp_path, monkeypatch, setti
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "masking"),
     [
@@ -101,6 +103,7 @@ def test_what_a_model_does_to_its_logits_is_done_to_each_slice(tmp_path, model_t
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch)) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("critic", ["head", "separate"])
 def test_logits_made_in_an_unknown_way_are_left_to_the_model(tiny, monkeypatch, critic):
     model = load_model(tiny)
@@ -125,6 +128,7 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("replies", "window"), [(2, None), (1, 600)], ids=["tree", "windowed row"])
 def test_an_update_neither_makes_nor_keeps_a_square_mask_or_all_logits(tmp_path, monkeypatch, replies, window):
     nodes = vocabulary = 2048

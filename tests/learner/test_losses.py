@@ -33,6 +33,7 @@ def expected(folder, loss):
     return batch, *moves_in_float64(folder, batch, LOSSES[loss][1])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["token_budget=4096", "token_budget=1", "packing=flat"])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_epochs_of_minibatches_match_float64_in_any_layout(tiny, loss, layout):
@@ -46,6 +47,7 @@ def test_epochs_of_minibatches_match_float64_in_any_layout(tiny, loss, layout):
         assert 0 < metrics["train/clip_fraction"] < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("models", [[], ["model.lora_rank=4", "learner.gradient_checkpointing=true"]], ids=str)
 def test_a_users_loss_combines_with_stale_tokens_entropy_kl_and_a_value_head(tiny, models):
     plain = Plain(tiny, [*EVERYTHING, *models, f"{HERE}:policy_gradient", "learner.token_budget=60"])
@@ -65,6 +67,7 @@ def test_a_wrong_shape_is_refused_in_the_update_too(tiny):
         first_gradient(make_worker(tiny, f"{HERE}:scalar"), make_batch(load_model(tiny)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("setting", "repeats"),
     [

@@ -24,6 +24,7 @@ def test_readings_and_gradient_match_float64(tiny, models, layout):
     assert distance(gradient, plain.gradient(batch)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("settings", "loaded"), [([], False), (["kl.coef=0.1"], True), (["kl.coef=0.1", LORA], False)])
 def test_a_reference_is_loaded_only_where_one_is_needed(tiny, settings, loaded):
     assert (make_worker(tiny, *settings).models.reference is not None) == loaded
@@ -39,6 +40,7 @@ def moved(worker, batch, **options):
     return [max((step for name, step in steps.items() if name.startswith(one)), default=0) for one in prefixes]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "body"), [("{kind: head}", 0), ("{kind: separate, lr: 4e-3}", 2e-3)])
 @pytest.mark.parametrize("critic_only", [False, True])
 def test_each_part_moves_at_its_own_rate(tiny, kind, body, critic_only):
@@ -76,6 +78,7 @@ def test_a_probe_is_compared_and_not_trained_on(tiny):
         probed.update([*stale, probe], 1e-3, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "steps"), [(9, 1), (4, 3), (1, 9)])
 def test_minibatches_by_their_size(tiny, size, steps):
     worker = make_worker(tiny, f"algorithm.minibatch_episodes={size}")

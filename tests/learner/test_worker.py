@@ -21,6 +21,7 @@ UNCLIPPED = "optim.grad_clip=0"
 WINDOWED = {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("entropy_coef", [0.0, 0.05])
 @pytest.mark.parametrize(
     "setting", ["token_budget=4096", "token_budget=60", "token_budget=1", "packing=flat", "gradient_checkpointing=true"]
@@ -40,6 +41,7 @@ def test_the_gradient_does_not_depend_on_the_slices_that_logits_are_scored_in(ti
     assert distance(first_gradient(worker, batch), reference_gradient(model, batch, entropy_coef)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("onednn", "avx512"), [(False, False), (True, False), (True, True)])
 def test_the_gradient_does_not_depend_on_the_kernel(tiny, monkeypatch, onednn, avx512):
     monkeypatch.setattr(cpu_kernels, "_has_avx512", lambda: avx512)
@@ -49,6 +51,7 @@ def test_the_gradient_does_not_depend_on_the_kernel(tiny, monkeypatch, onednn, a
     assert distance(first_gradient(make_worker(tiny, UNCLIPPED), batch), reference_gradient(model, batch)) < 1e-5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "trees"),
     [

@@ -1,6 +1,7 @@
 import threading
 from unittest.mock import Mock, call
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,6 +27,7 @@ def test_each_figure_comes_once_and_a_half_written_line_waits(tmp_path):
     assert news() == [(1, {"eval/b": 2}), (2, {"a": 3})]
 
 
+@pytest.mark.slow
 @given(
     st.lists(st.tuples(st.integers(0, 4), st.integers(0, 3), st.sampled_from(["off", "killed", "clean"])), max_size=4)
 )

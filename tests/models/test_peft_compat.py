@@ -13,6 +13,7 @@ from tests.support.models import load_model
 LORA_WITH_KL = "model.lora_rank=4", "kl.coef=0.1"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 def test_the_reference_stays_where_the_policy_started_and_the_adapters_stay_trainable(tiny, quantization):
     settings = f"model.quantization={quantization}", "learner.max_logprob_gap.float32=9"
@@ -36,6 +37,7 @@ def ignore_the_flag(monkeypatch):
     monkeypatch.setattr(Linear, "forward", forward)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [rename_the_flag, ignore_the_flag])
 def test_a_peft_whose_adapters_stay_on_is_refused_at_the_start(tiny, monkeypatch, change):
     change(monkeypatch)

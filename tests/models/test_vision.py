@@ -6,6 +6,7 @@ from tests.support.models import load_model
 from tests.support.vision import IMAGE, picture
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "setting", ["token_budget=4096", "token_budget=70", "packing=flat", "gradient_checkpointing=true"]
 )
@@ -19,6 +20,7 @@ def test_trees_with_images_give_the_stock_models_gradient(seeing, setting):
     assert distance({name: found[name] for name in tower}, {name: expected[name] for name in tower}) < 1e-4
 
 
+@pytest.mark.slow
 def test_an_image_is_shared_only_with_an_equal_one(seeing):
     worker = make_worker(seeing)
     one = worker.models.policy.network.vision.keys((5, IMAGE, 6), [picture(0)])
@@ -31,6 +33,7 @@ def test_an_image_is_shared_only_with_an_equal_one(seeing):
     assert nodes(0, 1) == len(one) + len(one) - min(place for place, key in enumerate(one) if key >= 2**32)
 
 
+@pytest.mark.slow
 def test_a_frozen_tower_stays_as_it_is_and_encodes_an_image_once(seeing, monkeypatch):
     model = load_model(seeing)
     worker, batch = make_worker(seeing, "model.freeze_vision=true", "algorithm.epochs=2"), make_vision_batch(model)

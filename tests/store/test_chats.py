@@ -44,6 +44,7 @@ def successes(folder, pattern):
     return won
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "sides"), [([], "train"), (["--episodes=eval"], "eval"), (["--episodes=all"], "*")]
 )
@@ -67,6 +68,7 @@ def test_a_conversation_keeps_its_roles_prefixes_and_tools(folder, tmp_path):
     assert json.loads(chats[0]["tools"]) == [TOOL] and "images" not in chats.column_names
 
 
+@pytest.mark.slow
 def test_trl_collates_images_beside_a_task_without_any(seeing, tmp_path):
     from trl.trainer.sft_trainer import DataCollatorForVisionLanguageModeling
 

@@ -13,6 +13,7 @@ from tests.support.local import LocalMesh, tiny_run
 from tests.support.models import CHATML, load_model, make_model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tied", "dtype"), [(True, "float32"), (False, "bfloat16")])
 async def test_from_pretrained_loads_the_trained_weights(tmp_path, tied, dtype):
     base = make_model(tmp_path / "base", tie_word_embeddings=tied)
@@ -36,6 +37,7 @@ async def test_from_pretrained_loads_the_trained_weights(tmp_path, tied, dtype):
         export_model(checkpoint, tmp_path / "adapter", adapter_only=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("quantization", ["none", "nf4"])
 async def test_an_adapter_is_exported_merged_or_alone(tiny, tmp_path, quantization):
     lora = f"model={{lora_rank: 4, lora_alpha: 6, quantization: {quantization}}}"

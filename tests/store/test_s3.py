@@ -104,6 +104,7 @@ def test_the_server_listens_on_loopback_only(s3):
     assert listening(family(s3.process.pid)) == {"127.0.0.1"}
 
 
+@pytest.mark.extended
 async def test_a_model_resumes_exports_and_starts_another_run_on_empty_hosts(s3, host, url, tiny, tmp_path):
     def config(*overrides):
         return load_config([], [*tiny_run(tiny, tmp_path), "eval.every=0", "run.steps=2", *overrides])
@@ -136,6 +137,7 @@ async def test_a_model_resumes_exports_and_starts_another_run_on_empty_hosts(s3,
         find_checkpoint(Path(f"{url}/checkpoints/step-000009"), print)
 
 
+@pytest.mark.extended
 def test_whatever_a_kill_leaves_in_the_bucket_resumes_on_an_empty_host(s3, host, url, monkeypatch):
     states = []
     with monkeypatch.context() as patch:
@@ -197,6 +199,7 @@ def test_a_killed_hosts_copy_never_overwrites_what_another_host_did_since(s3, ho
     assert list((tmp_path / "a/set-aside").glob("*/checkpoints/step-000002/checkpoint.json"))
 
 
+@pytest.mark.extended
 def test_a_copy_follows_a_bucket_that_has_moved_on_or_been_emptied(s3, host, url):
     for name, count in [("a", 1), ("b", 4), ("a", 5)]:
         host(name)

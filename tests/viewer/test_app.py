@@ -115,6 +115,7 @@ def test_pages_hold_each_episode_once_while_the_run_goes_on(run, get, monkeypatc
     assert order != "best" or [rewards[line - 1] for _, line in seen] == sorted(rewards * 2, reverse=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [("PAGE", 3), ("SECONDS", -1)])
 @pytest.mark.parametrize("order", ["newest", "oldest", "worst"])
 def test_the_pages_before_hold_what_came_before(run, get, monkeypatch, order, limit):
@@ -128,6 +129,7 @@ def test_the_pages_before_hold_what_came_before(run, get, monkeypatch, order, li
     assert seen == whole[:-1] and len(whole) == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("glance", [60, -1])
 @pytest.mark.parametrize("filters", ["success=false", "text=gehe&order=oldest", "item=1&order=best", ""])
 def test_an_episodes_arrows_walk_the_list_that_led_to_it(run, monkeypatch, filters, glance):
@@ -331,6 +333,7 @@ def test_a_lease_runs_from_the_end_of_its_wait(run, get):
     assert "vm 2 50% 2.0 s 3.0 s 50% 0" in text and "idle 0 0%" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("linked", ["b", "a/evals", "a/episodes", "a/images", "a/logs", "a/*.*", "a/*/*.*"])
 def test_no_route_follows_a_link_out_of_the_run_folders(run, get, tmp_path, linked):
     outside = made_up_run(tmp_path / "outside" / "a")
@@ -358,6 +361,7 @@ def test_no_route_follows_a_link_out_of_the_run_folders(run, get, tmp_path, link
     assert "SECRET" in client(outside).get("/image?run=a&name=ab").text
 
 
+@pytest.mark.slow
 def test_no_route_takes_a_path(run, get, tmp_path):
     outside = made_up_run(tmp_path / "outside")
     (outside / "ab.png").write_text("SECRET")
@@ -391,6 +395,7 @@ def test_on_loopback_other_sites_are_kept_out(run):
         assert own.get("/runs", headers=headers).status_code == status
 
 
+@pytest.mark.slow
 def test_beyond_loopback_every_route_needs_the_token(run, monkeypatch):
     """Nothing here opens a socket."""
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)

@@ -15,6 +15,7 @@ REFILL = f"{GRPO} {FILTER}.enable=True"
 BUFFER = "reward.reward_kwargs.overlong_buffer_cfg"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "expected", "without_effect"),
     [
@@ -110,6 +111,7 @@ def test_what_a_line_trains(line, expected, without_effect):
     assert [key.rpartition(".")[2] for key in resolved.without_effect] == without_effect
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("manager", "buffer", "limit"),
     [
@@ -131,6 +133,7 @@ def test_dapos_length_penalty_in_each_spelling(manager, buffer, limit):
     assert not resolved.without_effect
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

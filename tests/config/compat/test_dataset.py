@@ -31,6 +31,7 @@ def test_two_files_and_a_reward_are_one_task_that_is_trained_and_evaluated_whole
     assert (found.without_effect, found.assumed) == ({}, {})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("more", "expected"),
     [
@@ -60,6 +61,7 @@ def test_the_limits_on_turns_bound_the_tool_loop(limits, turns):
     assert resolved(f"{FILES} {keys}").tasks["dataset"].max_turns == turns
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["{} " + FILES, FILES + " {}"])
 def test_a_limit_of_the_users_holds_wherever_it_stands(line):
     for limit in ("eval.episodes=7", "data.val_max_samples=7"):

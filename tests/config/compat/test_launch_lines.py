@@ -271,6 +271,7 @@ def test_grls_file_takes_the_tasks_beside_it(files, here):
     assert "defaults: agents" not in resolved.without_effect
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("overrides", "expected"),
     [

@@ -14,6 +14,7 @@ LORA = f"{GRPO} {MODEL}.lora_rank=8"
 TURNS = f"{ROLLOUT}.multi_turn"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "key", "harmless", "refused", "remedy"),
     [
@@ -72,6 +73,7 @@ def test_the_value_decides(line, key, harmless, refused, remedy):
     assert key.startswith(named) and remedy in reason and "\n" not in reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "argument"),
     [

@@ -15,6 +15,7 @@ from tests.support.settings import settings
 GAE = "algorithm.adv_estimator=gae"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "expected", "without_effect"),
     [
@@ -107,6 +108,7 @@ def test_what_keys_mean(line, expected, without_effect):
     assert list(resolved.without_effect) == [arguments[index].split("=")[0] for index in without_effect]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -1,5 +1,3 @@
-import os
-
 import pytest
 
 from tests.support.commands import run
@@ -7,14 +5,15 @@ from tests.support.kubernetes import CONTEXT, IMAGE, WRONG_IMAGE, kubernetes
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "whole_cluster: on a real Kubernetes, only `make test-cluster` runs it")
+    config.addinivalue_line("markers", "whole_cluster: on a real Kubernetes, it is an extended test")
 
 
-def pytest_runtest_setup(item):
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
     """All nine faults take minutes on a real cluster."""
-    on_cluster = item.get_closest_marker("slow") and item.get_closest_marker("whole_cluster")
-    if on_cluster and not os.environ.get("WHOLE_CLUSTER"):
-        pytest.skip("`make test-cluster` runs this on a real Kubernetes")
+    for item in items:
+        if item.get_closest_marker("whole_cluster") and item.get_closest_marker("slow"):
+            item.add_marker("extended")
 
 
 @pytest.fixture(scope="module")

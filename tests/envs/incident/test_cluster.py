@@ -64,6 +64,7 @@ def test_a_command_without_a_cluster_says_what_to_install(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 async def test_the_responder_has_no_rights_beyond_the_services(cluster):
     assert [problem for _, problem, _ in await Incident.checks(cluster.config)] == [None]
     async with Cluster.connected(CONTEXT, cluster.kubeconfig, 60) as admin:

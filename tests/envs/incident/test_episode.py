@@ -222,6 +222,7 @@ ACTIONS = COMMANDS.map(lambda command: reply("exec_kubectl", command=command)) |
 )
 
 
+@pytest.mark.slow
 @given(st.integers(0, 8), st.lists(ACTIONS, min_size=10, max_size=30))
 async def test_no_reply_causes_a_fault(seed, replies):
     async with shift(seed=seed) as on_call:

@@ -233,6 +233,7 @@ WRECKS = {
 }
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("wreck", WRECKS)
 async def test_an_agent_that_wrecks_its_container_scores_zero(episode, tmp_path, monkeypatch, wreck):
     monkeypatch.setattr(sandbox, "DISK_CHECK_SECONDS", 0.5)
@@ -248,6 +249,7 @@ async def test_an_agent_that_wrecks_its_container_scores_zero(episode, tmp_path,
     assert final.reward == 0 and WRECKS[wreck][1] in final.observation.text
 
 
+@pytest.mark.extended
 async def test_what_the_agent_did_not_cause_is_a_fault(episode, docker, tmp_path):
     async with episode(make_task(tmp_path / "a", files={"run-tests.sh": "echo no route to the index"})) as env:
         with pytest.raises(EnvFault, match=r"untouched container either.*no route to the index"):
@@ -331,6 +333,7 @@ async def test_clean_removes_only_what_is_ours_and_abandoned(episode, docker, tm
         docker.run("rm", *kept), docker.run("volume", "rm", *volumes)
 
 
+@pytest.mark.extended
 async def test_podman(tmp_path):
     with Containers("podman").started() as podman:
         config = {"path": str(make_task(tmp_path, harbor=True)), "engine": "podman"}

@@ -97,6 +97,7 @@ def test_variables_are_expanded_as_compose_does():
     assert interpolate([text], {"A": "a", "B": ""}) == ["a a $A x  a y"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("files", "reason"),
     [

@@ -39,6 +39,7 @@ def pets(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 async def test_a_solver_wins_and_random_queries_lose():
     rows = sample("bird.jsonl")
 

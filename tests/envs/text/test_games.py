@@ -28,6 +28,7 @@ async def wins(name, config, player, seeds=range(100)):
     return sum([(await played(name, config, seed, player))[-1].success for seed in seeds])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "solver", "actions"),
     [

@@ -11,6 +11,7 @@ from rollmesh.errors import InputError
 from tests.support.data_tasks import play, sample, wins, write_lines
 
 
+@pytest.mark.slow
 async def test_a_solver_wins_and_guessing_loses():
     rows = sample("gsm8k.jsonl")
 

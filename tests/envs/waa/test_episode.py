@@ -114,6 +114,7 @@ async def test_the_fail_safe_is_recovered_from(start, vm):
     assert len(vm.sent("/execute_windows")) == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("answer", "sent"), [(HANG_UP, 1), (HANG, 1), ("exception", 1), ("fail-safe trips", 2)])
 async def test_an_action_that_may_have_run_is_not_sent_again(start, vm, answer, sent):
     vm.script("/execute_windows", answer)

@@ -34,6 +34,7 @@ def test_it_stops_when_xvfb_dies():
         assert "Xvfb has died" in desktop.command.output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["--port", "--evaluate-port"])
 def test_a_busy_port_is_named(option):
     with socket.create_server(("127.0.0.1", 0)) as busy:
@@ -46,6 +47,7 @@ def test_missing_xvfb_comes_with_its_remedy(tmp_path):
     assert "apt-get install xvfb" in run("rollmesh", "desktop", *FREE, status=2, PATH=str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("option", "said"), [("--size=5x5", "WIDTHxHEIGHT"), ("--log=.", "cannot write")])
 def test_a_bad_option_is_refused(option, said):
     assert said in run("rollmesh", "desktop", *FREE, option, status=2)
