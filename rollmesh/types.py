@@ -102,7 +102,8 @@ BASE_VERSION = -1
 class Request:
     """A request to the sampler, for weights no older than `min_version`. Temperature 0 is greedy.
 
-    Here and in every other context, one token stands for each of the `images`.
+    Here and in every other context, one token stands for each of the `images`. The reply ends with the token that
+    completes one of `stop`.
     """
 
     prompt: tuple[int, ...]
@@ -112,6 +113,7 @@ class Request:
     min_version: int = BASE_VERSION
     turn: int = 0
     images: tuple[Image, ...] = ()
+    stop: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

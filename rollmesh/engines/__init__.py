@@ -30,6 +30,11 @@ class Engine(Protocol):
     def wake(self) -> None: ...
 
 
+def abort_request(engine: object, key: str) -> bool:
+    """Whether the engine has dropped a request in flight. One that has no `abort` samples it to its end."""
+    return hasattr(engine, "abort") and engine.abort(key)
+
+
 def close_engine(engine: object) -> None:
     """An engine that holds more than memory has a `close`, for a process that goes on without it."""
     if hasattr(engine, "close"):

@@ -1,13 +1,14 @@
 """The embedded engine: continuous batching over a prefix cache, on any device that torch has."""
 
 import itertools
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Container, Iterable, Iterator
 
 import torch
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.prefix_cache import PrefixCache
+from rollmesh.engines.reply import Vocabulary
+from rollmesh.engines.sampling import Sequence, advance
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.device import dtype_name, pick_dtype
 from rollmesh.models.info import ModelInfo
@@ -21,20 +22,10 @@ from rollmesh.types import Completion, Request
 _KEYS_PER_PASS = {"cpu": 2048, "cuda": 16384}
 
 
-@dataclass
-class _Sequence:
-    key: str
-    request: Request
-    tokens: list[int]
-    draws: torch.Generator
-    path: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-
-
 class TransformersEngine:
     def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device) -> None:
         self._device = device
-        self._stop_ids = model.stop_ids
+        self._vocabulary = Vocabulary(model)
         self._frozen, self._tower_unchanged = (
             model.freeze_vision,
             False,
@@ -51,30 +42,26 @@ class TransformersEngine:
         groups = getattr(text, "num_attention_heads", 1) / (getattr(text, "num_key_value_heads", None) or 1)
         token_bytes = 2 * text.num_hidden_layers * text.hidden_size / max(groups, 1) * dtype.itemsize
         self._capacity = config.cache_gib * 2**30 / token_bytes / 1.5  # the cache grows by half at a time
-        self._sequences: list[_Sequence] = []
+        self._sequences: list[Sequence] = []
 
     def describe(self) -> str:
         slow = "" if self._cached else ", uncached and slow with this architecture"
         return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}"
 
     def add(self, key: str, request: Request) -> None:
-        draws = torch.Generator(self._device).manual_seed(request.seed)
         prompt = self._vision.keys(request.prompt, request.images) if self._vision else request.prompt
-        self._sequences.append(_Sequence(key, replace(request, prompt=prompt), list(prompt), draws))
+        self._sequences.append(Sequence(key, request, prompt, self._vocabulary, self._device))
+
+    def abort(self, key: str) -> bool:
+        self._remove({key})
+        return True
 
     @torch.no_grad()
     def step(self) -> dict[str, Completion]:
         finished = {}
         for sequences, logits in self._forward():
-            for sequence, token, logprob in zip(sequences, *_draw(sequences, logits), strict=True):
-                sequence.tokens.append(token)
-                sequence.logprobs.append(logprob)
-                if token in self._stop_ids or len(sequence.logprobs) == sequence.request.max_tokens:
-                    ids = sequence.tokens[len(sequence.request.prompt) :]
-                    finished[sequence.key] = Completion(tuple(ids), tuple(sequence.logprobs))
-        self._sequences = [sequence for sequence in self._sequences if sequence.key not in finished]
-        if self._vision and not self._sequences:
-            self._vision.release_images()
+            finished |= advance(sequences, logits)
+        self._remove(finished)
         return finished
 
     @torch.no_grad()
@@ -105,13 +92,18 @@ class TransformersEngine:
     def wake(self) -> None:
         self._model.to(self._device)
 
+    def _remove(self, keys: Container[str]) -> None:
+        self._sequences = [sequence for sequence in self._sequences if sequence.key not in keys]
+        if self._vision and not self._sequences:
+            self._vision.release_images()
+
     def _forget_images(self, features: bool) -> None:
         if self._vision:
             self._vision.forget_keys()
             if features:
                 self._vision.forget_features()
 
-    def _forward(self) -> Iterator[tuple[list[_Sequence], torch.Tensor]]:
+    def _forward(self) -> Iterator[tuple[list[Sequence], torch.Tensor]]:
         """The next logits of as many sequences as the cache has room for, a pass at a time."""
         if not self._cached:
             for sequence in self._sequences:
@@ -119,7 +111,7 @@ class TransformersEngine:
                 yield [sequence], self._model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
             return
         running = sorted(self._admit(), key=lambda sequence: sequence.path)  # neighbours now share the most
-        batch: list[_Sequence] = []
+        batch: list[Sequence] = []
         keys: set[int] = set()
         for sequence in running:
             keys.update(sequence.path)
@@ -130,7 +122,7 @@ class TransformersEngine:
         if batch:
             yield batch, self._cache.next_logits(self._model, [sequence.path for sequence in batch])
 
-    def _admit(self) -> list[_Sequence]:
+    def _admit(self) -> list[Sequence]:
         """The oldest sequences, as many as would fill half of the cache if they shared nothing; at least one."""
         if self._cache.size > self._capacity and self._cache.size > sum(
             len(sequence.path) for sequence in self._sequences
@@ -145,19 +137,3 @@ class TransformersEngine:
         for sequence in admitted:
             self._cache.extend(sequence.path, sequence.tokens)
         return admitted
-
-
-def _draw(sequences: list[_Sequence], logits: torch.Tensor) -> tuple[list[int], list[float]]:
-    """A token for each sequence, from its own random stream, so that its neighbours do not matter."""
-    temperatures = torch.tensor([[sequence.request.temperature] for sequence in sequences], device=logits.device)
-    logprobs = (logits.float() / torch.where(temperatures > 0, temperatures, 1)).log_softmax(-1)
-    # Gumbel-max. A cumulative sum would be cheaper, but rounding in one logit would then move every rare token's turn.
-    scores = logprobs.clone()
-    for row, sequence in zip(scores, sequences, strict=True):
-        if sequence.request.temperature > 0:
-            row -= torch.rand(len(row), generator=sequence.draws, device=row.device).log_().neg_().log_()
-    tokens = scores.argmax(-1, keepdim=True)
-    drawn = logprobs.gather(-1, tokens)
-    if not drawn.isfinite().all():
-        raise FloatingPointError("the model's logits are not finite")
-    return tokens[:, 0].tolist(), drawn[:, 0].tolist()

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from rollmesh.config.schema import EngineConfig
+from rollmesh.engines.vllm_requests import VllmRequests
 from rollmesh.errors import InputError
 from rollmesh.models.device import dtype_name, pick_dtype
-from rollmesh.models.image_processor import decoded
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.lora import load_base, plain_weights, save_adapter
 from rollmesh.models.weights import Chunk, to_chunks
@@ -33,7 +33,6 @@ class VllmEngine:
             os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # else the sampler wants a C++ compiler, and time
         from vllm import EngineArgs, LLMEngine
 
-        self._stop_ids = list(model.stop_ids)
         self._frozen, self._tower_unchanged = (
             model.freeze_vision,
             False,
@@ -87,6 +86,7 @@ class VllmEngine:
         except TypeError as error:
             raise InputError(f"engine.vllm: {error}") from None
         self._engine = LLMEngine.from_engine_args(arguments)
+        self._requests = VllmRequests(self._engine, model)
         if rounded:
             self._load_weights(rounded)
 
@@ -94,40 +94,14 @@ class VllmEngine:
         return self._description
 
     def add(self, key: str, request: Request) -> None:
-        from vllm import SamplingParams
-        from vllm.sampling_params import RequestOutputKind
+        self._requests.add(key, request, self._lora)
 
-        from rollmesh.engines.vllm_compat import render_with_images
-
-        parameters = SamplingParams(
-            max_tokens=request.max_tokens,
-            temperature=request.temperature,
-            seed=request.seed,
-            logprobs=0,
-            ignore_eos=True,
-            stop_token_ids=self._stop_ids,
-            detokenize=False,
-            output_kind=RequestOutputKind.FINAL_ONLY,
-        )
-        prompt: dict[str, Any] = {"type": "token", "prompt_token_ids": list(request.prompt)}
-        if request.images:
-            raw = {
-                "prompt_token_ids": prompt["prompt_token_ids"],
-                "multi_modal_data": {"image": [decoded(image) for image in request.images]},
-                "multi_modal_uuids": {"image": [image.digest for image in request.images]},
-            }
-            prompt = render_with_images(self._engine, raw)
-        self._engine.add_request(key, prompt, parameters, lora_request=self._lora)
+    def abort(self, key: str) -> bool:
+        self._requests.abort(key)
+        return True
 
     def step(self) -> dict[str, Completion]:
-        finished = {}
-        for output in self._engine.step():
-            if output.finished:
-                (result,) = output.outputs
-                pairs = zip(result.token_ids, result.logprobs, strict=True)
-                logprobs = tuple(options[token].logprob for token, options in pairs)
-                finished[output.request_id] = Completion(tuple(result.token_ids), logprobs)
-        return finished
+        return self._requests.step()
 
     def load(self, chunks: Iterable[Chunk]) -> None:
         (self._load_adapter if self._model.adapter else self._load_weights)(chunks)
@@ -153,7 +127,7 @@ class VllmEngine:
         from rollmesh.engines.vllm_compat import release_process_groups, stop_workers
 
         stop_workers(self._engine)
-        del self._engine
+        del self._engine, self._requests
         release_process_groups()
 
     def _load_weights(self, chunks: Iterable[Chunk]) -> None:
