@@ -13,6 +13,7 @@ from rollmesh.engines import create_engine
 from rollmesh.engines.runner import EngineRunner, WeightSource
 from rollmesh.errors import Fault
 from rollmesh.models.info import ModelInfo
+from rollmesh.serve.aborts import Abortable, AbortingRpc
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.types import Completion, Request
 from rollmesh.utils import tracing
@@ -52,12 +53,13 @@ class Policy(Batched):
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
         on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)
         self._runner = EngineRunner(lambda: create_engine(config, model, on_gpu, shared), weights)
+        self._sample_or_abort = Abortable(self._sample)
 
     async def ready(self) -> str:
         return await self._runner.ready()
 
     async def handle(self, calls: list[Any]) -> AsyncIterator[Answers]:
-        async for answers in answer(calls, self._sample):
+        async for answers in answer(calls, self._sample_or_abort):
             yield answers
 
     async def sleep(self) -> None:
@@ -108,8 +110,8 @@ class PolicyClient:
         return self._placed[affinity]
 
     @cached_property
-    def _relays(self) -> list[BatchedRpc]:
-        return [BatchedRpc(streaming(replica), _lost) for replica in self._replicas]
+    def _relays(self) -> list[AbortingRpc]:
+        return [AbortingRpc(BatchedRpc(streaming(replica), _lost)) for replica in self._replicas]
 
 
 def _lost(error: BaseException) -> Fault:

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Protocol
 
-from rollmesh.engines import Engine, close_engine
+from rollmesh.engines import Engine, abort_request, close_engine
 from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
 
@@ -24,7 +24,7 @@ class OneAtATime:
     def __init__(self, engine: CacheResettable) -> None:
         self._engine = engine
         self._waiting: deque[tuple[str, Request]] = deque()
-        self._busy = False
+        self._running: str | None = None
 
     def describe(self) -> str:
         return f"{self._engine.describe()}, one request at a time"
@@ -32,12 +32,20 @@ class OneAtATime:
     def add(self, key: str, request: Request) -> None:
         self._waiting.append((key, request))
 
+    def abort(self, key: str) -> bool:
+        if key != self._running:
+            self._waiting = deque(entry for entry in self._waiting if entry[0] != key)
+        elif abort_request(self._engine, key):
+            self._running = None
+        return key != self._running
+
     def step(self) -> dict[str, Completion]:
-        if not self._busy:
+        if self._running is None:
+            self._running, request = self._waiting.popleft()
             self._engine.forget()
-            self._engine.add(*self._waiting.popleft())
-        finished = self._engine.step()
-        self._busy = not finished
+            self._engine.add(self._running, request)
+        if finished := self._engine.step():
+            self._running = None
         return finished
 
     def load(self, chunks: Iterable[Chunk]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from rollmesh.engines import Engine, close_engine
+from rollmesh.engines import Engine, abort_request, close_engine
 from rollmesh.errors import Disagreement, Fault, InputError, RunError
 from rollmesh.models.weights import Chunk
 from rollmesh.types import BASE_VERSION, Completion, Request
@@ -34,6 +34,10 @@ class _Job:
     request: Request | None
     source: WeightSource
     future: asyncio.Future[Any]
+
+    @property
+    def given_up(self) -> bool:
+        return self.future.cancelled()
 
     def resolve(self, result: Any) -> None:
         def deliver() -> None:
@@ -134,15 +138,19 @@ class EngineRunner:
                 self._flying.clear()
 
     def _advance(self, waiting: list[_Job]) -> None:
-        """Admit jobs in order, up to one that needs the engine drained; then take a step."""
+        """Drop what is given up, admit jobs in order up to one that needs the engine drained, and take a step."""
+        for key in [key for key, job in self._flying.items() if job.given_up]:
+            if abort_request(self._engine, key):
+                del self._flying[key]
         while waiting:
             job, request = waiting[0], waiting[0].request
-            if self._flying and (request is None or not self._holds(job.source, request)):
+            needs_drain = request is None or not (job.given_up or self._holds(job.source, request))
+            if self._flying and needs_drain:
                 break
             if request is None:
                 self._set_asleep(True)
                 job.resolve(None)
-            elif not job.future.done():  # else its caller has given up
+            elif not job.given_up:
                 self._admit(job, request)
             waiting.pop(0)
         if self._flying:

@@ -1,6 +1,7 @@
 """What every engine that runs a model must do."""
 
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
 from tests.support.engines import complete, largest_gap, make_engine, needs_two_devices, needs_vllm
-from tests.support.models import load_model, make_model
+from tests.support.models import load_model, make_model, make_tokenizer
 from tests.support.remote import Child
 
 PROMPT = tuple(range(10, 110))  # several of vLLM's cache blocks
@@ -83,6 +84,29 @@ def test_a_reply_ends_with_its_stop_token_or_at_its_limit(engine):
     replies = [one.ids for one in complete(engine, [Request(PROMPT[:4], 40, 2.0, seed) for seed in range(40)])]
     assert all(1 not in ids[:-1] and (ids[-1] == 1 or len(ids) == 40) for ids in replies)
     assert {ids[-1] == 1 for ids in replies} == {True, False}
+
+
+def test_a_reply_ends_with_the_token_that_completes_a_stop_string(engine):
+    decode, requests = make_tokenizer().decode, [Request(PROMPT[:9], 12, 1.0, seed) for seed in range(6)]
+    wholes = [one.ids for one in complete(engine, requests)]
+    stops = [decode(ids[:6])[-3:] for ids in wholes]  # over several tokens, and often from within one
+    stopped = complete(engine, [replace(one, stop=("never", stop)) for one, stop in zip(requests, stops, strict=True)])
+    for whole, stop, completion in zip(wholes, stops, stopped, strict=True):
+        assert completion.ids == next(whole[:end] for end in range(1, 7) if stop in decode(whole[:end]))
+
+
+def test_an_aborted_request_leaves_the_others_alone_and_holds_up_no_load(engine, model):
+    request = Request(PROMPT, 5, 0.0, 0)
+    (alone,) = complete(engine, [request])
+    engine.add("running", replace(request, max_tokens=300))
+    engine.add("kept", request)
+    finished = engine.step()
+    engine.add("waiting", replace(request, max_tokens=1))
+    assert engine.abort("running") and engine.abort("waiting")
+    while not finished:
+        finished = engine.step()
+    assert {key: one.ids for key, one in finished.items()} == {"kept": alone.ids}
+    engine.load(list(to_chunks(model.named_parameters())))  # vLLM refuses this while a request holds its cache
 
 
 def test_the_last_place_of_the_context_can_be_sampled(engine, model):
