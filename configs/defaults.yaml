@@ -6,6 +6,7 @@ model:
   dtype: auto                # auto | float32 | bfloat16; auto is bfloat16 on GPUs. Master weights are always float32
   max_context: null          # tokens; the model's own limit applies too
   stop_tokens: null          # tokens that end a reply; null is the model's own
+  chat_template: null        # a Jinja file, or a model to take it from; null is the model's own
   chat_template_kwargs: {}   # handed to the chat template
   processor_kwargs: {}       # handed to a vision model's processor, such as {size: {longest_edge: 512}}
   freeze_vision: false       # train a vision model's language part alone

@@ -215,6 +215,7 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"]
     max_context: Annotated[Integer, Field(ge=2)] | None
     stop_tokens: list[str] | None
+    chat_template: Name | None = None
     chat_template_kwargs: dict[str, Any]
     processor_kwargs: dict[str, Any]
     freeze_vision: bool

@@ -22,6 +22,7 @@ _PATH_KEYS = {
     ("project_name",),
     ("trainer", "project_name"),
     ("model", "path"),
+    ("model", "chat_template"),
     ("model_path",),
     ("experiment_name",),
     ("trainer", "experiment_name"),

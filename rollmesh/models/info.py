@@ -16,6 +16,7 @@ from typing import Any, Protocol
 from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig
 from rollmesh.errors import InputError
+from rollmesh.models.chat_template import as_one, ends_of_replies, read_template
 from rollmesh.models.transformers_compat import block_class_names
 from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
@@ -48,7 +49,8 @@ class ModelSettings(Protocol):
 class ModelInfo:
     """`tokenizer` is the content of a tokenizer.json; `template_vars` go to the chat template.
 
-    Only a model that sees has an `image_token`.
+    Only a model that sees has an `image_token`. A dry run's stand-in `imitates` the chat template and variables of
+    the real model, which say how its replies are read.
     """
 
     name: str
@@ -63,6 +65,7 @@ class ModelInfo:
     processor_kwargs: dict[str, Any] = field(default_factory=dict)
     freeze_vision: bool = False
     adapter: Adapter | None = None
+    imitates: tuple[str, dict[str, Any]] | None = field(default=None, repr=False)
 
     def local_folder(self) -> str:
         """The model's files on this node. Another node downloads the same revision."""
@@ -187,12 +190,18 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
         raise InputError(f"unknown key model.processor_kwargs.{min(unknown)}{hint}")
     if processor and processor.chat_template:
         tokenizer.chat_template = processor.chat_template
+    if config.chat_template:
+        tokenizer.chat_template = read_template("model.chat_template", config.chat_template)
     if not tokenizer.chat_template:
-        raise InputError(f"model.path: {config.path} has no chat template; use an instruction-tuned model")
+        raise InputError(
+            f"model.path: {config.path} has no chat template; use an instruction-tuned model, or model.chat_template"
+        )
 
     if config.stop_tokens is None:
         ends = generation.eos_token_id
         stop_ids = {tokenizer.eos_token_id, *(ends if isinstance(ends, list) else [ends])} - {None}
+        if config.chat_template:
+            stop_ids |= ends_of_replies(tokenizer, config.chat_template_kwargs)
     else:
         stop_ids = {_single_token(backend, token) for token in config.stop_tokens}
 
@@ -205,7 +214,7 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
         name=config.path,
         folder=folder,
         tokenizer=backend.to_str(),
-        template=tokenizer.get_chat_template(),
+        template=as_one(tokenizer.chat_template),
         template_vars={**tokenizer.special_tokens_map, **config.chat_template_kwargs},
         stop_ids=tuple(sorted(stop_ids)),
         context=min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT),

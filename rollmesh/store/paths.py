@@ -45,8 +45,12 @@ def with_absolute_paths(config: Config, directory: Path) -> Config:
     # Ray's copy gets a new name whenever a file changes, and is every worker's current folder.
     if os.path.isdir(model) and not _in_ray_copy():
         model = os.path.abspath(model)
+    template = config.model.chat_template and os.path.expanduser(config.model.chat_template)
+    if template and os.path.exists(template) and not _in_ray_copy():
+        template = os.path.abspath(template)
     run = config.run.model_copy(update={"dir": shown(directory), "init_from": start and shown(durable(start))})
-    return config.model_copy(update={"run": run, "model": config.model.model_copy(update={"path": model})})
+    paths = {"path": model, "chat_template": template}
+    return config.model_copy(update={"run": run, "model": config.model.model_copy(update=paths)})
 
 
 def unused(folder: Path, pattern: str) -> Path:
