@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from rollmesh.replies.calls import ToolCall
+from rollmesh.replies.reader import Reader
 from rollmesh.rollout.render import Memo, Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import Call, Completion, GroupSpec, Image, Request
@@ -37,9 +39,13 @@ class Options:
 
 
 class Chat:
-    """`retried_errors` are faults that a call got over by itself. `usage` counts the last call's prompt and reply."""
+    """`retried_errors` are faults that a call got over by itself. `usage` counts the last call's prompt and reply.
+
+    `reader` reads the last call's reply.
+    """
 
     usage = 0, 0
+    reader = Reader()
 
     def __init__(self, sampler: Sampler, renderer: Renderer, spec: GroupSpec, member: int, version: int) -> None:
         self.calls: list[Call] = []
@@ -55,6 +61,15 @@ class Chat:
     @property
     def takes_tools(self) -> bool:
         return self._renderer.takes_tools
+
+    def check_tools(self) -> None:
+        self._renderer.check_tools()
+
+    def call_opening(self, name: str | None = None) -> Message:
+        return self._renderer.call_opening(name)
+
+    def call_reply(self, calls: Sequence[ToolCall]) -> Message:
+        return self._renderer.call_reply(calls)
 
     def restate(self, reply: Message, text: str) -> Message:
         return self._renderer.restate(reply, text)
@@ -82,6 +97,7 @@ class Chat:
         model, spec, turn = self._renderer.model, self._spec, len(self.calls)
         options = options or Options()
         context = self._renderer.render(messages, options.begun or prefix, tools, self._memo)
+        self.reader = self._renderer.reader_after(self._memo)
         images = _images(messages)
         room = model.context - self._renderer.length(context, images)
         if room < 1:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from rollmesh.config import Task
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.images import count_pixels, prepare_image
+from rollmesh.replies.calls import ToolCall
 from rollmesh.rollout.chat import Chat, ContextFull, Options
 from rollmesh.rollout.history import in_plain_text, with_recent_images
 from rollmesh.rollout.render import Message
 from rollmesh.types import Asked, Image, Observation, Outcome
 from rollmesh.web.openai.request import ChatRequest, Said
 from rollmesh.web.openai.response import Answer, as_message, completed, refused, too_long
-from rollmesh.web.openai.tools import ToolCall
 from rollmesh.web.server import Refusal
 
 _Form = tuple[str, tuple[ToolCall, ...]]
@@ -56,9 +56,13 @@ class Conversation:
         return True
 
     async def _answer(self, request: ChatRequest) -> Answer:
+        if request.tools:
+            self._chat.check_tools()
         messages, places = [], [0]
+        call_ids: tuple[str, ...] = ()
         for said in request.history:
-            messages.append(await self._message(said, places[-1]))
+            call_ids = said.call_ids if said.role == "assistant" else call_ids
+            messages.append(await self._message(said, places[-1], call_ids))
             places.append(_after(places[-1], messages[-1]))
         prefix = request.prefill or self._task.reply_prefix
         begun = self._recognised(request.messages[-1], places[-1]) if request.prefill else None
@@ -70,25 +74,30 @@ class Conversation:
 
         stops = [at for stop in request.stop if (at := sampled.sampled_text.find(stop)) >= 0]
         text = prefix + sampled.sampled_text[: min(stops, default=None)]
-        content, calls = as_message(request, text)
+        reply = self._chat.reader.reply(text)
+        content, calls = as_message(request, reply)
         alone = self._chat.restate(replace(sampled, content=""), content)
+        taken_apart = calls or (self._chat.reader.tags and not request.prefill)
         if begun and begun.sampled_ids and not begun.suffix:
             ids = begun.sampled_ids + sampled.sampled_ids
             sampled = Message("assistant", begun.content, begun.sampled_text + sampled.sampled_text, ids)
         whole = self._chat.restate(sampled, text)
         # An agent may send the reply back as it got it, or behind its prefill.
-        forms = {(content, calls): whole if calls else alone, (request.prefill + content, calls): whole}
+        forms = {(content, calls): whole if taken_apart else alone, (request.prefill + content, calls): whole}
         self._latest = places[-1], sampled, whole, forms
 
         start = max((index for index, place in enumerate(places) if place in self._turn_ending), default=0)
         new = (Observation(message.text, message.images, role=message.role) for message in messages[start:])
         self.asked = Asked(self._turn_ending.get(places[start]), tuple(new), request.tools or None)
-        return completed(request, text, self._chat.calls[-1].cut, self._chat.usage)
+        return completed(request, reply, self._chat.calls[-1].cut, self._chat.usage)
 
-    async def _message(self, said: Said, place: int) -> Message:
+    async def _message(self, said: Said, place: int, call_ids: tuple[str, ...]) -> Message:
+        """`call_ids` are those of the last reply, whose results may come in any order."""
         if said.role == "assistant":
             return self._recognised(said, place)
-        return Message(said.role, said.content, images=tuple([await self._image(image) for image in said.images]))
+        images = tuple([await self._image(image) for image in said.images])
+        answers = next((call_ids.index(one) for one in said.call_ids if call_ids.count(one) == 1), None)
+        return Message(said.role, said.content, images=images, answers=answers)
 
     def _recognised(self, said: Said, place: int) -> Message:
         """An assistant's message, with as many of the ids that were sampled for it as its text still holds."""

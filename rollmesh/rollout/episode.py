@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from rollmesh.config import Task
+from rollmesh.replies.reader import Reply
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.conversation import Conversation
 from rollmesh.rollout.history import History
@@ -73,7 +74,7 @@ class Attempt:
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
-            acting = Turn(str(reply), _NO_OUTCOME, dialogue.asked)
+            acting = Turn(reply if isinstance(reply, Reply) else str(reply), _NO_OUTCOME, dialogue.asked)
             self._acting = acting if len(chat.calls) > len(self.turns) else None  # a refusal is no action
             with self.timeline.phase("stepping"):
                 outcome = await session.step(reply)

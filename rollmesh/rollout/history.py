@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 from rollmesh.config import Task
 from rollmesh.rollout.chat import Chat, ContextFull
+from rollmesh.rollout.fitting import as_users
 from rollmesh.rollout.render import Message
 from rollmesh.types import Asked, Observation, Outcome, ResetResult
 from rollmesh.web.openai.tools import introduce
@@ -32,7 +34,7 @@ class History:
         else:
             message = await self._chat.complete(messages, prefix, tools)
         self._messages = [*messages, replace(message, suffix=task.reply_suffix) if task.reply_suffix else message]
-        return self._messages[-1].text
+        return self._chat.reader.reply(self._messages[-1].text)
 
     def settle(self, outcome: Outcome) -> bool:
         return True
@@ -93,11 +95,11 @@ def with_recent_images(messages: Sequence[Message], keep: int | None) -> list[Me
 def in_plain_text(messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None) -> list[Message]:
     """For a chat template that knows no tools, and would drop them and their calls without a word."""
     introduction, plain = introduce(tools) if tools else "", []
-    for message in messages:
-        if message.role == "tool":
-            plain.append(replace(message, role="user", content=f"<tool_response>\n{message.content}\n</tool_response>"))
+    for are_results, run in groupby(messages, lambda message: message.role == "tool"):
+        if are_results:
+            plain += as_users(list(run))
         else:
-            plain.append(Message(message.role, message.text) if message.tool_calls else message)
+            plain += [Message(message.role, message.text) if message.tool_calls else message for message in run]
     if introduction and plain[0].role == "system":
         return [replace(plain[0], content=f"{plain[0].content}\n\n{introduction}"), *plain[1:]]
     return [Message("system", introduction), *plain] if introduction else plain

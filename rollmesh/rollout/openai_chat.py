@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.errors import Fault
+from rollmesh.replies.calls import ToolCall
 from rollmesh.rollout.chat import Chat, Options
 from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.render import Message
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import BASE_VERSION, IMAGE_GONE, IMAGE_PLACE, Call, GroupSpec
-from rollmesh.web.openai.tools import ToolCall
 
 _NO_ANSWER = "(see above)"
 _THINK, _THINK_END = "<think>", "</think>"
@@ -33,6 +33,9 @@ class OpenAIChat(Chat):
     @property
     def takes_tools(self) -> bool:
         return True
+
+    def check_tools(self) -> None:
+        """The server reads the calls."""
 
     def restate(self, reply: Message, text: str) -> Message:
         return reply if reply.text == text else Message(reply.role, text)

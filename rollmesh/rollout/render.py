@@ -1,51 +1,35 @@
 """The one owner of the chat template: turns messages into token ids, and sampled ids into text."""
 
+import json
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any
 
-from jinja2 import Template, TemplateError
 from tokenizers import Tokenizer
 
 from rollmesh.errors import InputError
 from rollmesh.models.image_processor import Processor
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.transformers_compat import chat_template_compiler
+from rollmesh.replies.calls import ToolCall
+from rollmesh.replies.reader import THINK, Reader
+from rollmesh.rollout.fitting import fitted
+from rollmesh.rollout.message import Message
+from rollmesh.rollout.template import ChatTemplate
 from rollmesh.types import IMAGE_GONE, IMAGE_PLACE, Image
-from rollmesh.web.openai.tools import ToolCall
 
 # Unicode noncharacters, which are set aside for a program's own use. They are removed from all input.
 _BREAK, _OPEN, _CLOSE = "\ufdd0", "\ufdd1", "\ufdd2"
 _UNFIT = re.compile("[\ufdd0-\ufdd2\ud800-\udfff]")
 _SPAN = re.compile(f"{_OPEN}(\\d+){_OPEN}([^{_OPEN}{_CLOSE}]*){_CLOSE}")
 _MARK = re.compile(f"{_OPEN}\\d+{_OPEN}|{_CLOSE}")
+_THOUGHTS_OPENED = re.compile(r"(?<=<think>)(\n?)\s*(</think>\s*)?\Z")
 
-
-@dataclass(frozen=True)
-class Message:
-    """`content`; in a reply of the model's, then the text that it sampled (as `sampled_ids`) and `suffix`.
-
-    An image that has left the context is None. `tool_calls` are those that the model did not sample here.
-    """
-
-    role: str
-    content: str
-    sampled_text: str = ""
-    sampled_ids: tuple[int, ...] = ()
-    suffix: str = ""
-    images: tuple[Image | None, ...] = ()
-    tool_calls: tuple[ToolCall, ...] = ()
-
-    @property
-    def text(self) -> str:
-        said = self.content + self.sampled_text + self.suffix
-        if not self.tool_calls:
-            return said
-        return "\n".join(filter(None, [said, *(call.spelled() for call in self.tool_calls)]))
+_Place = tuple[int, str, tuple[int, ...]]
+"""Where a reply starts in a rendering, its text and its ids."""
 
 
 @dataclass
@@ -62,7 +46,8 @@ class Memo:
 class Renderer:
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
-        self._compile = chat_template_compiler()
+        self.template = ChatTemplate(model.name, model.template, model.template_vars, bool(model.image_token))
+        self._teacher = ChatTemplate(model.name, *model.imitates) if model.imitates else self.template
         self._tokenizer = Tokenizer.from_str(model.tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
@@ -88,58 +73,121 @@ class Renderer:
         An earlier reply that the template leaves intact appears as the ids that were sampled, since encoding its text
         again may give other ids. A chat that only grows needs little work where it passes the same `memo` each time.
         """
-        memo, messages = memo or Memo(), list(messages)
+        memo = memo or Memo()
+        messages = fitted(self.template, messages, tools or (), lambda text: bool(self._suspect.search(text)))
         known = len(memo.messages) if messages[: len(memo.messages)] == memo.messages else 0
-        chat = memo.chat[:known] + [
-            self._entry(message, self._escape(message.sampled_text)) for message in messages[known:]
-        ]
+        chat = memo.chat[:known] + self._entries(messages, lambda at: self._escape(messages[at].sampled_text), known)
         text = self._apply(chat, tools)
-        ids, done = (known and self._extended(memo, messages[known:], text)) or self._spliced(messages, tools, text)
+        self._check_shown(messages, chat, tools, text, known)
+        extended = known and self._extended(memo, messages[known:], text)
+        ids, done = extended or self._spliced(messages, chat, tools, text)
         memo.messages, memo.chat, memo.text, memo.ids, memo.done = messages, chat, text, ids, done
         begun = Message("assistant", prefix) if isinstance(prefix, str) else prefix
         if begun.suffix or not begun.sampled_ids or self._image_id in begun.sampled_ids:
             begun = Message("assistant", begun.text)
-        return (*ids, *self._encode(text[done:] + self._escape(begun.content)), *begun.sampled_ids)
+        return (*ids, *self._encode(self._begun(text[done:], self._escape(begun.content))), *begun.sampled_ids)
+
+    @property
+    def reader(self) -> Reader:
+        """For the model's first reply."""
+        return self._teacher.reader
+
+    def reader_after(self, memo: Memo) -> Reader:
+        """For the reply to the last rendering. A template may open the thoughts of some replies, and not of others."""
+        return self.reader if self.model.imitates else self.reader.after(memo.text)
+
+    @property
+    def takes_tools(self) -> bool:
+        """Whether the chat template shows tools to the model."""
+        return self.template.takes_tools
+
+    def check_tools(self) -> None:
+        """Refuse a model whose tool calls cannot be read."""
+        self._teacher.check_tools()
+
+    def call_opening(self, name: str | None = None) -> Message:
+        """The start of a reply that calls a tool, or the tool of this name. It has ids, for its special tokens."""
+        return self._own(self._teacher.opening(name and self._escape(name)))
+
+    def call_reply(self, calls: Sequence[ToolCall]) -> Message:
+        """A reply that makes these calls, without its stop token."""
+        return self._own(self._teacher.write([ToolCall(*self._escape(call)) for call in calls]))
+
+    def _own(self, text: str) -> Message:
+        return Message("assistant", "", text.replace(_BREAK, ""), tuple(self._encode(text)))
+
+    def _begun(self, prompt: str, prefix: str) -> str:
+        """The prompt, and the start of the reply. Where both open the thoughts, they are opened once."""
+        if prefix.lstrip().startswith(THINK.opening) and (opened := _THOUGHTS_OPENED.search(prompt)):
+            rest = prefix.lstrip().removeprefix(THINK.opening)
+            return prompt[: opened.start()] + (rest if rest.startswith("\n") else opened[1] + rest)
+        if prefix and self.template.lead.strip() and not prefix.startswith(self._escape(self.template.lead)):
+            return prompt + self.template.lead + prefix
+        return prompt + prefix
+
+    def _check_shown(self, messages: Sequence[Message], chat: list[Any], tools: Any, text: str, start: int) -> None:
+        """Only the model's own replies may be left out. A template may also spell a text in a way of its own."""
+        for at in range(start, len(messages)):
+            said = messages[at].content.strip()
+            if messages[at].role == "assistant" or said in text or json.dumps(said, ensure_ascii=False)[1:-1] in text:
+                continue
+            other = {**chat[at], "content": self._content(replace(messages[at], content=f"probe {said}"), "")}
+            if self._apply([*chat[:at], other, *chat[at + 1 :]], tools) == text:
+                raise InputError(
+                    f"the chat template of {self.model.name} leaves out the {messages[at].role} message {said[:60]!r}"
+                )
 
     def _extended(self, memo: Memo, new: Sequence[Message], text: str) -> tuple[list[int], int] | None:
         """As `_spliced`, if the template has kept its earlier text and put the one new reply right after that."""
         if not new:
             return (memo.ids, memo.done) if text == memo.text else None
-        first, reply = new[0], self._escape(new[0].sampled_text)
-        if not reply.strip() or self._image_id in first.sampled_ids or any(message.sampled_text for message in new[1:]):
+        if any(message.sampled_text or message.whole for message in new[1:]):
             return None
-        before = memo.text + self._escape_content(first)
-        if not text.startswith(before + reply):
+        if whole := new[0].whole:
+            first, reply, before = whole, whole.sampled_text, self._begun(memo.text, self._escape(whole.content))
+        else:
+            first, reply, before = new[0], self._escape(new[0].sampled_text), memo.text + self._escape_content(new[0])
+        if not reply.strip() or self._image_id in first.sampled_ids or not text.startswith(before + reply):
             return None
         return [*memo.ids, *self._encode(before[memo.done :]), *first.sampled_ids], len(before) + len(reply)
 
-    def _spliced(self, messages: Sequence[Message], tools: Any, text: str) -> tuple[list[int], int]:
-        """The ids of `text` up to the end of its last intact reply, and that place.
-
-        To find those replies, the chat is rendered once more with marks around them.
-        """
-        sampled = [self._escape(message.sampled_text) for message in messages]
-        if not any(sampled):
-            return [], 0
-        marked = self._apply(
-            [self._entry(message, _mark(at, sampled[at])) for at, message in enumerate(messages)], tools
-        )
+    def _spliced(self, messages: Sequence[Message], chat: list[Any], tools: Any, text: str) -> tuple[list[int], int]:
+        """The ids of `text` up to the end of its last intact reply, and that place."""
         ids: list[int] = []
         done = 0
-        # Where the marks themselves change what the template does, they say nothing about the real text.
-        if _MARK.sub("", marked) == text:
-            position = previous = 0
-            for span in _SPAN.finditer(marked):
-                position += len(_MARK.sub("", marked[previous : span.start()]))
-                previous = span.start()
-                reply = sampled[int(span[1])]
-                start = position - (len(reply) - len(reply.lstrip()))
-                original = messages[int(span[1])].sampled_ids
-                # A sampled image token must not come back as the place of an image, so that reply stays text.
-                if start >= done and text.startswith(reply, start) and self._image_id not in original:
-                    ids += [*self._encode(text[done:start]), *original]
-                    done = start + len(reply)
+        found = [*self._whole_replies(messages, tools, text), *self._rejoined_replies(messages, chat, tools, text)]
+        for start, reply, original in sorted(found):
+            # A sampled image token must not come back as the place of an image, so that reply stays text.
+            if start >= done and text.startswith(reply, start) and self._image_id not in original:
+                ids += [*self._encode(text[done:start]), *original]
+                done = start + len(reply)
         return ids, done
+
+    def _whole_replies(self, messages: Sequence[Message], tools: Any, text: str) -> Iterator[_Place]:
+        """To find those that the template got whole, the chat is rendered once more with marks around them."""
+        sampled = [self._escape(message.sampled_text) for message in messages]
+        if not any(sampled):
+            return
+        marked = self._apply(self._entries(messages, lambda at: _mark(at, sampled[at])), tools)
+        # Where the marks themselves change what the template does, they say nothing about the real text.
+        if _MARK.sub("", marked) != text:
+            return
+        position = previous = 0
+        for span in _SPAN.finditer(marked):
+            position += len(_MARK.sub("", marked[previous : span.start()]))
+            previous = span.start()
+            reply = sampled[int(span[1])]
+            yield position - (len(reply) - len(reply.lstrip())), reply, messages[int(span[1])].sampled_ids
+
+    def _rejoined_replies(
+        self, messages: Sequence[Message], chat: list[Any], tools: Any, text: str
+    ) -> Iterator[_Place]:
+        """One that it got in parts is intact if it has written it as it was sampled, right after its prompt."""
+        for at, whole in enumerate(message.whole for message in messages):
+            if at and whole and whole.sampled_text.strip() and whole.sampled_text in text:
+                before = self._begun(self._apply(chat[:at], tools), self._escape(whole.content))
+                if text.startswith(before):
+                    yield len(before), whole.sampled_text, whole.sampled_ids
 
     def restate(self, reply: Message, text: str) -> Message:
         """A reply that was cut or added to, so that it reads `text`. It keeps its ids up to the first change."""
@@ -156,16 +204,6 @@ class Renderer:
         if not ids:
             return Message(reply.role, text)
         return replace(reply, sampled_text=kept, sampled_ids=ids, suffix=wanted.removeprefix(kept))
-
-    @cached_property
-    def takes_tools(self) -> bool:
-        """Whether the chat template shows tools to the model."""
-        tool = {"name": "probe", "description": "A probe.", "parameters": {"type": "object", "properties": {}}}
-        chat = [Message("user", "Hello")]
-        try:
-            return self.render(chat, "", [{"type": "function", "function": tool}]) != self.render(chat)
-        except InputError:
-            return False
 
     def length(self, context: Sequence[int], images: Sequence[Image]) -> int:
         """The room that a context takes once its images are expanded."""
@@ -185,25 +223,11 @@ class Renderer:
         whole = self._tokenizer.decode([*before, *ids], skip_special_tokens=False)
         return whole[len(head) :] if whole.startswith(head) else self._tokenizer.decode(list(ids), False)
 
-    def _entry(self, message: Message, reply: str) -> dict[str, Any]:
-        entry = {"role": self._escape(message.role), "content": self._content(message, reply)}
-        if message.tool_calls:
-            entry["tool_calls"] = self._escape([call.for_template() for call in message.tool_calls])
-        return entry
+    def _entries(self, messages: Sequence[Message], reply: Callable[[int], str], start: int = 0) -> list[Any]:
+        return self.template.entries(messages, lambda at: self._content(messages[at], reply(at)), self._escape, start)
 
     def _apply(self, chat: list[dict[str, Any]], tools: Any) -> str:
-        given = {"messages": chat, "tools": self._escape(tools) if tools else None, "add_generation_prompt": True}
-        try:
-            return self._template.render({"documents": None, **self.model.template_vars, **given})
-        except (TemplateError, TypeError) as error:
-            raise InputError(f"the chat template of {self.model.name} refuses this conversation: {error}") from None
-
-    @cached_property
-    def _template(self) -> Template:
-        """With Transformers' filters and sandbox."""
-        template = self._compile(self.model.template)
-        template.globals = dict(template.globals)  # copying its ChainMap would be most of each rendering
-        return template
+        return self.template.apply(chat, self._escape(tools))
 
     def _content(self, message: Message, reply: str) -> Any:
         """Text; or, as the templates of vision models take it, a list of parts."""

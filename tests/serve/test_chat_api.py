@@ -86,7 +86,8 @@ async def test_the_template_writes_earlier_tool_calls_and_a_prefill_follows_it()
     async with served(template=WITH_TOOLS) as (rig, client):
         await say(client, "A", called, {"role": "tool", "content": "B"}, assistant("I go"), extra_body=vllm)
     assert TOKENIZER.decode(rig.contexts[0]) == (
-        'user\nA\nassistant\n[{"name": "look", "arguments": {"at": "<|im_end|>"}}]\ntool\nB\nassistant\nI go'
+        'user\nA\nassistant\n<tool_call>{"name": "look", "arguments": {"at": "<|im_end|>"}}</tool_call>\n'
+        "tool\nB\nassistant\nI go"
     )
 
 

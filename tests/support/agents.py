@@ -13,7 +13,8 @@ TOKENIZER = make_tokenizer()
 END = 1
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in ("look", "walk")]
 WITH_TOOLS = "{% for tool in tools or [] %}{{ tool | tojson }}{% endfor %}" + CHATML.replace(
-    "<|im_end|>", "{% for call in m.tool_calls or [] %}[{{ call.function | tojson }}]{% endfor %}<|im_end|>"
+    "{{ m.content }}",
+    "{{ m.content }}{% for call in m.tool_calls %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}",
 )
 _NUMBERS = itertools.count()
 

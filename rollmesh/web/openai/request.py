@@ -11,7 +11,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from rollmesh.config.explain import explain
 from rollmesh.config.schema import Count, Integer, Name, Temperature
-from rollmesh.web.openai.tools import ToolCall
+from rollmesh.replies.calls import ToolCall
 from rollmesh.web.server import Refusal
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF"
@@ -38,7 +38,10 @@ _NEUTRAL: dict[str, tuple[list[Any], str]] = {
 
 
 class Said(BaseModel):
-    """A message. Its `content` says `<image>` in the place of each image."""
+    """A message. Its `content` says `<image>` in the place of each image.
+
+    `call_ids` are those of its `tool_calls`; or, in a tool's result, that of the call which it answers.
+    """
 
     model_config = ConfigDict(frozen=True)
 
@@ -46,6 +49,7 @@ class Said(BaseModel):
     content: str
     images: tuple[bytes, ...] = Field(repr=False)
     tool_calls: tuple[ToolCall, ...]
+    call_ids: tuple[str, ...] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -65,6 +69,8 @@ class Said(BaseModel):
             "content": "".join(part if isinstance(part, str) else "<image>" for part in parts),
             "images": images,
             "tool_calls": [_call(call) for call in calls],
+            "call_ids": [str(call.get("id")) for call in calls]
+            or [str(message.get("tool_call_id"))] * (role == "tool"),
         }
 
 

@@ -7,8 +7,9 @@ import uuid
 from collections.abc import Iterator
 from typing import Any
 
+from rollmesh.replies.calls import ToolCall
+from rollmesh.replies.reader import reader_of
 from rollmesh.web.openai.request import ChatRequest
-from rollmesh.web.openai.tools import ToolCall, find_calls
 from rollmesh.web.server import Refusal
 
 CONTEXT_FULL = "context_length_exceeded"
@@ -25,16 +26,31 @@ class Answer(str):
         return self.body.get("error", {})
 
 
+def as_parts(request: ChatRequest, reply: str) -> tuple[str, str, tuple[ToolCall, ...]]:
+    """The thoughts, content and tool calls that a client is told of. Like vLLM, this does not repeat the prefill.
+
+    Thoughts stay in the content where it was the client that asked for them: by a prefill, or of a model whose chat
+    template knows none.
+    """
+    reader = reader_of(reply)
+    reading = reader.read(reply, request.tools if request.tools and request.tool_choice != "none" else None)
+    calls = reading.calls if request.parallel_tool_calls else reading.calls[:1]
+    if reader.tags and not request.prefill:
+        return reading.thoughts, reading.content, calls
+    return "", reading.text.removeprefix(request.prefill), calls
+
+
 def as_message(request: ChatRequest, reply: str) -> tuple[str, tuple[ToolCall, ...]]:
-    """The content and the tool calls that a client is told of. Like vLLM, this does not repeat the prefill."""
-    content, calls = find_calls(reply) if request.tools and request.tool_choice != "none" else (reply, ())
-    return content.removeprefix(request.prefill), calls if request.parallel_tool_calls else calls[:1]
+    """What a client sends back of a reply: its content and its tool calls."""
+    return as_parts(request, reply)[1:]
 
 
 def completed(request: ChatRequest, reply: str, cut: bool = False, usage: tuple[int, int] = (0, 0)) -> Answer:
     """`usage` counts the tokens of the prompt and of the reply."""
-    content, calls = as_message(request, reply)
+    thoughts, content, calls = as_parts(request, reply)
     message: dict[str, Any] = {"role": "assistant", "content": content}
+    if thoughts:
+        message["reasoning_content"] = thoughts
     if calls:
         # Not random, so that an agent which quotes them plays the same episode on the same seed.
         stem = hashlib.sha256(json.dumps([len(request.messages), reply]).encode()).hexdigest()[:16]
@@ -77,7 +93,7 @@ def events(request: ChatRequest, body: dict[str, Any]) -> Iterator[str]:
     """A finished completion as server-sent events."""
     (choice,) = body["choices"]
     message, heading = choice["message"], {**body, "object": "chat.completion.chunk", "usage": None}
-    deltas = [{"role": "assistant", "content": message["content"]}]
+    deltas = [{key: value for key, value in message.items() if key != "tool_calls"}]
     deltas += [{"tool_calls": [{"index": index, **call}]} for index, call in enumerate(message.get("tool_calls", ()))]
     steps = [*((delta, None) for delta in deltas), ({}, choice["finish_reason"])]
     chunks = [{"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]} for delta, reason in steps]
