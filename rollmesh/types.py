@@ -103,7 +103,7 @@ class Request:
     """A request to the sampler, for weights no older than `min_version`. Temperature 0 is greedy.
 
     Here and in every other context, one token stands for each of the `images`. The reply ends with the token that
-    completes one of `stop`.
+    completes one of `stop`, and keeps to `grammar`, which is in llguidance's Lark syntax.
     """
 
     prompt: tuple[int, ...]
@@ -114,22 +114,39 @@ class Request:
     turn: int = 0
     images: tuple[Image, ...] = ()
     stop: tuple[str, ...] = ()
+    grammar: str = ""
+
+
+@dataclass(frozen=True)
+class Forced:
+    """A reply that a grammar had a hand in: all its `ids`, and the place among them of each token that was sampled.
+
+    An id was forced if nothing was sampled at its place, or another token, which the grammar refused.
+    """
+
+    ids: tuple[int, ...]
+    places: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Completion:
-    """Sampled ids, a stop token included, with their log-probs at the request's temperature."""
+    """Sampled ids, a stop token included, with their log-probs at the request's temperature.
+
+    A `refusal` says why the reply could not be kept to its grammar.
+    """
 
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
     version: int = BASE_VERSION
+    forced: Forced | None = None
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
 class Call:
     """One completion in an episode.
 
-    Its context is the first `shared` tokens of call `parent` (that call's context, then what it sampled), followed
+    Its context is the first `shared` tokens of call `parent` (that call's context, then its `reply`), followed
     by `prompt`. `images` are those of the whole context. `cut` says that it ran into a token limit.
     """
 
@@ -142,6 +159,11 @@ class Call:
     temperature: float
     cut: bool = False
     images: tuple[Image, ...] = ()
+    forced: Forced | None = None
+
+    @property
+    def reply(self) -> tuple[int, ...]:
+        return self.forced.ids if self.forced else self.sampled
 
 
 @dataclass(frozen=True)
@@ -231,13 +253,13 @@ class Episode:
         sequences: list[tuple[int, ...]] = []
         for call in self.calls:
             context = (() if call.parent is None else sequences[call.parent][: call.shared]) + call.prompt
-            sequences.append(context + call.sampled)
+            sequences.append(context + call.reply)
             yield context
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """A finished episode, for scoring beside the others of its group. `token_ids` are all that the model sampled."""
+    """A finished episode, for scoring beside the others of its group. `token_ids` are those of all its replies."""
 
     turns: tuple[Turn, ...]
     final: Outcome | None
@@ -321,6 +343,17 @@ class Sample:
     returns: tuple[float, ...] = ()
     stale: bool = False
     probe: bool = False
+    forced: Forced | None = None
+
+    @property
+    def places(self) -> Sequence[int]:
+        """For each sampled token, how many tokens of the reply came before it."""
+        return self.forced.places if self.forced else range(len(self.sampled))
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """All that the model had read when it sampled the last token."""
+        return self.context + (self.forced.ids[: self.places[-1]] if self.forced else self.sampled[:-1])
 
 
 Metrics = dict[str, float]

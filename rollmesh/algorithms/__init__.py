@@ -29,6 +29,7 @@ def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int) -> l
         Sample(
             *(context, call.sampled, call.logprobs, call.temperature, 0.0, number, member, call.images),
             stale=call.version != version,
+            forced=call.forced,
         )
         for number, group in enumerate(groups)
         for member, episode in enumerate(group.episodes if kept[number] else ())

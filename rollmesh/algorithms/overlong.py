@@ -20,7 +20,7 @@ def with_length_penalty(groups: Sequence[Group], config: RewardConfig) -> list[G
 
 
 def _penalised(episode: Episode, max_tokens: int, config: RewardConfig) -> Episode:
-    lengths = [len(call.sampled) for call in episode.calls]
+    lengths = [len(call.reply) for call in episode.calls]
     # A task's turn limit may be far above what its episodes use, so the limit that always applies is a reply's.
     room = config.overlong_limit - sum(lengths) if config.overlong_limit else max_tokens - max(lengths, default=0)
     penalty = min(0.0, config.overlong_factor * (room - config.overlong_buffer) / config.overlong_buffer)

@@ -25,9 +25,12 @@ class Sequence:
 
 def advance(sequences: list[Sequence], logits: torch.Tensor) -> dict[str, Completion]:
     """Append exactly one token to each sequence, and return the replies that end with it."""
-    for sequence, token, logprob in zip(sequences, *_draw(sequences, logits), strict=True):
-        sequence.reply.take(token, logprob)
-        sequence.tokens.append(token)
+    for sequence, row, token, logprob in zip(sequences, logits, *_draw(sequences, logits), strict=True):
+        reply = sequence.reply
+        if reply.choices or not reply.take(token, logprob):
+            (chosen,), _ = _draw([sequence], row[None, reply.choices])
+            reply.force(reply.choices[chosen])
+        sequence.tokens.append(reply.ids[-1])
     return {sequence.key: sequence.reply.completion() for sequence in sequences if sequence.reply.done}
 
 

@@ -1,10 +1,15 @@
-"""The requests in flight in vLLM: their sampling parameters, their outputs, and their end."""
+"""The requests in flight in vLLM: their sampling parameters, their outputs, and their end.
+
+vLLM's own grammars would report log-probs of the masked distribution, which the learner does not compute. So a reply
+with forced tokens is several requests to vLLM, each of which goes on from the one before through the prefix cache.
+"""
 
 from typing import Any
 
 from rollmesh.engines.reply import Reply, Vocabulary
 from rollmesh.models.image_processor import decoded
 from rollmesh.models.info import ModelInfo
+from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import Completion, Request
 
 
@@ -12,53 +17,80 @@ class VllmRequests:
     def __init__(self, engine: Any, model: ModelInfo) -> None:
         self._engine = engine
         self._vocabulary = Vocabulary(model)
-        self._replies: dict[str, Reply] = {}
+        self._flying: dict[str, tuple[Reply, Any]] = {}  # each with its adapter
 
     def add(self, key: str, request: Request, lora: Any) -> None:
-        self._engine.add_request(key, self._prompt(request), self._parameters(request), lora_request=lora)
-        self._replies[key] = Reply(request, self._vocabulary)
+        reply = Reply(request, self._vocabulary)
+        _force_certain_tokens(reply)
+        self._flying[key] = reply, lora
+        self._submit(key, request.seed)
 
     def abort(self, key: str) -> None:
-        del self._replies[key]
+        del self._flying[key]
         self._engine.abort_request([key])
 
     def step(self) -> dict[str, Completion]:
         finished = {}
         for output in self._engine.step():
             key, (result,) = output.request_id, output.outputs
-            reply = self._replies[key]
-            for token, options in zip(result.token_ids, result.logprobs or (), strict=True):
-                if not reply.done:
-                    reply.take(token, options[token].logprob)
-            if reply.done or output.finished:
-                finished[key] = self._replies.pop(key).completion()
-                if not output.finished:
-                    self._engine.abort_request([key])
+            reply, _ = self._flying[key]
+            in_step = _follow(reply, result)
+            if not output.finished and (reply.done or not in_step):
+                self._engine.abort_request([key])
+            if reply.done or (output.finished and in_step):
+                finished[key] = reply.completion()
+                del self._flying[key]
+            elif not in_step:  # with a new seed, since the same one would repeat the noise of earlier draws
+                self._submit(key, derive_seed(reply.request.seed, len(reply.ids), len(reply.choices)))
         return finished
 
-    def _parameters(self, request: Request) -> Any:
+    def _submit(self, key: str, seed: int) -> None:
+        """Ask for the rest of the reply; or, where it has choices, for one of those."""
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
-        return SamplingParams(
-            max_tokens=request.max_tokens,
+        reply, lora = self._flying[key]
+        request = reply.request
+        parameters = SamplingParams(
+            max_tokens=1 if reply.choices else request.max_tokens - len(reply.ids),
+            allowed_token_ids=reply.choices or None,
             temperature=request.temperature,
-            seed=request.seed,
+            seed=seed,
             logprobs=0,
             ignore_eos=True,
             stop_token_ids=list(self._vocabulary.model.stop_ids),
             detokenize=False,
-            output_kind=RequestOutputKind.DELTA if request.stop else RequestOutputKind.FINAL_ONLY,
+            output_kind=RequestOutputKind.DELTA if request.stop or request.grammar else RequestOutputKind.FINAL_ONLY,
         )
+        prompt = self._prompt(request)
+        prompt = {**prompt, "prompt_token_ids": [*prompt["prompt_token_ids"], *reply.ids]}
+        self._engine.add_request(key, prompt, parameters, lora_request=lora)
 
-    def _prompt(self, request: Request) -> Any:
+    def _prompt(self, request: Request) -> dict[str, Any]:
         from rollmesh.engines.vllm_compat import render_with_images
 
         if not request.images:
-            return {"type": "token", "prompt_token_ids": list(request.prompt)}
+            return {"type": "token", "prompt_token_ids": request.prompt}
         raw = {
             "prompt_token_ids": list(request.prompt),
             "multi_modal_data": {"image": [decoded(image) for image in request.images]},
             "multi_modal_uuids": {"image": [image.digest for image in request.images]},
         }
         return render_with_images(self._engine, raw)
+
+
+def _follow(reply: Reply, result: Any) -> bool:
+    """Hand vLLM's new tokens to the reply. Returns whether vLLM's request can go on as it is."""
+    for token, options in zip(result.token_ids, result.logprobs or (), strict=True):
+        if reply.choices:
+            reply.force(token)
+        elif reply.take(token, options[token].logprob) and not (reply.choices or reply.done):
+            continue
+        _force_certain_tokens(reply)
+        return False
+    return True
+
+
+def _force_certain_tokens(reply: Reply) -> None:
+    while len(reply.choices) == 1:
+        reply.force(reply.choices[0])

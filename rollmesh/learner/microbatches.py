@@ -80,7 +80,7 @@ def plan_passes(
     samples: Sequence[Sample], budget: int, branching: bool, rank: int, workers: int, device: torch.device
 ) -> list[MicroBatch]:
     """This worker's passes. All workers get equally many, at least one, since each is a collective operation."""
-    sequences = [sample.context + sample.sampled[:-1] for sample in samples]  # the last token predicts nothing
+    sequences = [sample.inputs for sample in samples]
     trees = pack(sequences, budget, branching)
     if len(trees) < workers:
         trees = pack(sequences, -(-sum(map(len, trees)) // workers), branching)
@@ -95,7 +95,8 @@ def _pass(tree: Tree, samples: Sequence[Sample], starts: Sequence[int], device: 
     terms = []
     for index, path in tree.paths.items():
         sample = samples[index]
-        nodes = path[len(sample.context) - 1 :].tolist()
+        reply = path[len(sample.context) - 1 :].tolist()
+        nodes = [reply[place] for place in sample.places]
         for place, (node, token) in enumerate(zip(nodes, sample.sampled, strict=True), starts[index]):
             terms.append((slots.setdefault((node, sample.temperature), len(slots)), token, place))
     columns = [*zip(*slots, strict=True), *zip(*sorted(terms), strict=True)]

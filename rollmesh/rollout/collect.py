@@ -112,7 +112,7 @@ class Collection:
             log.warning("task %s, item %d: %s", spec.task, spec.item, problem)
 
         transcripts = [
-            Transcript(episode.turns, episode.final, tuple(token for call in episode.calls for token in call.sampled))
+            Transcript(episode.turns, episode.final, tuple(token for call in episode.calls for token in call.reply))
             for episode in episodes
         ]
         isolated = self._tasks[spec.task].isolated

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from rollmesh.store.files import FORMAT
-from rollmesh.types import Asked, Group, Image, Observation, Outcome, Span
+from rollmesh.types import Asked, Call, Group, Image, Observation, Outcome, Span
 
 GroupAdvantages = Sequence[Sequence[Sequence[Any]] | None]
 """By group, episode and call. None stands for a group that is not trained on."""
@@ -46,10 +46,7 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
                     for turn in episode.turns
                 ],
                 "final": episode.final and outcome_record(episode.final),
-                "calls": [
-                    {**vars(call), "images": _names(call.images), "advantage": a}
-                    for call, a in zip(episode.calls, by_call, strict=True)
-                ],
+                "calls": [_call(call, a) for call, a in zip(episode.calls, by_call, strict=True)],
             }
 
 
@@ -67,6 +64,12 @@ def images_in(groups: Sequence[Group]) -> set[Image]:
         shown += [message for turn in episode.turns if turn.asked for message in turn.asked.messages]
         images.update(image for one in shown for message in one.messages for image in message.images)
     return images
+
+
+def _call(call: Call, advantage: Any) -> dict[str, Any]:
+    record = {**vars(call), "images": _names(call.images), "advantage": advantage}
+    forced = record.pop("forced")
+    return record | _if_any(forced=forced and vars(forced))
 
 
 def _request(asked: Asked) -> dict[str, Any]:

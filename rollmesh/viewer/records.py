@@ -61,6 +61,12 @@ class StoredTurn:
 
 
 @dataclass(slots=True)
+class StoredForced:
+    ids: list[int]
+    places: list[int]
+
+
+@dataclass(slots=True)
 class StoredCall:
     parent: int | None = None
     shared: int = 0
@@ -72,6 +78,11 @@ class StoredCall:
     cut: bool = False
     images: list[str] = field(default_factory=list)
     advantage: float | None = None
+    forced: StoredForced | None = None
+
+    @property
+    def reply(self) -> list[int]:
+        return self.forced.ids if self.forced else self.sampled
 
 
 @dataclass(slots=True)

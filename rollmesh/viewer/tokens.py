@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -14,9 +15,12 @@ _SHADES = (0.9, 0.5, 0.2, 0.05)  # a token takes one more shade for each of thes
 
 
 class Token(NamedTuple):
+    """Its `kind` is sampled, forced or refused. One that was refused was sampled, and is no part of the reply."""
+
     id: int
     text: str
     probability: float | None
+    kind: str = "sampled"
 
     @property
     def shade(self) -> int:
@@ -37,12 +41,11 @@ class Decoded:
 def decode_calls(run: RunView, batch: Batch, episode: StoredEpisode, tokenizer: Any | None) -> list[Decoded]:
     decoded, lengths, continued = [], {}, set()
     for number, call in enumerate(episode.calls):
-        lengths[number] = call.shared + len(call.prompt) + len(call.sampled)
+        lengths[number] = call.shared + len(call.prompt) + len(call.reply)
         branches = call.parent is not None and (call.parent in continued or call.shared < lengths.get(call.parent, 0))
         continued.add(call.parent)
         context, pieces = _texts(tokenizer, call)
-        chances = [math.exp(min(logprob, 0)) for logprob in call.logprobs] + [None] * len(call.sampled)
-        tokens = [Token(*token) for token in zip(call.sampled, pieces, chances, strict=False)]
+        tokens = list(_tokens(tokenizer, call, pieces))
         decoded.append(Decoded(call, context, tokens, branches, _untrained(run, batch, call)))
     return decoded
 
@@ -80,19 +83,35 @@ def _stand_in() -> Any:
     return Tokenizer.from_str(stand_in_model(ModelConfig.model_construct(max_context=None)).tokenizer)
 
 
+def _tokens(tokenizer: Any | None, call: StoredCall, pieces: list[str]) -> Iterator[Token]:
+    chances = [math.exp(min(logprob, 0)) for logprob in call.logprobs] + [None] * len(call.sampled)
+    places = call.forced.places if call.forced else range(len(call.sampled))
+    draws = {place: (id, chance) for place, id, chance in zip(places, call.sampled, chances, strict=False)}
+    for place, (id, piece) in enumerate(zip(call.reply, pieces, strict=False)):
+        drawn, chance = draws.get(place, (None, None))
+        if drawn is not None and drawn != id:
+            text = tokenizer.decode([drawn], False) if tokenizer and _knows(tokenizer, drawn) else f" {drawn}"
+            yield Token(drawn, text, chance, "refused")
+        yield Token(id, piece, chance) if drawn == id else Token(id, piece, None, "forced")
+
+
+def _knows(tokenizer: Any, id: int) -> bool:
+    return 0 <= id < 2**32 and bool(tokenizer.id_to_token(id))
+
+
 def _texts(tokenizer: Any | None, call: StoredCall) -> tuple[str, list[str]]:
-    """The new context, and a piece for each sampled token. Ids stand in where the tokenizer does not know them all."""
-    if not tokenizer or not all(0 <= id < 2**32 and tokenizer.id_to_token(id) for id in {*call.prompt, *call.sampled}):
-        return " ".join(map(str, call.prompt)), [f" {id}" for id in call.sampled]
+    """The new context, and a piece for each token of the reply. Ids stand in where the tokenizer lacks one of them."""
+    if not tokenizer or not all(_knows(tokenizer, id) for id in {*call.prompt, *call.reply}):
+        return " ".join(map(str, call.prompt)), [f" {id}" for id in call.reply]
     from tokenizers.decoders import DecodeStream
 
     # A token's text depends on its neighbours: a character may take several, and a first one loses its space.
     stream = DecodeStream(skip_special_tokens=False)
     try:
-        pieces = [stream.step(tokenizer, id) or "" for id in [*call.prompt[-1:], *call.sampled]]
+        pieces = [stream.step(tokenizer, id) or "" for id in [*call.prompt[-1:], *call.reply]]
     except Exception:  # a later byte changed what an earlier one meant
-        pieces = [tokenizer.decode([id], skip_special_tokens=False) for id in call.sampled]
-    return tokenizer.decode(call.prompt, skip_special_tokens=False), pieces[len(pieces) - len(call.sampled) :]
+        pieces = [tokenizer.decode([id], skip_special_tokens=False) for id in call.reply]
+    return tokenizer.decode(call.prompt, skip_special_tokens=False), pieces[len(pieces) - len(call.reply) :]
 
 
 def _untrained(run: RunView, batch: Batch, call: StoredCall) -> str | None:

@@ -1,15 +1,17 @@
 """What every engine that runs a model must do."""
 
+import json
 from collections import Counter
 from dataclasses import replace
 
+import jsonschema
 import pytest
 import torch
 
 from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
 from tests.support.engines import complete, largest_gap, make_engine, needs_two_devices, needs_vllm
-from tests.support.models import load_model, make_model, make_tokenizer
+from tests.support.models import load_model, make_model, make_tokenizer, reference_logprobs
 from tests.support.remote import Child
 
 PROMPT = tuple(range(10, 110))  # several of vLLM's cache blocks
@@ -107,6 +109,53 @@ def test_an_aborted_request_leaves_the_others_alone_and_holds_up_no_load(engine,
         finished = engine.step()
     assert {key: one.ids for key, one in finished.items()} == {"kept": alone.ids}
     engine.load(list(to_chunks(model.named_parameters())))  # vLLM refuses this while a request holds its cache
+
+
+def test_under_a_grammar_each_draw_has_the_models_own_logprob(engine, model):
+    fields = {"way": {"enum": ["north", "south"]}, "why": {"type": "string", "maxLength": 3}}
+    schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+    grammar = f"start: %json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
+    requests = [Request(PROMPT[:40], 60, 0.8, seed, grammar=grammar) for seed in range(4)]
+    plain = [Request(PROMPT[:40], 20, 0.8, seed) for seed in range(2)]  # no mask may reach these
+    completions = complete(engine, requests + plain)
+    assert largest_gap(model, plain, completions[4:]) < 2e-4
+    kept = []
+    for completion in completions[:4]:
+        ids, places = completion.forced.ids, completion.forced.places
+        jsonschema.validate(json.loads(make_tokenizer().decode(ids)), schema)
+        assert ids[-1] == 1 and places[0] == len('{"way":"')
+        for place, token, logprob in zip(places, completion.ids, completion.logprobs, strict=True):
+            expected = reference_logprobs(model, PROMPT[:40] + ids[:place], (token,), 0.8).item()
+            assert logprob == pytest.approx(expected, abs=2e-4)
+            kept.append(ids[place] == token)
+    assert set(kept) == {True, False}
+
+
+@pytest.mark.slow
+def test_a_reply_under_a_grammar_follows_the_models_odds_among_what_is_allowed(engine, model):
+    draws, chances = 400, (model(torch.tensor([PROMPT[:9]])).logits[0, -1] / 0.6).softmax(-1)
+    allowed = [token for token in chances.argsort(descending=True).tolist() if token > 1][1:40:13]
+    grammar = f"start: <[{','.join(map(str, allowed))}]>"
+    completions = complete(engine, [Request(PROMPT[:9], 1, 0.6, seed, grammar=grammar) for seed in range(draws)])
+    counts = Counter((one.forced or one).ids[0] for one in completions)
+    assert counts.keys() == set(allowed)
+    for token in allowed:
+        expected = draws * (chances[token] / chances[allowed].sum()).item()
+        assert counts[token] == pytest.approx(expected, abs=3 * expected**0.5)
+    expected = draws * chances[allowed].sum().item()  # the draws themselves know nothing of the grammar
+    assert sum(one.forced is None for one in completions) == pytest.approx(expected, abs=3 * expected**0.5)
+
+
+@pytest.mark.parametrize(("limit", "reply"), [(1, "a"), (3, "abc"), (9, "abc<|im_end|>")])
+def test_a_reply_that_its_grammar_fixes_still_has_a_draw(engine, limit, reply):
+    (completion,) = complete(engine, [Request(PROMPT[:9], limit, 1.0, 0, grammar='start: "abc"')])
+    assert make_tokenizer().decode(completion.forced.ids, False) == reply
+    assert completion.forced.places == (len(completion.forced.ids) - 1,)
+
+
+def test_a_grammar_that_cannot_be_kept_fails_its_own_request_alone(engine):
+    bad, good = complete(engine, [Request(PROMPT, 5, 0.0, 0, grammar=text) for text in ("start: missing", "")])
+    assert "missing" in bad.refusal and (good.refusal, len(good.ids)) == ("", 5)
 
 
 def test_the_last_place_of_the_context_can_be_sampled(engine, model):

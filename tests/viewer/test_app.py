@@ -323,6 +323,19 @@ def test_calls_may_branch_and_outnumber_turns(run, get):
     ]
 
 
+def test_forced_and_refused_tokens_are_told_from_the_rest(run, get):
+    tokenizer = Tokenizer.from_str(stand_in_model(load_config().model).tokenizer)
+    prompt, sampled, reply = (tokenizer.encode(text).ids for text in ("Q", "x?", "[xy]"))
+    forced = {"ids": reply, "places": [1, 2]}
+    calls = [{"prompt": prompt, "sampled": sampled, "logprobs": [0, -9], "forced": forced}, {"parent": 0, "shared": 4}]
+    rewrite(run / "episodes/train-000002.jsonl", calls=calls)
+    page = get("episode")
+    assert re.findall(r', forced">(.)<', page.text) == ["[", "y", "]"]
+    assert re.findall(r'class="refused" data-shade="4"[^>]*>(.)<', page.text) == ["?"]
+    assert "Q[x?y] 2 sampled" in text_of(page) and "3 forced" in text_of(page)
+    assert "Call 2 branches from call 1 after 4" in text_of(page)
+
+
 def test_a_lease_runs_from_the_end_of_its_wait(run, get):
     (run / "config.yaml").write_text("tasks: {walk: {machines: [{name: idle}]}}")
     for line, start, waited in (1, 100, 0), (4, 100, 6):
