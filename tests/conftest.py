@@ -35,9 +35,12 @@ def tiny(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("tiny"))
 
 
-@pytest.fixture(scope="session", params=KINDS)
+_FURTHER_KINDS = [pytest.param(kind, marks=[pytest.mark.slow, pytest.mark.extended]) for kind in KINDS[2:]]
+
+
+@pytest.fixture(scope="session", params=[*KINDS[:2], *_FURTHER_KINDS])
 def seeing(request, tmp_path_factory):
-    """The folder of a tiny vision model: SmolVLM's architecture, and then Qwen2.5-VL's."""
+    """The folder of a tiny vision model of each kind."""
     return make_vision_model(tmp_path_factory.mktemp("seeing"), request.param)
 
 

@@ -53,7 +53,7 @@ class Size:
             empty = empty_model(model.folder)
             shapes = (empty.get_submodule(name).weight.shape for name in lora_targets(empty, adapter.targets))
             return cls(total, adapter.rank * sum(map(sum, shapes)), added=True)
-        tower = sum(n for name, n in counts.items() if {"visual", "vision_model"} & {*name.split(".")})
+        tower = sum(n for name, n in counts.items() if {"visual", "vision_model", "vision_tower"} & {*name.split(".")})
         return cls(total, total - tower * model.freeze_vision)
 
     @property

@@ -90,7 +90,7 @@ def run_preflight(
     if (config.model.max_context or 0) > model.context:
         console.warn(f"model.max_context is {config.model.max_context}, but {model.name} takes {model.context} at most")
     if training and not config.dry_run:
-        check_models(config, model)
+        model = check_models(config, model)
     renderer = Renderer(model)
     for name, task in tasks.items():
         # The environment's own text is not known before a reset, so this is a lower bound.

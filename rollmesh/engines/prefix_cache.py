@@ -50,7 +50,8 @@ class PrefixCache(DynamicCache):
         for path in paths:
             for stop in range(_PREFILL, len(path), _PREFILL):
                 if not self._computed[path[stop - 1]]:
-                    self._forward(model, [path[:stop]])
+                    rest_of_image = self._lookahead(np.array([self._tokens[path[stop - 1]]]))[0]
+                    self._forward(model, [path[: stop + rest_of_image]])
         return self._forward(model, paths)
 
     def _forward(self, model: Any, paths: Sequence[Sequence[int]]) -> torch.Tensor:
@@ -63,10 +64,11 @@ class PrefixCache(DynamicCache):
 
         tips = columns[lengths.cumsum() - 1]
         queries = np.union1d(np.flatnonzero(~self._computed[keys]), tips)  # logits are not cached, so tips always run
-        sees = on_path[owners[first[queries]]] & (depths[None, :] <= depths[queries, None])
+        tokens, positions = np.array([self._tokens[slot] for slot in keys]), depths[None, queries]
+        reach = depths[queries] + self._lookahead(tokens[queries])
+        sees = on_path[owners[first[queries]]] & (depths[None, :] <= reach[:, None])
         wanted, rows = np.unique(np.searchsorted(queries, tips), return_inverse=True)
 
-        tokens, positions = np.array([self._tokens[slot] for slot in keys]), depths[None, queries]
         if self._vision and (steps := self._vision.rotary_steps(tokens)):
             offsets, moves = steps
             positions = (offsets[:, queries] + sees @ moves - moves[queries])[:, None]
@@ -85,6 +87,10 @@ class PrefixCache(DynamicCache):
         ).logits[0]
         self._computed[keys] = True
         return (logits if len(logits) == len(wanted) else logits[put(wanted)])[put(rows)]
+
+    def _lookahead(self, tokens: np.ndarray) -> np.ndarray:
+        ahead = self._vision.lookahead(tokens) if self._vision else None
+        return np.zeros_like(tokens) if ahead is None else ahead
 
     def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *_: Any, **__: Any) -> tuple[Any, ...]:
         """Called by each attention layer: stores the queries' keys and values, and returns all that they may see."""

@@ -8,18 +8,21 @@ import torch
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.prefix_cache import PrefixCache
 from rollmesh.engines.reply import Vocabulary
+from rollmesh.engines.row_cache import RowCache, checked_row_cache, row_inputs
 from rollmesh.engines.sampling import Sequence, advance
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.device import dtype_name, pick_dtype
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.lora import load_policy
-from rollmesh.models.tree_attention import takes_trees
+from rollmesh.models.old_checkpoints import upgraded
+from rollmesh.models.tree_attention import keep_scores_exact, takes_trees
 from rollmesh.models.vision import Vision
 from rollmesh.models.weights import Chunk, from_chunk
 from rollmesh.types import Completion, Request
 
 # Every query of a pass meets every key, masked or not, so sequences share a pass only up to this many keys.
 _KEYS_PER_PASS = {"cpu": 2048, "cuda": 16384}
+_Passes = Iterator[tuple[list[Sequence], torch.Tensor]]
 
 
 class TransformersEngine:
@@ -31,21 +34,25 @@ class TransformersEngine:
             False,
         )  # the first load may bring a checkpoint's tower
         dtype = pick_dtype(model.dtype, device)
-        self._model = load_policy(model.local_folder(), dtype, model.adapter, device).to(device)
+        self._folder = model.local_folder()
+        self._model = load_policy(self._folder, dtype, model.adapter, device).to(device)
         self._adapted = model.adapter is not None
         self._vision = Vision(model, self._model, frozen=True) if model.image_token else None
         if device.type == "cpu":
             speed_up_linears(self._model)
-        self._cached = takes_trees(self._model)
+        keep_scores_exact(self._model)
+        self._trees = takes_trees(self._model)
+        self._rows = None if self._trees else checked_row_cache(self._model, self._vision)
         self._cache = PrefixCache(self._vision)
         text = self._model.config.get_text_config()
         groups = getattr(text, "num_attention_heads", 1) / (getattr(text, "num_key_value_heads", None) or 1)
         token_bytes = 2 * text.num_hidden_layers * text.hidden_size / max(groups, 1) * dtype.itemsize
-        self._capacity = config.cache_gib * 2**30 / token_bytes / 1.5  # the cache grows by half at a time
+        self._cache_bytes = config.cache_gib * 2**30
+        self._capacity = self._cache_bytes / token_bytes / 1.5  # the cache grows by half at a time
         self._sequences: list[Sequence] = []
 
     def describe(self) -> str:
-        slow = "" if self._cached else ", uncached and slow with this architecture"
+        slow = "" if self._trees or self._rows else ", uncached and slow with this architecture"
         return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}"
 
     def add(self, key: str, request: Request) -> None:
@@ -74,7 +81,7 @@ class TransformersEngine:
             for name, parameter in self._model.named_parameters()
             if parameter.requires_grad or not self._adapted
         }
-        for chunk in chunks:
+        for chunk in upgraded(chunks, self._folder):
             for name, value in from_chunk(chunk):
                 missing.pop(name).copy_(value)
         if missing:
@@ -94,6 +101,8 @@ class TransformersEngine:
 
     def _remove(self, keys: Container[str]) -> None:
         self._sequences = [sequence for sequence in self._sequences if sequence.key not in keys]
+        if self._rows:
+            self._rows.keep({sequence.key for sequence in self._sequences})
         if self._vision and not self._sequences:
             self._vision.release_images()
 
@@ -103,13 +112,26 @@ class TransformersEngine:
             if features:
                 self._vision.forget_features()
 
-    def _forward(self) -> Iterator[tuple[list[Sequence], torch.Tensor]]:
+    def _forward(self) -> _Passes:
         """The next logits of as many sequences as the cache has room for, a pass at a time."""
-        if not self._cached:
-            for sequence in self._sequences:
-                tokens = torch.tensor([sequence.tokens], device=self._device)
-                yield [sequence], self._model(input_ids=tokens, use_cache=False, logits_to_keep=1).logits[:, -1]
-            return
+        if self._trees:
+            return self._as_trees()
+        return self._as_rows(self._rows) if self._rows else self._uncached()
+
+    def _uncached(self) -> _Passes:
+        for sequence in self._sequences:
+            inputs, _ = row_inputs(sequence.tokens, self._vision, self._device)
+            yield [sequence], self._model(**inputs, use_cache=False, logits_to_keep=1).logits[:, -1]
+
+    def _as_rows(self, cache: RowCache) -> _Passes:
+        """The oldest sequences, as many as fit if each is padded to the longest; at least one."""
+        longest = itertools.accumulate(map(_full_length, self._sequences), max)
+        count = sum(cache.room_for(rows, length) <= self._cache_bytes for rows, length in enumerate(longest, 1))
+        admitted = {sequence.key: sequence for sequence in self._sequences[: max(1, count)]}
+        for keys, logits in cache.next_logits({key: sequence.tokens for key, sequence in admitted.items()}):
+            yield [admitted[key] for key in keys], logits
+
+    def _as_trees(self) -> _Passes:
         running = sorted(self._admit(), key=lambda sequence: sequence.path)  # neighbours now share the most
         batch: list[Sequence] = []
         keys: set[int] = set()
@@ -130,10 +152,12 @@ class TransformersEngine:
             self._cache.forget()
             for sequence in self._sequences:
                 sequence.path.clear()
-        needs = itertools.accumulate(
-            len(sequence.request.prompt) + sequence.request.max_tokens for sequence in self._sequences
-        )
+        needs = itertools.accumulate(map(_full_length, self._sequences))
         admitted = self._sequences[: max(1, sum(need <= self._capacity / 2 for need in needs))]
         for sequence in admitted:
             self._cache.extend(sequence.path, sequence.tokens)
         return admitted
+
+
+def _full_length(sequence: Sequence) -> int:
+    return len(sequence.request.prompt) + sequence.request.max_tokens

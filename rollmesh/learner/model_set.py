@@ -17,6 +17,7 @@ from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.device import pick_dtype
 from rollmesh.models.info import ModelInfo, critic_model
 from rollmesh.models.lora import load_policy
+from rollmesh.models.old_checkpoints import current_name
 from rollmesh.models.peft_compat import adapters_disabled, check_adapters_can_be_disabled
 from rollmesh.models.vision import Vision
 from rollmesh.models.weights import Chunk, from_chunk, to_chunks
@@ -105,7 +106,7 @@ class ModelSet:
         backend.network.forget_features()
         for name, value in from_chunk(chunk):
             name, _, key = name.partition("/")
-            parameter = parameters.get(name)
+            parameter = parameters.get(name, parameters.get(current_name(name)))
             if parameter is None or (key != "step" and backend.shape(parameter) != value.shape):
                 raise InputError(f"the checkpoint is of another model than model.path: its {name} does not fit")
             backend.load(parameter, key, value)

@@ -8,6 +8,7 @@ from torch import nn
 from rollmesh.learner.chunked_logits import Scorer, slice_head
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.prefix_tree import Tree
+from rollmesh.models.tower import tower_names
 from rollmesh.models.tree_attention import choose_masking, tree_inputs
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
@@ -27,6 +28,9 @@ class Network(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.dtype, self.adapted, self.vision = model, dtype, adapted, vision
+        if vision is None:  # DeepSpeed would keep Adam's state for a tower that is never used, and decay it
+            for name in tower_names(model):
+                model.get_parameter(name).requires_grad_(False)
         if device.type == "cpu":
             speed_up_linears(model)
         self.masking = choose_masking(model, device, dtype)
@@ -48,7 +52,8 @@ class Network(nn.Module):
 
     def forward(self, tree: Tree, nodes: torch.Tensor, scorer: Scorer) -> tuple[torch.Tensor, ...]:
         """What `scorer` makes of the logits that follow these nodes, and then their values; as far as it has each."""
-        inputs = tree_inputs(self.model.config, tree, self.masking, nodes.device, self.dtype)
+        ahead = self.vision.lookahead(tree.tokens) if self.vision else None
+        inputs = tree_inputs(self.model.config, tree, self.masking, nodes.device, self.dtype, ahead)
         if self.vision and (steps := self.vision.rotary_steps(tree.tokens)):
             offsets, moves = steps
             inputs["position_ids"] = torch.from_numpy(offsets + tree.sums_above(moves)).to(nodes.device)[:, None]

@@ -1,6 +1,7 @@
 """A vision model's own image preprocessing. Outside the engines and the learner, one token stands for each image."""
 
 import io
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +12,7 @@ from rollmesh.models.info import ModelInfo
 from rollmesh.types import Image
 from rollmesh.utils.redaction import describe
 
-_TEXT_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids"}
+_TEXT_INPUTS = {"input_ids", "attention_mask", "mm_token_type_ids", "token_type_ids"}
 
 
 def decoded(image: Image) -> PIL.Image.Image:
@@ -25,10 +26,36 @@ class Processor:
         self._model = model
         self._processor = AutoProcessor.from_pretrained(model.local_folder())
         self.expansion = lru_cache(maxsize=256)(self._expansion)
+        self._tokenizer = self._processor.tokenizer
+        self._place = self._tokenizer.convert_tokens_to_ids(model.image_token)
+        self._newlines = {token: text for text, token in self._tokenizer.get_vocab().items() if not text.strip("\n")}
+
+    def expand(self, ids: Sequence[int], expansions: Sequence[Sequence[int]]) -> list[int]:
+        """A context, with the token of each image replaced by its expansion."""
+        whole: list[int] = []
+        done = 0
+        for expansion in expansions:
+            place = ids.index(self._place, done)
+            self._append(whole, ids[done:place])
+            self._append(whole, expansion)
+            done = place + 1
+        self._append(whole, ids[done:])
+        return whole
+
+    def length(self, ids: Sequence[int], images: Sequence[Image]) -> int:
+        return len(self.expand(ids, [self.expansion(image.size)[0] for image in images])) if images else len(ids)
 
     def pixels(self, image: Image) -> dict[str, Any]:
         """The arguments of the model's `get_image_features`."""
         return {key: value for key, value in self._process(decoded(image)).items() if key not in _TEXT_INPUTS}
+
+    def _append(self, whole: list[int], part: Sequence[int]) -> None:
+        """Gemma's processor writes newlines around an image, which make one token with any that they meet."""
+        if whole and part and whole[-1] in self._newlines and part[0] in self._newlines:
+            text = self._newlines[whole[-1]] + self._newlines[part[0]]
+            whole[-1:] = self._tokenizer.encode(text, add_special_tokens=False)
+            part = part[1:]
+        whole += part
 
     def _expansion(self, size: tuple[int, int]) -> tuple[tuple[int, ...], Any]:
         """The ids that the token of an image of this size stands for; and its grid of patches, if the model has one."""

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
@@ -17,6 +17,7 @@ from rollmesh.config.explain import nearest
 from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig
 from rollmesh.errors import InputError
 from rollmesh.models.chat_template import as_one, ends_of_replies, read_template
+from rollmesh.models.positions import longest_context
 from rollmesh.models.transformers_compat import block_class_names
 from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
@@ -24,12 +25,18 @@ from rollmesh.utils.redaction import describe
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 8192
 _LINEAR = ("Linear", "Conv1D")  # GPT-2 and its kin use the second
-# These put image features in place of tokens and do nothing else with them, so prefix trees stay exact. The values
-# are defaults for the processor: splitting would enlarge even a small picture to 17 tiles.
+# The models whose use of image features `models/vision.py` knows. The values are defaults for the processor: splitting
+# would enlarge even a small picture to 17 tiles.
 VISION_MODELS: dict[str, dict[str, Any]] = {
+    "gemma3": {},
     "idefics3": {"do_image_splitting": False},
     "qwen2_5_vl": {},
+    "qwen3_5": {},
+    "qwen3_5_moe": {},
+    "qwen3_vl": {},
+    "qwen3_vl_moe": {},
 }
+BIDIRECTIONAL_IMAGES = {"gemma3"}  # in these, the features of an image attend to each other
 
 
 class ModelSettings(Protocol):
@@ -49,8 +56,9 @@ class ModelSettings(Protocol):
 class ModelInfo:
     """`tokenizer` is the content of a tokenizer.json; `template_vars` go to the chat template.
 
-    Only a model that sees has an `image_token`. A dry run's stand-in `imitates` the chat template and variables of
-    the real model, which say how its replies are read.
+    Only a model that sees has an `image_token`. One that is published as a language model too has `optional_images`:
+    where pictures cannot work it goes without them, and `why_text_only` has the reason. A dry run's stand-in `imitates`
+    the chat template and variables of the real model, which say how its replies are read.
     """
 
     name: str
@@ -66,6 +74,11 @@ class ModelInfo:
     freeze_vision: bool = False
     adapter: Adapter | None = None
     imitates: tuple[str, dict[str, Any]] | None = field(default=None, repr=False)
+    optional_images: bool = False
+    why_text_only: str = ""
+
+    def text_only(self, reason: str) -> "ModelInfo":
+        return replace(self, image_token=None, why_text_only=reason)
 
     def local_folder(self) -> str:
         """The model's files on this node. Another node downloads the same revision."""
@@ -121,6 +134,8 @@ def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
         raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
     if json.loads(critic.tokenizer)["model"] != json.loads(policy.tokenizer)["model"]:
         raise InputError(f"critic.path: {path} has another tokenizer than {policy.name}, whose tokens it must read")
+    if policy.why_text_only and critic.optional_images:
+        critic = critic.text_only(policy.why_text_only)
     if critic.image_token != policy.image_token:
         raise InputError(f"critic.path: {path} does not read images as {policy.name} does")
     if critic.context < policy.context:
@@ -128,20 +143,24 @@ def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
     return critic
 
 
-def check_models(config: ModelSettings, model: ModelInfo) -> None:
-    """Refuse what the learner would only find out once it has started."""
+def check_models(config: ModelSettings, model: ModelInfo) -> ModelInfo:
+    """Refuse what the learner would only find out once it has started. Returns the model as it can be trained."""
     learner = config.learner
     if learner.backend == "deepspeed":
         if not find_spec("deepspeed"):
             raise InputError("learner.backend=deepspeed needs DeepSpeed; install rollmesh's deepspeed extra")
         # A worker without an image skips the tower, and ZeRO's collectives follow the order of the layers that ran.
         if model.image_token and (learner.zero_stage == 3 or not model.freeze_vision):
-            raise InputError(
+            limit = (
                 "DeepSpeed trains a vision model only with learner.zero_stage=2, and model.freeze_vision=true or LoRA; "
                 "learner.backend=fsdp has no such limit"
             )
+            if not model.optional_images:
+                raise InputError(limit)
+            model = model.text_only(limit)
     if config.algorithm.has_critic and config.critic.kind == "separate":
         critic_model(config, model)
+    return model
 
 
 def inspect_model(config: ModelConfig) -> ModelInfo:
@@ -157,7 +176,7 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
 def _may_see(folder: str) -> bool:
     with suppress(OSError):  # `_inspect` reports it
         described = (Path(folder) / "config.json").read_text(errors="replace")
-        return any(kind in described for kind in VISION_MODELS)
+        return any(f'"{kind}"' in described for kind in VISION_MODELS)
     return True
 
 
@@ -172,7 +191,9 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
         architecture = AutoConfig.from_pretrained(folder)
         tokenizer = AutoTokenizer.from_pretrained(folder)
         backend = tokenizer.backend_tokenizer
-        processor = _processor(folder) if architecture.model_type in VISION_MODELS else None
+        sees = architecture.model_type in VISION_MODELS
+        optional = sees and architecture.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        processor, why_text_only = _processor(folder, optional) if sees else (None, "")
         has_own = (Path(folder) / "generation_config.json").exists()
         generation = GenerationConfig.from_pretrained(folder) if has_own else architecture.get_text_config()
     except Exception as error:
@@ -188,7 +209,7 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
     if unknown := config.processor_kwargs.keys() - known:
         hint = nearest(min(unknown), known) if processor else f"; {config.path} takes no images"
         raise InputError(f"unknown key model.processor_kwargs.{min(unknown)}{hint}")
-    if processor and processor.chat_template:
+    if processor and processor.chat_template and not (optional and tokenizer.chat_template):
         tokenizer.chat_template = processor.chat_template
     if config.chat_template:
         tokenizer.chat_template = read_template("model.chat_template", config.chat_template)
@@ -205,7 +226,9 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
     else:
         stop_ids = {_single_token(backend, token) for token in config.stop_tokens}
 
-    limit = getattr(architecture.get_text_config(), "max_position_embeddings", None)
+    if optional and processor and not _shows_images(tokenizer, processor.image_token):
+        why_text_only = "its chat template has no place for images"
+    limit = longest_context(architecture.get_text_config())
     if config.adapter:
         lora_targets(empty_model(folder), config.adapter.targets)
     if config.quantization != "none" and not find_spec("bitsandbytes"):
@@ -219,10 +242,12 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
         stop_ids=tuple(sorted(stop_ids)),
         context=min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT),
         dtype=config.dtype,
-        image_token=processor and processor.image_token,
+        image_token=processor.image_token if processor and not why_text_only else None,
         processor_kwargs={**VISION_MODELS.get(architecture.model_type, {}), **config.processor_kwargs},
         freeze_vision=config.freeze_vision or bool(config.adapter),
         adapter=config.adapter,
+        optional_images=optional,
+        why_text_only=why_text_only,
     )
 
 
@@ -278,13 +303,25 @@ def _download(name: str, revision: str | None = None) -> str:
         raise InputError(f"model.path: {name} is no folder, and the hub did not give it ({reason})") from None
 
 
-def _processor(folder: str) -> Any:
+def _processor(folder: str, optional: bool) -> tuple[Any, str]:
+    """The processor; or None, and why not."""
     from transformers import AutoProcessor
 
     try:
-        return AutoProcessor.from_pretrained(folder)
-    except ImportError as error:  # its message has the package's name after a blank line
-        raise InputError(" ".join(str(error).split())[:200]) from None
+        return AutoProcessor.from_pretrained(folder), ""
+    except (ImportError, OSError, ValueError, AttributeError) as error:
+        reason = " ".join(str(error).split())[:200]  # an ImportError has the package's name after a blank line
+        if not optional:
+            raise InputError(reason) from None
+        return None, f"its processor does not load: {reason}"
+
+
+def _shows_images(tokenizer: Any, image_token: str) -> bool:
+    chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Look."}]}]
+    try:
+        return image_token in tokenizer.apply_chat_template(chat, tokenize=False)
+    except Exception:  # a template for text may fail on a list of parts in any way
+        return False
 
 
 def _single_token(tokenizer: Any, text: str) -> int:

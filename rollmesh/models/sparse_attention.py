@@ -21,16 +21,24 @@ _KEPT = 1024  # in a larger tree, each block's keys and mask are made again for 
 _sdpa = AttentionInterface()["sdpa"]
 
 
-def outline(ends: torch.Tensor, depths: torch.Tensor, window: int | None) -> torch.Tensor:
-    """A mask in three numbers a node: its end, its depth, and the greatest depth that its window leaves out.
+def outline(
+    ends: torch.Tensor, depths: torch.Tensor, window: int | None, lasts: torch.Tensor | None = None
+) -> torch.Tensor:
+    """A mask in four numbers a node: its end, its depth, the greatest depth that its window leaves out, and its last.
 
-    It has four dimensions because Transformers hands such a mask to the attention function untouched.
+    That is the last node that it sees: itself, but for the features of an image that see each other. The mask has four
+    dimensions because Transformers hands such a mask to the attention function untouched.
     """
-    return torch.stack([ends, depths, depths - window if window else torch.full_like(depths, -1)])[None, None]
+    floors = depths - window if window else torch.full_like(depths, -1)
+    lasts = torch.arange(len(ends), device=ends.device) if lasts is None else lasts
+    return torch.stack([ends, depths, floors, lasts])[None, None]
 
 
-def sees(ends: Any, depths: Any, floors: Any, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-    return (key <= query) & (query < ends[key]) & (depths[key] > floors[query])
+def sees(
+    ends: Any, depths: Any, floors: Any, query: torch.Tensor, key: torch.Tensor, lasts: Any = None
+) -> torch.Tensor:
+    last = query if lasts is None else lasts[query]
+    return (key <= last) & (query < ends[key]) & (depths[key] > floors[query])
 
 
 def block_mask(mask: torch.Tensor) -> BlockMask:
@@ -39,12 +47,13 @@ def block_mask(mask: torch.Tensor) -> BlockMask:
     size = nodes + -nodes % BLOCK  # whole blocks, so that short trees need no kernel of their own
     index = torch.arange(size, device=device)
     lone = outline(index + 1, torch.zeros_like(index), None)[..., nodes:]
-    ends, depths, floors = (row.clone() for row in torch.cat([mask, lone], -1)[0, 0])
+    ends, depths, floors, lasts = (row.clone() for row in torch.cat([mask, lone], -1)[0, 0])
 
     starts = index[::BLOCK, None]
-    end, depth, floor = (row.view(-1, BLOCK).aminmax(dim=1) for row in (ends, depths, floors))
+    end, depth, floor, last = (row.view(-1, BLOCK).aminmax(dim=1) for row in (ends, depths, floors, lasts))
     earlier = starts > starts.T
-    some = (starts == starts.T) | (earlier & (end.max > starts) & (depth.max > floor.min[:, None]))
+    within_reach = ~earlier & (last.max[:, None] >= starts.T)
+    some = within_reach | (earlier & (end.max > starts) & (depth.max > floor.min[:, None]))
     every = earlier & (end.min >= starts + BLOCK) & (depth.min > floor.max[:, None])
 
     def listed(blocks: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -52,7 +61,7 @@ def block_mask(mask: torch.Tensor) -> BlockMask:
         return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
 
     def mask_mod(_batch: torch.Tensor, _head: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-        return sees(ends, depths, floors, query, key)
+        return sees(ends, depths, floors, query, key, lasts)
 
     return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), BLOCK, mask_mod)
 
@@ -89,7 +98,7 @@ def flex_error(config: Any, device: torch.device, dtype: torch.dtype, window: in
         return [output.detach(), *(torch.autograd.grad(output, own, weights.to(kind)) if backward else ())]
 
     index = torch.arange(len(tree), device=device)
-    ends, depths, floors = mask[0, 0]
+    ends, depths, floors, _ = mask[0, 0]
     dense = sees(ends, depths, floors, index[:, None], index)
     expected = results(partial(scaled_dot_product_attention, attn_mask=dense, enable_gqa=True), torch.float32)
     found = results(partial(flex, mask=block_mask(mask)), dtype)
@@ -110,25 +119,63 @@ def flex_works(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, None]:
-    """Transformers' SDPA, which also takes an outline or a block mask. Inputs are (1, heads, nodes, width)."""
+    """Transformers' SDPA, which also takes an outline or a block mask, and honours a cap on the scores and sinks.
+
+    Inputs are (rows, heads, nodes, width).
+    """
+    needs_scores = bool(options.get("softcap")) or options.get("s_aux") is not None
     if isinstance(attention_mask, BlockMask):
+        if needs_scores:
+            raise NotImplementedError("this model caps its attention scores or has sinks, in a way that is not known")
         return flex(query, key, value, attention_mask, options.get("scaling")).transpose(1, 2).contiguous(), None
-    if attention_mask is None or attention_mask.dtype != torch.long:
+    is_outline = attention_mask is not None and attention_mask.dtype == torch.long
+    if not (is_outline or needs_scores):
         return _sdpa(module, query, key, value, attention_mask, **options)
-    ends, depths, floors = attention_mask[0, 0]
 
     def block(start: int, queries: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        # In depth-first order, a block sees only itself and the ancestors of its first node.
         stop = start + queries.shape[2]
-        (seen,) = ((ends[:stop] > start) & (depths[:stop] > floors[start:stop].min())).nonzero(as_tuple=True)
-        mask = sees(ends, depths, floors, torch.arange(start, stop, device=seen.device)[:, None], seen)
-        return _sdpa(module, queries, key.index_select(2, seen), value.index_select(2, seen), mask, **options)[0]
+        if is_outline:
+            seen, mask = _seen_by(attention_mask, start, stop)
+            key, value = key.index_select(2, seen), value.index_select(2, seen)
+        elif attention_mask is None:  # causal, and the queries are the last of the keys
+            cached = key.shape[2] - query.shape[2]
+            key, value = key[:, :, : cached + stop], value[:, :, : cached + stop]
+            mask = torch.ones(stop - start, cached + stop, dtype=torch.bool, device=key.device).tril(cached + start)
+        else:
+            mask = attention_mask[:, :, start:stop]
+        if needs_scores:
+            return _by_scores(queries, key, value, mask, options)
+        return _sdpa(module, queries, key, value, mask, **options)[0]
 
-    run = partial(checkpoint, block, use_reentrant=False) if len(ends) > _KEPT else block
-    size = BLOCK if query.is_cpu else 8 * BLOCK
+    again = torch.is_grad_enabled() and (needs_scores or query.shape[2] > _KEPT)
+    run = partial(checkpoint, block, use_reentrant=False) if again else block
+    size = BLOCK if query.is_cpu or needs_scores else 8 * BLOCK
     return torch.cat(
         [run(size * number, tensor, key, value) for number, tensor in enumerate(query.split(size, 2))], 1
     ), None
+
+
+def _seen_by(mask: torch.Tensor, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """The keys that a block of an outline's queries may see, and which query sees which."""
+    ends, depths, floors, lasts = mask[0, 0]
+    # In depth-first order, a block sees only the ancestors of its first node, itself, and the rest of an image.
+    reached = torch.arange(len(ends), device=mask.device) <= lasts[start:stop].max()
+    (seen,) = (reached & (ends > start) & (depths > floors[start:stop].min())).nonzero(as_tuple=True)
+    return seen, sees(ends, depths, floors, torch.arange(start, stop, device=mask.device)[:, None], seen, lasts)
+
+
+def _by_scores(query: Any, key: Any, value: Any, mask: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
+    """Attention written out. A sink is one more score for each head, which takes weight and has no value."""
+    rows, heads, nodes, width = query.shape
+    grouped = query.reshape(rows, key.shape[1], -1, width)  # the heads that share keys, as further queries
+    scores = (grouped @ key.mT).view(rows, heads, nodes, -1).float() * (options.get("scaling") or width**-0.5)
+    if cap := options.get("softcap"):
+        scores = (scores / cap).tanh() * cap
+    scores = scores.masked_fill(~mask, torch.finfo(scores.dtype).min) if mask.dtype == torch.bool else scores + mask
+    if (sinks := options.get("s_aux")) is not None:
+        scores = torch.cat([scores, sinks.float().view(1, heads, 1, 1).expand(rows, heads, nodes, 1)], -1)
+    weights = scores.softmax(-1)[..., : key.shape[2]].to(value.dtype)
+    return (weights.reshape(*grouped.shape[:3], -1) @ value).view(rows, heads, nodes, -1).transpose(1, 2)
 
 
 AttentionInterface.register(IMPLEMENTATION, _attend)

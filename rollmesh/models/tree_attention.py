@@ -2,8 +2,10 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
+import numpy as np
 import torch
 
 from rollmesh.models import sparse_attention
@@ -18,10 +20,26 @@ Masking = Literal["flex", "blocks", "dense", "none"]
 _MASKABLE = {"full_attention", "sliding_attention"}
 
 
+def keep_scores_exact(model: Any) -> bool:
+    """Whether the model caps its attention scores or has sinks, and was therefore given our attention function.
+
+    SDPA drops a cap without a word, and the eager function that sinks get holds all scores at once.
+    """
+    config = model.config.get_text_config()
+    has_sinks = any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    if not (getattr(config, "attn_logit_softcapping", None) or has_sinks) or not model.is_backend_compatible():
+        return False
+    set_attention_implementation(config, sparse_attention.IMPLEMENTATION)
+    return True
+
+
 def choose_masking(model: Any, device: torch.device, dtype: torch.dtype) -> Masking:
     """The best that this model honours. Its attention function is replaced where that needs it."""
     config = model.config.get_text_config()
-    if attention_implementation(config) == "sdpa" and model.is_backend_compatible():
+    if keep_scores_exact(model):
+        if takes_trees(model, "blocks"):
+            return "blocks"
+    elif attention_implementation(config) == "sdpa" and model.is_backend_compatible():
         set_attention_implementation(config, sparse_attention.IMPLEMENTATION)
         if takes_trees(model, "blocks"):
             return "flex" if device.type == "cuda" and sparse_attention.flex_works(config, device, dtype) else "blocks"
@@ -42,24 +60,31 @@ def tree_masks(
     return _by_layer_type(config, additive)
 
 
-def tree_inputs(config: Any, tree: Tree, masking: Masking, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """The arguments with which a model reads this tree."""
+def tree_inputs(
+    config: Any,
+    tree: Tree,
+    masking: Masking,
+    device: torch.device,
+    dtype: torch.dtype,
+    ahead: np.ndarray | None = None,
+) -> dict[str, Any]:
+    """The arguments with which a model reads this tree. `ahead` is how many of the nodes after it each node sees."""
     tokens, depths, ends = (torch.from_numpy(array).to(device) for array in (tree.tokens, tree.depths, tree.ends))
     inputs = {"input_ids": tokens[None], "use_cache": False}
-    is_row = tree.depths[-1] + 1 == len(tree)
+    is_row = tree.depths[-1] + 1 == len(tree) and ahead is None
     windowed = any(window and window <= len(tree) for window in _windows(config).values())
     # Any model takes a plain row, and runs it fastest unmasked; but for a sliding window it would build a dense mask.
     if is_row and not (windowed and masking in ("flex", "blocks")):
         return inputs
+    index = torch.arange(len(tree), device=device)
+    lasts = index if ahead is None else index + torch.from_numpy(ahead).to(device)
+    outline = partial(sparse_attention.outline, ends, depths, lasts=lasts)
     if masking == "flex":
-        masks = _by_layer_type(
-            config, lambda window: sparse_attention.block_mask(sparse_attention.outline(ends, depths, window))
-        )
+        masks = _by_layer_type(config, lambda window: sparse_attention.block_mask(outline(window)))
     elif masking == "blocks":
-        masks = _by_layer_type(config, lambda window: sparse_attention.outline(ends, depths, window))
+        masks = _by_layer_type(config, outline)
     else:
-        index = torch.arange(len(tree), device=device)
-        sees = (index[None, :] <= index[:, None]) & (index[:, None] < ends[None, :])
+        sees = (index[None, :] <= lasts[:, None]) & (index[:, None] < ends[None, :])
         masks = tree_masks(config, sees, depths, depths, dtype)
     return inputs | {"position_ids": depths[None], "attention_mask": masks}
 
@@ -88,8 +113,13 @@ def takes_trees(model: Any, masking: Masking = "dense") -> bool:
         for index, sequence in enumerate(sequences)
     )
     log.info("tree and flat log-probs differ by %g (%s)", difference, masking)
+    return is_rounding(difference, model.dtype)
+
+
+def is_rounding(difference: float, dtype: torch.dtype) -> bool:
+    """Whether two ways to compute log-probs agree, given their mean difference."""
     # Rounding in bfloat16 is far coarser, but still below what a leak between branches does to a trained model.
-    return difference <= (2e-4 if model.dtype == torch.float32 else 0.1)
+    return difference <= (2e-4 if dtype == torch.float32 else 0.1)
 
 
 def _by_layer_type(config: Any, mask: Callable[[int | None], Any]) -> Any:

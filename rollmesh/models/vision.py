@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 from rollmesh.models.image_processor import Processor
-from rollmesh.models.info import ModelInfo
+from rollmesh.models.info import BIDIRECTIONAL_IMAGES, ModelInfo
+from rollmesh.models.tower import tower_names
 from rollmesh.types import Image
 
 _SHIFT = 32  # a key is the image's number, from 1, and below that the index of the feature
@@ -23,11 +24,16 @@ _CACHED_IMAGES = 64
 
 @dataclass(frozen=True)
 class _Layout:
-    """What an image's token expands to. `offsets` are its features' rotary positions: time, row and column."""
+    """What an image's token expands to.
+
+    For each feature, `offsets` has its rotary position (time, row and column), and `following` how many features come
+    right after it.
+    """
 
     ids: np.ndarray
     is_feature: np.ndarray
     offsets: np.ndarray | None
+    following: np.ndarray
 
 
 class Vision:
@@ -38,14 +44,14 @@ class Vision:
         self._processor = Processor(info)
         self._token = model.config.image_token_id
         self._rotary = hasattr(model.model, "get_rope_index")
+        self._bidirectional = model.config.model_type in BIDIRECTIONAL_IMAGES
         self._layout = lru_cache(maxsize=256)(self._lay_out)
         self._numbers: dict[str, int] = {}
         self._sizes: dict[int, tuple[int, int]] = {}
         self._images: dict[int, Image] = {}
         self._features: OrderedDict[str, torch.Tensor] = OrderedDict()
 
-        language = {name for name, module in model.named_modules() if module in (model.get_decoder(), model.lm_head)}
-        self._tower = [name for name, _ in model.named_parameters() if not name.startswith(tuple(language))]
+        self._tower = tower_names(model)
         for name in self._tower:
             model.get_parameter(name).requires_grad_(not frozen)
         # Inside `forward`, since only there has FSDP gathered the embeddings and the tower.
@@ -53,17 +59,14 @@ class Vision:
 
     def keys(self, ids: Sequence[int], images: Sequence[Image]) -> tuple[int, ...]:
         """The keys of a context, in which one token stands for each image."""
-        keys: list[int] = []
-        done = 0
+        expansions = []
         for image in images:
-            place = ids.index(self._token, done)
             number = self._numbers.setdefault(image.digest, len(self._numbers) + 1)
             self._images[number], self._sizes[number] = image, image.size
             layout = self._layout(image.size)
             features = (number << _SHIFT) + layout.is_feature.cumsum() - 1
-            keys += [*ids[done:place], *np.where(layout.is_feature, features, layout.ids).tolist()]
-            done = place + 1
-        return (*keys, *ids[done:])
+            expansions.append(np.where(layout.is_feature, features, layout.ids).tolist())
+        return tuple(self._processor.expand(ids, expansions))
 
     def rotary_steps(self, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
         """For models with three-dimensional positions: each key's offsets from a counter, and how far it moves that.
@@ -81,6 +84,17 @@ class Vision:
             moves[own] = np.where(indices[own] == grid.shape[1] - 1, grid.max() + 1, 0)
         return offsets, moves
 
+    def lookahead(self, keys: np.ndarray) -> np.ndarray | None:
+        """How many of the keys that follow each one it sees, where a model lets an image's features see each other."""
+        numbers, indices = np.divmod(keys, 1 << _SHIFT)
+        if not (self._bidirectional and numbers.any()):
+            return None
+        ahead = np.zeros(len(keys), dtype=np.int64)
+        for number in np.unique(numbers[numbers > 0]).tolist():
+            own = numbers == number
+            ahead[own] = self._layout(self._sizes[number]).following[indices[own]]
+        return ahead
+
     def release_images(self) -> None:
         """Once no sequence is in use. Keys keep their meaning."""
         self._images.clear()
@@ -93,23 +107,39 @@ class Vision:
         self._features.clear()
 
     def _forward(self, forward: Any, input_ids: torch.Tensor, **inputs: Any) -> Any:
-        numbers, indices = input_ids[0] >> _SHIFT, input_ids[0] & ((1 << _SHIFT) - 1)
-        embeddings = self._model.get_input_embeddings()(torch.where(numbers > 0, self._token, indices))
-        for number in numbers[numbers > 0].unique().tolist():
-            (places,) = (numbers == number).nonzero(as_tuple=True)
-            features = self._encode(self._images[number]).to(embeddings.dtype)
-            embeddings = embeddings.index_copy(0, places, features[indices[places]])
-        if not self._frozen and torch.is_grad_enabled():
-            # FSDP's workers must reduce the same gradients, also when some of them saw no image.
+        is_feature = input_ids >> _SHIFT > 0
+        embeddings = self._model.get_input_embeddings()(input_ids.masked_fill(is_feature, 0))
+        if self._images and not self._frozen and torch.is_grad_enabled():
+            # FSDP's workers must reduce the same gradients, also when only others got the batch's images. A batch
+            # without any leaves the tower without gradients, and so without Adam's state and weight decay.
             embeddings = embeddings + 0 * sum(self._model.get_parameter(name).flatten()[0] for name in self._tower)
-        return forward(**inputs | {"inputs_embeds": embeddings[None]})
+        if not is_feature.any():
+            return forward(**inputs | {"inputs_embeds": embeddings})
+        features, *deeper = self._look_up(input_ids[is_feature]).to(embeddings.dtype)
+        inputs["inputs_embeds"] = embeddings.masked_scatter(is_feature[..., None], features)
+        if not deeper:
+            return forward(**inputs)
+        # Qwen3-VL's decoder adds these after its first layers, and the model around it has no argument for them.
+        extra = {"visual_pos_masks": is_feature, "deepstack_visual_embeds": deeper}
+        decoder = self._model.get_decoder()
+        with decoder.register_forward_pre_hook(lambda _, args, given: (args, given | extra), with_kwargs=True):
+            return forward(**inputs)
+
+    def _look_up(self, keys: torch.Tensor) -> torch.Tensor:
+        """The features that these keys name."""
+        numbers, owners = (keys >> _SHIFT).unique(return_inverse=True)
+        encoded = [self._encode(self._images[number]) for number in numbers.tolist()]
+        starts = torch.tensor([0, *(features.shape[1] for features in encoded)], device=keys.device).cumsum(0)
+        return torch.cat(encoded, 1).index_select(1, starts[owners] + (keys & ((1 << _SHIFT) - 1)))
 
     def _encode(self, image: Image) -> torch.Tensor:
+        """(levels, features, width). The first level takes the place of embeddings; most models have no other."""
         features = self._features.pop(image.digest, None)
         if features is None:
             inputs = {key: value.to(self._model.device) for key, value in self._processor.pixels(image).items()}
-            parts = self._model.model.get_image_features(**inputs, return_dict=True).pooler_output
-            features = torch.cat(list(parts))
+            output = self._model.model.get_image_features(**inputs, return_dict=True)
+            levels = [output.pooler_output, *(output.get("deepstack_features") or ())]
+            features = torch.stack([torch.cat(list(parts)) for parts in levels])
         if self._frozen:
             self._features[image.digest] = features
             if len(self._features) > _CACHED_IMAGES:
@@ -124,4 +154,7 @@ class Vision:
             row = torch.tensor([[token for token in expansion if token == self._token]])
             positions, _ = self._model.model.get_rope_index(row, torch.ones_like(row), image_grid_thw=grid)
             offsets = positions[:, 0].numpy()
-        return _Layout(ids, ids == self._token, offsets)
+        is_feature = ids == self._token
+        features, breaks = np.flatnonzero(is_feature), np.flatnonzero(~np.append(is_feature, False))
+        following = breaks[np.searchsorted(breaks, features)] - features - 1
+        return _Layout(ids, is_feature, offsets, following)

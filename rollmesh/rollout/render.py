@@ -209,8 +209,7 @@ class Renderer:
         """The room that a context takes once its images are expanded."""
         if images and context.count(self._image_id) != len(images):
             raise InputError(f"the chat template of {self.model.name} leaves out images of this conversation")
-        sizes = [len(self._processor.expansion(image.size)[0]) - 1 for image in images] if self._processor else []
-        return len(context) + sum(sizes)
+        return self._processor.length(context, images) if self._processor else len(context)
 
     def encode(self, text: str) -> tuple[int, ...]:
         """Ids for text that is data: it can spell a special token, but never become one."""
@@ -236,7 +235,8 @@ class Renderer:
             text = self._escape_content(message) + reply + suffix
             return [{"type": "text", "text": text}] if self.model.image_token else text
         if not self.model.image_token:
-            raise InputError(f"an observation holds images, and {self.model.name} reads only text")
+            why = self.model.why_text_only and f": {self.model.why_text_only}"
+            raise InputError(f"an observation holds images, and {self.model.name} reads only text{why}")
         texts = message.content.split(IMAGE_PLACE)
         if len(texts) != len(message.images) + 1:
             texts = [*[""] * len(message.images), message.content]

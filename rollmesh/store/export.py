@@ -8,6 +8,7 @@ from typing import Any
 
 from rollmesh.errors import InputError
 from rollmesh.models.info import VISION_MODELS, load_pretrained, locate_model
+from rollmesh.models.old_checkpoints import upgraded
 from rollmesh.models.weights import from_chunk
 from rollmesh.store.checkpoints import Checkpoint
 
@@ -43,7 +44,7 @@ def export_model(
 
     try:
         if adapter_only and checkpoint.adapter:
-            save_adapter(partial, folder, checkpoint.adapter, checkpoint.chunks("model"), base_model)
+            save_adapter(partial, folder, checkpoint.adapter, upgraded(checkpoint.chunks("model"), folder), base_model)
         else:
             _trained(checkpoint, folder, dtype).save_pretrained(partial)
         if (defaults := VISION_MODELS.get(AutoConfig.from_pretrained(folder).model_type)) is None:
@@ -65,7 +66,7 @@ def _trained(checkpoint: Checkpoint, folder: str, dtype: str) -> Any:
     model = wrapped.get_base_model() if wrapped else load_pretrained(folder, getattr(torch, dtype))
     missing = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     other = f"{checkpoint.path} is of another model than {checkpoint.model}"
-    for chunk in checkpoint.chunks("model"):
+    for chunk in upgraded(checkpoint.chunks("model"), folder):
         for name, value in from_chunk(chunk):
             if name not in missing or missing[name].shape != value.shape:
                 raise InputError(f"{other}: {name} does not fit")

@@ -111,7 +111,6 @@ def test_what_depends_on_the_model_is_refused_before_ray_starts(tiny, seeing, tm
         (tiny, [*separate, f"critic.path={tmp_path}/none"], "critic.path: .* is not a folder"),
         (tiny, [*separate, f"critic.path={short}"], "takes 64 tokens at most"),
         (tiny, [*separate, f"critic.path={seeing}"], "does not read images as|another tokenizer"),
-        (seeing, ["learner.backend=deepspeed"], "trains a vision model only with"),
     ]:
         with pytest.raises(InputError, match=message):
             check(folder, *arguments)

@@ -15,9 +15,8 @@ from rollmesh.store.folder import find_checkpoint
 from rollmesh.types import Completion, Request
 from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
 from tests.support.local import LocalMesh, tiny_run
-from tests.support.models import load_model
 from tests.support.remote import Child
-from tests.support.vision import IMAGE, picture
+from tests.support.vision import IMAGE, load_eager, picture
 
 TEXT = tuple(range(10, 50))
 REQUESTS = [
@@ -35,14 +34,14 @@ REQUESTS = [
 
 
 def readable(engine, requests):
-    """Replies up to their first image token, past which the stock model cannot read."""
+    """Replies up to their first token of an image, past which the stock model cannot read."""
     replies = complete(engine, requests)
-    ends = [(*one.ids, IMAGE).index(IMAGE) + 1 for one in replies]
+    ends = [next((at + 1 for at, token in enumerate(one.ids) if token >= IMAGE), None) for one in replies]
     return [Completion(one.ids[:end], one.logprobs[:end]) for one, end in zip(replies, ends, strict=True)]
 
 
 def gaps_before_and_after_an_update(folder, name):
-    engine, model, gaps = make_engine(folder, f"engine.name={name}"), load_model(folder), []
+    engine, model, gaps = make_engine(folder, f"engine.name={name}"), load_eager(folder), []
     for _ in range(2):
         gaps += [largest_gap(model, REQUESTS, readable(engine, REQUESTS))]
         gaps += [largest_gap(model, [request], readable(engine, [request])) for request in REQUESTS[:3]]
@@ -68,7 +67,7 @@ def test_vllm_sees_what_the_stock_model_sees(seeing):
 
 @pytest.mark.slow
 def test_a_frozen_towers_features_outlive_every_load_but_the_first(seeing):
-    engine, model = make_engine(seeing, "engine.name=transformers", "model.freeze_vision=true"), load_model(seeing)
+    engine, model = make_engine(seeing, "engine.name=transformers", "model.freeze_vision=true"), load_eager(seeing)
     complete(engine, REQUESTS)
     for parameter in model.parameters():
         parameter.data *= 1.2
@@ -96,4 +95,4 @@ def test_gigpo_trains_from_pictures_that_are_stored_once(seeing, tmp_path):
     exported = transformers.AutoProcessor.from_pretrained(tmp_path / "out")
     ids = exported(text=[exported.image_token], images=[decoded(picture(0))])["input_ids"][0]
     assert len(ids) == mesh.renderer.length((IMAGE,), [picture(0)])
-    assert not load_model(tmp_path / "out").lm_head.weight.equal(load_model(seeing).lm_head.weight)
+    assert not load_eager(tmp_path / "out").lm_head.weight.equal(load_eager(seeing).lm_head.weight)

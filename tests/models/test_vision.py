@@ -1,9 +1,10 @@
+import re
+
 import pytest
 
 from rollmesh.types import Sample
 from tests.support.learning import distance, first_gradient, make_vision_batch, make_worker, reference_gradient, tensors
-from tests.support.models import load_model
-from tests.support.vision import IMAGE, picture
+from tests.support.vision import IMAGE, load_eager, picture
 
 
 @pytest.mark.slow
@@ -11,10 +12,10 @@ from tests.support.vision import IMAGE, picture
     "setting", ["token_budget=4096", "token_budget=70", "packing=flat", "gradient_checkpointing=true"]
 )
 def test_trees_with_images_give_the_stock_models_gradient(seeing, setting):
-    model = load_model(seeing)
+    model = load_eager(seeing)
     batch, worker = make_vision_batch(model), make_worker(seeing, "optim.grad_clip=0", f"learner.{setting}")
     found, expected = first_gradient(worker, batch), reference_gradient(model, batch)
-    assert worker.models.branching == (setting != "packing=flat")
+    assert worker.models.branching == (setting != "packing=flat" and "qwen3_5" not in model.config.model_type)
     assert distance(found, expected) < 1e-4
     tower = [name for name in expected if "vis" in name]
     assert distance({name: found[name] for name in tower}, {name: expected[name] for name in tower}) < 1e-4
@@ -30,12 +31,13 @@ def test_an_image_is_shared_only_with_an_equal_one(seeing):
         return sum(len(done.tree) for done in worker.plan([Sample(keys, (7,), (0.0,), 1.0, 1.0) for keys in contexts]))
 
     assert nodes(0, 0, 0) == len(one)
-    assert nodes(0, 1) == len(one) + len(one) - min(place for place, key in enumerate(one) if key >= 2**32)
+    shared = min(place for place, key in enumerate(one) if key >= 2**32) if worker.models.branching else 0
+    assert nodes(0, 1) == 2 * len(one) - shared
 
 
 @pytest.mark.slow
 def test_a_frozen_tower_stays_as_it_is_and_encodes_an_image_once(seeing, monkeypatch):
-    model = load_model(seeing)
+    model = load_eager(seeing)
     worker, batch = make_worker(seeing, "model.freeze_vision=true", "algorithm.epochs=2"), make_vision_batch(model)
     encoded, encode = [], worker.models.policy.network.model.model.get_image_features
     monkeypatch.setattr(
@@ -45,5 +47,5 @@ def test_a_frozen_tower_stays_as_it_is_and_encodes_an_image_once(seeing, monkeyp
     )
     worker.update(batch, lr=1e-2, seed=0)
     moved = {name for name, value in tensors(worker.weights()).items() if not value.equal(model.get_parameter(name))}
-    assert moved == {name for name, _ in model.named_parameters() if "vis" not in name and "connector" not in name}
+    assert moved == {name for name, _ in model.named_parameters() if not re.search("vis|connector|projector", name)}
     assert len(encoded) == len({image for sample in batch for image in sample.images})

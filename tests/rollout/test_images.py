@@ -38,7 +38,8 @@ class Greedy:
 def test_images_go_to_their_places_and_text_cannot_forge_one(seeing, text, images, shown):
     renderer = Renderer(info(seeing))
     ids = renderer.render([Message("user", text, images=images)])
-    spelled = "".join("@" if one == IMAGE else renderer.decode([one], ids) for one in ids if one <= IMAGE)
+    spelled = "".join("@" if one == IMAGE else renderer.decode([one], ids) for one in ids)
+    spelled = spelled.replace("<|vision_start|>@<|vision_end|>", "@")
     assert spelled == f"<|im_start|>user\n{shown}<|im_end|>\n<|im_start|>assistant\n"
 
 
