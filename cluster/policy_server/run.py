@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from rollmesh.cluster.connect import connected, find_cluster, make_policy_folder
@@ -12,6 +13,7 @@ from rollmesh.config import Config
 from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint
 from rollmesh.driver.preflight import check_engine
 from rollmesh.errors import InputError, Interrupted
+from rollmesh.models.chat_template import template_to_imitate
 from rollmesh.models.info import ModelInfo, inspect_model, stand_in_model
 from rollmesh.rollout.render import Renderer
 from rollmesh.store.checkpoints import Checkpoint
@@ -49,6 +51,8 @@ def serve(
     checkpoint = choose_checkpoint(config, run, which, console)
     check_engine(config)
     model = stand_in_model(config.model) if config.dry_run else inspect_model(config.model)
+    if config.dry_run:
+        model = replace(model, imitates=template_to_imitate(config.model, console.warn))
 
     on_logs(logs := make_policy_folder(name))
     console.say(f"joining Ray at {address}" if address else "starting a Ray cluster for this host alone")

@@ -25,4 +25,4 @@ def play(
     logging.getLogger("rollmesh").addHandler(logging.NullHandler())
     # Never closed, since that would wait for a thread that is still reading.
     replies = open(0, encoding="utf-8" if json else None, errors="replace", closefd=False)  # noqa: SIM115
-    asyncio.run(play(*choose_task(resolved, task), seed, Player(replies, Terminal.out, json)))
+    asyncio.run(play(*choose_task(resolved, task), seed, Player(replies, Terminal.out, json), resolved.model))

@@ -14,8 +14,9 @@ from rollmesh.driver.lineage import Origin, read_lineage
 from rollmesh.driver.prompt_lengths import limit_prompts
 from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError
-from rollmesh.harness.registry import data_files, find_env, machines_of, row_ids, size_of, with_turn_limit
+from rollmesh.harness.registry import data_files, find_env, machines_of, reads_calls, row_ids, size_of, with_turn_limit
 from rollmesh.harness.tagged_actions import Agent
+from rollmesh.models.chat_template import template_to_imitate
 from rollmesh.models.info import ModelInfo, check_models, inspect_model, stand_in_model
 from rollmesh.rollout.history import opening_messages
 from rollmesh.rollout.openai_client import OpenAIClient
@@ -91,7 +92,18 @@ def run_preflight(
         console.warn(f"model.max_context is {config.model.max_context}, but {model.name} takes {model.context} at most")
     if training and not config.dry_run:
         model = check_models(config, model)
+    with_tools = [name for name, task in tasks.items() if reads_calls(name, task)]
+    agents = [name for name, task in tasks.items() if find_env(task.env).prompts_itself]
+    if config.dry_run and (with_tools or agents):
+        model = replace(model, imitates=template_to_imitate(config.model, console.warn))
     renderer = Renderer(model)
+    try:
+        if with_tools or agents:
+            renderer.check_tools()
+    except InputError as error:
+        if with_tools:
+            raise InputError(f"task {with_tools[0]} has tools, but {error}") from None
+        console.warn(f"a request of task {agents[0]} that has tools will be refused: {error}")
     for name, task in tasks.items():
         # The environment's own text is not known before a reset, so this is a lower bound.
         length = len(
@@ -160,6 +172,8 @@ def _select_rows(name: str, task: Task, schedule: Schedule, console: Console) ->
 
 
 def _meet_server(config: Config, url: str, console: Console) -> OpenAIClient:
+    if config.model.chat_template:
+        raise InputError("model.chat_template: the server at engine.url applies its own; give the template to it")
     server = OpenAIClient.at(url, config.model.path, config.faults.sample_timeout, config.model.chat_template_kwargs)
     temperature = config.data.eval[0].temperature
     run_to_end(server.meet(config.eval.temperature if temperature is None else temperature))

@@ -116,6 +116,7 @@ class _Loaded:
             weights.append(settings.judge.weight)
         self.rewards = Rewards(functions, weights, settings.reward_kwargs)
         self.tools: list[Tool] = [FunctionTool(name) for name in settings.tools]
+        self.schemas = Toolbox(self.tools).schemas()  # and those of the MCP servers, once they have been asked
 
         trained, evaluated = settings.training_files(), settings.evaluation_files()
         self.rows = Rows([*trained, *evaluated], settings.prompt_key, settings.encoding)
@@ -155,14 +156,14 @@ class _Loaded:
     def case(self, index: int, turns: Sequence[Turn], token_ids: Sequence[int] = ()) -> Case:
         row = self.rows[index]
         prompt = row[self.settings.prompt_key]
-        answered = [message for turn in turns for message in _messages_of(turn)]
+        answered = [message for turn in turns for message in _messages_of(turn, self.schemas)]
         return Case(
             row=row,
             columns=self.columns(row),
             prompt=prompt if isinstance(prompt, list) else str(prompt),
             asked=self._asked(row),
             answered=answered or [{"role": "assistant", "content": ""}],
-            completion=turns[-1].reply if turns else "",
+            completion=str(turns[-1].reply) if turns else "",
             token_ids=token_ids,
         )
 
@@ -286,7 +287,11 @@ class Dataset(Env):
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
-        return None if config.get("tools") or config.get("mcp") else 1
+        return None if cls.reads_calls(config) else 1
+
+    @classmethod
+    def reads_calls(cls, config: Mapping[str, Any]) -> bool:
+        return bool(config.get("tools") or config.get("mcp"))
 
 
 async def _toolbox(task: _Loaded, connections: AsyncExitStack) -> Toolbox:
@@ -295,7 +300,9 @@ async def _toolbox(task: _Loaded, connections: AsyncExitStack) -> Toolbox:
     for server in task.settings.mcp:
         connections.push_async_callback((connection := Connection(server)).close)
         tools += await connection.tools()
-    return Toolbox(tools)
+    toolbox = Toolbox(tools)
+    task.schemas = toolbox.schemas()
+    return toolbox
 
 
 async def _try_tools(task: _Loaded) -> None:
@@ -306,11 +313,11 @@ async def _try_tools(task: _Loaded) -> None:
         raise InputError(f"mcp: the servers did not list their tools within {_MCP_START_SECONDS} s") from None
 
 
-def _messages_of(turn: Turn) -> list[dict[str, Any]]:
+def _messages_of(turn: Turn, schemas: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
     """A reply and the results of its calls, as TRL gives them to a reward."""
     if turn.outcome.done:
-        return [{"role": "assistant", "content": turn.reply}]
-    text, calls, _ = read_reply(turn.reply)
+        return [{"role": "assistant", "content": str(turn.reply)}]
+    text, calls, _ = read_reply(turn.reply, schemas)
     reply: dict[str, Any] = {"role": "assistant", "content": text}
     if calls:
         reply["tool_calls"] = [call.for_template() for call in calls]

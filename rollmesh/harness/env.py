@@ -98,6 +98,11 @@ class Env:
         return None
 
     @classmethod
+    def reads_calls(cls, config: Mapping[str, Any]) -> bool:
+        """Whether it leaves the reading of tool calls to rollmesh, so that a model with an unknown form is refused."""
+        return False
+
+    @classmethod
     def least_timeouts(cls, config: Mapping[str, Any]) -> Mapping[str, float]:
         """Seconds to which the task's `timeouts` are raised, where the environment keeps longer limits of its own."""
         return {}

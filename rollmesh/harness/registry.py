@@ -112,6 +112,10 @@ def data_files(name: str, task: Task) -> list[Path]:
     return _asking(name, lambda: list(find_env(task.env).data_files(own_config(task.config))))
 
 
+def reads_calls(name: str, task: Task) -> bool:
+    return _asking(name, lambda: find_env(task.env).reads_calls(own_config(task.config)))
+
+
 def same_rows(task: Task, size: int, trained: Task) -> bool:
     """Whether a task of this size may read the rows that another is trained on.
 

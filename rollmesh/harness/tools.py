@@ -3,7 +3,6 @@
 import inspect
 import json
 import logging
-import re
 import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -17,17 +16,16 @@ from pydantic.json_schema import GenerateJsonSchema
 from rollmesh.config.explain import nearest
 from rollmesh.errors import InputError, is_infrastructure
 from rollmesh.harness.calling import call
+from rollmesh.replies.calls import ToolCall
+from rollmesh.replies.reader import reader_of
 from rollmesh.types import Observation, Outcome
 from rollmesh.utils.functions import Function
 from rollmesh.utils.redaction import describe
-from rollmesh.web.openai.tools import ToolCall, find_calls
 
 log = logging.getLogger(__name__)
 
 MAX_CALLS = 16
 """In one reply."""
-_THOUGHTS = re.compile(r"\A(?:.*?</think>|\s*<think>.*\Z)", re.DOTALL)  # a template may have opened them itself
-_UNREADABLE = "Error: this call cannot be read. Write:\n" + ToolCall("NAME", '{"KEY": "VALUE"}').spelled()
 
 
 class BadCall(Exception):
@@ -117,7 +115,7 @@ class Toolbox:
 
     async def answer(self, reply: str) -> Outcome | None:
         """A message for each of the reply's calls, which are made in order. None if it is no call, but an answer."""
-        _, calls, unreadable = read_reply(reply)
+        _, calls, unreadable = read_reply(reply, self.schemas())
         if not self._tools or not (calls or unreadable):
             return None
         results, failed = [], int(unreadable)
@@ -129,7 +127,7 @@ class Toolbox:
             except BadCall as error:
                 results.append(Observation(f"Error: {error}"))
                 failed += 1
-        results += [Observation(_UNREADABLE)] * unreadable
+        results += [Observation(f"Error: this call cannot be read. Write:\n{reader_of(reply).example}")] * unreadable
         *earlier, last = (replace(result, role="tool") for result in results)
         counts = {"tool_calls": float(len(results)), "tool_errors": float(failed)}
         return Outcome(replace(last, earlier=tuple(earlier)), valid=not failed, components=counts)
@@ -140,8 +138,7 @@ class Toolbox:
         return await self._tools[one.name](json.loads(one.arguments))
 
 
-def read_reply(reply: str) -> tuple[str, tuple[ToolCall, ...], bool]:
+def read_reply(reply: str, schemas: Sequence[Mapping[str, Any]] = ()) -> tuple[str, tuple[ToolCall, ...], bool]:
     """The text around its calls, the calls, and whether a further one cannot be read. Thoughts call nothing."""
-    thoughts = match[0] if (match := _THOUGHTS.match(reply)) else ""
-    text, calls = find_calls(reply[len(thoughts) :])
-    return thoughts + text, calls, "<tool_call>" in text
+    reading = reader_of(reply).read(reply, schemas)
+    return reading.text, reading.calls, len(reading.attempts) > len(reading.calls)

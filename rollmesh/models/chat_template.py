@@ -2,11 +2,13 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config import load_config
+from rollmesh.config.schema import ModelConfig
 from rollmesh.errors import InputError
 from rollmesh.utils.redaction import describe
 
@@ -28,6 +30,20 @@ def read_template(key: str, name: str) -> str:
     if not ("{{" in template or "{%" in template):
         raise InputError(f"{key}: {name} has no chat template")
     return template
+
+
+def template_to_imitate(config: ModelConfig, warn: Callable[[str], None]) -> tuple[str, dict[str, Any]] | None:
+    """The template and its variables, where a person or a script plays the model. That must work offline too."""
+    variables = {"bos_token": "", "eos_token": "", **config.chat_template_kwargs}
+    if config.chat_template:
+        return read_template("model.chat_template", config.chat_template), variables
+    if config.path == load_config().model.path:  # whose template knows neither tools nor thoughts
+        return None
+    try:
+        return read_template("model.path", config.path), variables
+    except InputError as error:
+        warn(f"{error}, so tool calls are read between <tool_call> tags")
+        return None
 
 
 def as_one(template: str | Mapping[str, str]) -> str:

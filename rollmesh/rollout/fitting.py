@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 
 from rollmesh.replies.forms import Tools
 from rollmesh.replies.reader import THINK
@@ -20,9 +19,16 @@ def fitted(
     while at < len(messages):
         message, at = messages[at], at + 1
         if message.role == "assistant":
-            results = list(takewhile(lambda one: one.role == "tool", messages[at:]))
-            at += len(results)
-            stays = message.sampled_ids and template.takes_whole_replies and not has_special_token(message.text)
+            results = []
+            while at < len(messages) and messages[at].role == "tool":
+                results.append(messages[at])
+                at += 1
+            stays = (
+                message.sampled_ids
+                and template.takes_whole_replies
+                and (len(results) < 2 or template.takes_parallel_calls)
+                and not has_special_token(message.text)
+            )
             shaped += _with_results(template, message if stays else _apart(template, message, results, tools), results)
         elif message.role == "tool" and not template.takes_results_alone:
             shaped += as_users([message])

@@ -11,11 +11,14 @@ from typing import Any, TextIO
 
 from rollmesh.config import Config, Task, load_config
 from rollmesh.config.explain import nearest
-from rollmesh.config.schema import Machine
+from rollmesh.config.schema import Machine, ModelConfig
 from rollmesh.errors import Fault, InputError
 from rollmesh.harness.guard import GuardedEnv, time_limit
 from rollmesh.harness.host_lock import HostLock
-from rollmesh.harness.registry import machines_of, size_of, with_turn_limit
+from rollmesh.harness.registry import find_env, machines_of, reads_calls, size_of, with_turn_limit
+from rollmesh.models.chat_template import template_to_imitate
+from rollmesh.replies.reader import Reader
+from rollmesh.rollout.template import ChatTemplate
 from rollmesh.store.episodes import outcome_record
 from rollmesh.types import Episode, Outcome, Stop, Transcript, Turn
 from rollmesh.utils.console import printable
@@ -67,24 +70,28 @@ def choose_task(config: Config, name: str | None) -> tuple[str, Task]:
     return name, tasks[name]
 
 
-async def play(name: str, task: Task, seed: int, player: Player) -> None:
-    """On a task with machines, this takes the first, under the lock that runs on this host respect."""
+async def play(name: str, task: Task, seed: int, player: Player, model: ModelConfig | None = None) -> None:
+    """On a task with machines, this takes the first, under the lock that runs on this host respect.
+
+    Tool calls are read as they would be from `model`.
+    """
     size = size_of(name, task)
     if size is not None and not 0 <= seed < size:
         raise InputError(f"--seed: task {name} has rows 0 to {size - 1}")
     task, machine = with_turn_limit(name, task), next(iter(machines_of(name, task)), None)
-    limits = task.timeouts
+    limits, reader = task.timeouts, _reader(name, task, model)
     async with _environment(task, machine) as env:
         opening = await _watched(env.reset(seed), "reset", time_limit(task, machine, "reset"))
         if opening.system_prompt:
             player.tell(opening.system_prompt)
         if opening.introduces_tools and opening.tools:
-            player.tell(introduce(opening.tools))
+            player.tell(introduce(opening.tools, reader.example))
         outcome, turns = Outcome(opening.observation), []
         player.show(outcome)
         for _ in range(task.max_turns):
             if outcome.done or (reply := await player.reply()) is None:
                 break
+            reply = reader.reply(reply)
             outcome = await _watched(env.step(reply), "step", limits.step)
             turns.append(Turn(reply, outcome))
             player.show(outcome)
@@ -101,6 +108,26 @@ async def play(name: str, task: Task, seed: int, player: Player) -> None:
     player.tell(f"{'Success' if episode.success else 'No success'}, reward {episode.reward:g}{components}")
 
 
+def _reader(name: str, task: Task, model: ModelConfig | None) -> Reader:
+    has_tools = reads_calls(name, task)
+    if not (model and (has_tools or find_env(task.env).prompts_itself)):
+        return Reader()
+    if not (imitated := template_to_imitate(model, _warn)):
+        return Reader()
+    template = ChatTemplate(model.path, *imitated)
+    try:
+        template.check_tools()
+    except InputError as error:
+        if has_tools:
+            raise
+        _warn(str(error))
+    return template.reader
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {printable(text)}", file=sys.stderr)
+
+
 @asynccontextmanager
 async def _environment(task: Task, machine: Machine | None) -> AsyncIterator[GuardedEnv]:
     env = GuardedEnv(task, machine)
@@ -114,7 +141,7 @@ async def _environment(task: Task, machine: Machine | None) -> AsyncIterator[Gua
         try:
             await _watched(env.close(), "close", task.timeouts.close)
         except Fault as fault:
-            print(f"warning: {printable(str(fault))}", file=sys.stderr)
+            _warn(str(fault))
         # After a fault the lock stays taken, and marked, until this process has gone and can send nothing more.
         if lock and env.answered:
             lock.release(clean=True)

@@ -47,7 +47,7 @@ class Renderer:
     def __init__(self, model: ModelInfo) -> None:
         self.model = model
         self.template = ChatTemplate(model.name, model.template, model.template_vars, bool(model.image_token))
-        self._teacher = ChatTemplate(model.name, *model.imitates) if model.imitates else self.template
+        self._teacher = ChatTemplate("model.path", *model.imitates) if model.imitates else self.template
         self._tokenizer = Tokenizer.from_str(model.tokenizer)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from jinja2 import Template, TemplateError
+from jinja2 import Template
 
 from rollmesh.errors import InputError
 from rollmesh.models.transformers_compat import chat_template_compiler
@@ -40,7 +40,7 @@ class ChatTemplate:
         given = {"messages": chat, "tools": tools or None, "add_generation_prompt": prompting}
         try:
             return self._compiled.render({"documents": None, **self._variables, **given})
-        except (TemplateError, TypeError) as error:
+        except Exception as error:  # a template is a program, which may fail in any way
             raise InputError(f"the chat template of {self.name} refuses this conversation: {error}") from None
 
     def entries(
@@ -157,7 +157,7 @@ class ChatTemplate:
 
     @cached_property
     def takes_parallel_calls(self) -> bool:
-        return "Other" in self._written([_ASK, _calling(_CALLS), *_RESULTS], _TOOLS)
+        return not self.writes_calls or "Other" in self._written([_ASK, _calling(_CALLS), *_RESULTS], _TOOLS)
 
     @cached_property
     def takes_text_beside_calls(self) -> bool:

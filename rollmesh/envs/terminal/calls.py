@@ -1,13 +1,19 @@
-"""The tools, and how a reply calls them: in Qwen's format, or as fenced commands."""
+"""The tools, and how a reply calls them: in the model's own form, or as fenced commands."""
 
+import copy
 import json
 import re
+from dataclasses import replace
+from functools import cache
 from typing import Annotated, Any
 
 from pydantic import Field, ValidationError
 
 from rollmesh.config.explain import explain, nearest
 from rollmesh.config.schema import Positive, Section
+from rollmesh.replies.calls import ToolCall
+from rollmesh.replies.reader import reader_of
+from rollmesh.types import Observation
 
 MAX_CALLS = 16
 Id = Annotated[str, Field(max_length=100, description="The shell's name. A new name opens a new shell.")]
@@ -61,10 +67,10 @@ TOOLS: dict[str, type[Call]] = {
     "shell_write_content_to_file": Write,
 }
 _FENCE = re.compile(r"^[ \t]*(`{3,})[ \t]*([^\s`]*)[^\n`]*\n(.*?)(^[ \t]*\1[ \t]*\r?$|\Z)", re.DOTALL | re.MULTILINE)
-_OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 
 
-def schemas() -> list[dict[str, Any]]:
+@cache
+def _schemas() -> list[dict[str, Any]]:
     def parameter(full: dict[str, Any]) -> dict[str, Any]:
         return {
             key: value for key, value in (full | full.get("anyOf", [{}])[0]).items() if key in ("type", "description")
@@ -80,30 +86,42 @@ def schemas() -> list[dict[str, Any]]:
     return found
 
 
+def schemas() -> list[dict[str, Any]]:
+    return copy.deepcopy(_schemas())
+
+
 def system_prompt(commands: str) -> str:
     """It names the tools too, because many chat templates leave their schemas out."""
     if commands == "fenced":
         how = "Put each command in a block:\n```bash\nls -l\n```\nThe shell keeps its folder and variables."
     else:
         names = ", ".join(f"{name}({', '.join(tool.model_fields)})" for name, tool in TOOLS.items())
-        example = json.dumps({"name": "shell_exec", "arguments": {"id": "main", "command": "ls -l"}})
-        how = f"Your tools are {names}. Call them like this:\n{_OPEN}\n{example}\n{_CLOSE}"
+        example = ToolCall.of("shell_exec", {"id": "main", "command": "ls -l"}).spelled()
+        how = f"Your tools are {names}. Unless you are shown another form, call them like this:\n{example}"
     return f"You carry out a task in a Linux container. {how}\nWhen the task is done, say so and run nothing more."
 
 
 def parse(reply: str, commands: str) -> list[Call | str]:
     """The reply's calls in order, with a complaint in place of each that cannot be run. Thoughts run nothing."""
-    thought, closed, rest = reply.partition("</think>")
-    thinking = reply.lstrip().startswith("<think>")
-    if thinking and not closed:
+    reading = reader_of(reply).read(reply, None if commands == "fenced" else _schemas())
+    if reading.unfinished:
         return ["The reply ended inside its thoughts."]
-    if closed and (thinking or not (_OPEN in thought or "```" in thought)):  # a template may open them itself
-        reply = rest
-    if commands != "fenced" and _OPEN in reply:
-        calls = _tool_calls(reply)
-    else:
-        calls = [] if commands == "tools" else _fenced(reply, unlabelled=commands == "fenced")
+    calls = [attempt if isinstance(attempt, str) else _call(attempt) for attempt in reading.attempts]
+    if not calls and commands != "tools":
+        calls = _fenced(reading.content, unlabelled=commands == "fenced")
     return calls if len(calls) <= MAX_CALLS else [*calls[:MAX_CALLS], f"Only the first {MAX_CALLS} calls were run."]
+
+
+def shown(reply: str, commands: str, answers: list[str]) -> Observation:
+    """The answers to a reply's commands, as tools' results where it called tools."""
+    reader = reader_of(reply)
+    if commands == "fenced" or not reader.read(reply, ()).attempts:
+        return Observation("\n".join(answers))
+    plain = [re.sub(r"<(/?tool_response>)", r"&lt;\1", answer) for answer in answers]
+    if not reader.form:  # what Qwen's templates make of tools' results, in a form that every other template takes too
+        return Observation("\n".join(f"<tool_response>\n{answer}\n</tool_response>" for answer in plain))
+    *earlier, last = (Observation(answer, role="tool") for answer in plain)
+    return replace(last, earlier=tuple(earlier))
 
 
 def _fenced(reply: str, unlabelled: bool) -> list[Call | str]:
@@ -117,34 +135,12 @@ def _fenced(reply: str, unlabelled: bool) -> list[Call | str]:
     ]
 
 
-def _tool_calls(reply: str) -> list[Call | str]:
-    calls: list[Call | str] = []
-    while _OPEN in reply and len(calls) <= MAX_CALLS:
-        reply = reply.partition(_OPEN)[2].lstrip()
-        try:
-            # Its end is where its JSON ends, since a file's content may spell the closing tag.
-            value, end = json.JSONDecoder(strict=False).raw_decode(reply)
-            reply = reply[end:]
-            calls.append(_call(value))
-        except (ValueError, RecursionError) as error:
-            calls.append(f"The call is not valid JSON: {getattr(error, 'msg', 'it is too large')}.")
-    return calls
-
-
-def _call(value: Any) -> Call | str:
-    if not (isinstance(value, dict) and isinstance(name := value.get("name"), str)):
-        return 'A call is an object with "name" and "arguments".'
+def _call(call: ToolCall) -> Call | str:
+    name = call.name
     if name not in TOOLS:
         return f"There is no tool {name[:60]!r}{nearest(name[:60], TOOLS)}"
-    arguments = value.get("arguments", {})
-    arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-    if isinstance(arguments, dict):
-        arguments = {
-            _clean(key): _clean(argument) if isinstance(argument, str) else argument
-            for key, argument in arguments.items()
-        }
     try:
-        return TOOLS[name].model_validate(arguments)
+        return TOOLS[name].model_validate(json.loads(call.arguments))
     except ValidationError as error:
         return f"{name}: {explain(error, TOOLS[name])[:300]}"
 

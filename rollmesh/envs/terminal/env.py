@@ -1,7 +1,6 @@
 """An episode of a terminal task: the agent works in a fresh sandbox, and then the task's tests are run there."""
 
 import asyncio
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -45,6 +44,10 @@ class Terminal(Env):
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int:
         return 20
+
+    @classmethod
+    def reads_calls(cls, config: Mapping[str, Any]) -> bool:
+        return Settings.of(config).commands != "fenced"
 
     @classmethod
     def least_timeouts(cls, config: Mapping[str, Any]) -> Mapping[str, float]:
@@ -94,12 +97,8 @@ class Terminal(Env):
                 break
         assert self.sandbox
         await self.sandbox.check_sidecars()  # now, so that an action which crashes one comes under `on_crash`
-        if "<tool_call>" in reply and self.settings.commands != "fenced":
-            # What Qwen's templates make of tool messages, in a form that every other template takes too.
-            plain = [re.sub(r"<(/?tool_response>)", r"&lt;\1", answer) for answer in answers]
-            answers = [f"<tool_response>\n{answer}\n</tool_response>" for answer in plain]
         valid = not any(isinstance(call, str) for call in asked)
-        return Outcome(Observation("\n".join(answers)), done=bool(ending), valid=valid)
+        return Outcome(calls.shown(reply, self.settings.commands, answers), done=bool(ending), valid=valid)
 
     async def finish(self) -> Outcome:
         assert self.sandbox

@@ -24,6 +24,7 @@ from rollmesh.envs.terminal.scoring import read_reward, read_summary, share_of
 from rollmesh.envs.terminal.settings import Settings
 from rollmesh.errors import EnvFault, InputError
 from rollmesh.harness.registry import size_of, with_turn_limit
+from rollmesh.replies.reader import THINK, Reader
 from tests.support.commands import run
 from tests.support.containers import call, fenced, make_task
 from tests.support.dataset_hub import dataset_hub
@@ -236,6 +237,17 @@ def test_the_timeouts_that_are_faults_outlast_those_that_are_scored(tmp_path):
 def test_a_reply_gives_its_calls_or_complaints(reply, commands, expected):
     for found, wanted in zip(calls.parse(reply, commands), expected, strict=True):
         assert wanted[1:] in found if wanted.startswith("!") else found.command.startswith(wanted)
+
+
+def test_the_model_s_own_form_is_read_and_answered_with_a_message_for_each_call():
+    one = "<tool_call>shell_exec<arg_key>command</arg_key><arg_value>true</arg_value></tool_call>"
+    reader = Reader("glm", tags=THINK, thinking=True)
+    reply = reader.reply(f"{one}{fenced('no')}</think>{one}{one}")
+    assert [found.command for found in calls.parse(reply, "both")] == ["true", "true"]
+    shown = calls.shown(reply, "both", ["a", "b"]).messages
+    assert [(message.role, message.text) for message in shown] == [("tool", "a"), ("tool", "b")]
+    assert calls.parse(reader.reply(one), "both") == ["The reply ended inside its thoughts."]
+    assert calls.shown(call(command="a"), "both", ["a"]).text == "<tool_response>\na\n</tool_response>"
 
 
 @pytest.mark.slow
