@@ -98,7 +98,8 @@ class Reader:
                 thoughts.append(reply[at:end])
                 at = end + len(tags.closing)
                 text += reply[mark.start() : at]
-            elif mark[0] == tags.closing and not (thoughts or _in_fence(content)):  # an unknown prompt opened them
+            elif mark[0] == tags.closing and not (thoughts or tags.framing or _in_fence(content)):
+                # A prompt that is not known here opened them. With framing, the tag also ends other parts of a reply.
                 thoughts, attempts, content, text = [reply[: mark.start()]], [], "", reply[:at]
             elif mark[0] in tags[:2]:
                 content, text = content + mark[0], text + mark[0]

@@ -83,8 +83,13 @@ def test_an_argument_may_spell_tags(form):
             "<|channel|>analysis<|message|>Use to=functions.f<|end|><|start|>assistant<|channel|>final<|message|>No.",
             *("Use to=functions.f", "No.", 0),
         ),
+        (
+            Reader("harmony", tags=TAGS[0]),
+            f"<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant{WRITTEN[4][1]}<|end|>",
+            *("", "Wait.", 1),
+        ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_thoughts_are_separated(reader, reply, thoughts, content, calls):
     reading = reader.read(reply, TOOLS)
