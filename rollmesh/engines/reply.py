@@ -5,6 +5,7 @@ computes. A draw that the grammar refuses is recorded, and another token is forc
 leaves no choice, its token is forced without a draw.
 """
 
+import re
 from functools import cached_property
 from typing import Any
 
@@ -68,7 +69,9 @@ class Reply:
         self._draws.append((token, logprob, len(self.ids)))
         # A model may have more logits than its tokenizer has tokens.
         if self._allowed is not None and not (token < len(self._allowed) and self._allowed[token]):
-            self.choices = np.flatnonzero(self._allowed)[:MOST_CHOICES].tolist()
+            # A reply that may end here does, or a weak model would be led from one call into the next.
+            ends = [end for end in self._vocabulary.model.stop_ids if self._allowed[end]]
+            self.choices = ends or np.flatnonzero(self._allowed)[:MOST_CHOICES].tolist()
             return False
         self._append(token)
         return True
@@ -93,7 +96,8 @@ class Reply:
     def _look_ahead(self) -> None:
         self._allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
         if self._matcher.is_error():  # an engine can end a reply only with a token, so one more is drawn
-            self._refusal, self._matcher, self._allowed = self._matcher.get_error().partition("\n")[0], None, None
+            self._refusal = re.sub(r"^at \d+\(\d+\): ", "", self._matcher.get_error()).partition("\n")[0][:300]
+            self._matcher = self._allowed = None
         elif np.count_nonzero(self._allowed) == 1:
             only = int(self._allowed.argmax())
             if self._draws or not self._is_last(only):  # every call has a draw, for its advantage to belong to

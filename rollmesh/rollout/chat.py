@@ -5,11 +5,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from rollmesh.replies.calls import ToolCall
+from rollmesh.errors import InputError
 from rollmesh.replies.reader import Reader
+from rollmesh.rollout.grammar import grammars_of
 from rollmesh.rollout.render import Memo, Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import Call, Completion, GroupSpec, Image, Request
+from rollmesh.web.openai.shape import Shape
 
 _BRANCHES = 8
 
@@ -33,6 +35,7 @@ class Options:
     max_tokens: int | None = None
     stop: Sequence[str] = ()
     begun: Message | None = None
+    shape: Shape | None = None
 
     def within(self, limit: int) -> int:
         return min(self.max_tokens or limit, limit)
@@ -64,12 +67,6 @@ class Chat:
 
     def check_tools(self) -> None:
         self._renderer.check_tools()
-
-    def call_opening(self, name: str | None = None) -> Message:
-        return self._renderer.call_opening(name)
-
-    def call_reply(self, calls: Sequence[ToolCall]) -> Message:
-        return self._renderer.call_reply(calls)
 
     def restate(self, reply: Message, text: str) -> Message:
         return self._renderer.restate(reply, text)
@@ -104,12 +101,20 @@ class Chat:
             raise ContextFull
         seed = derive_seed(spec.seed, self._member, turn)
         limit = options.within(min(spec.max_tokens, room))
-        request = Request(context, limit, spec.temperature, seed, self._version, turn, images)
+        grammar = grammars_of(self._renderer).of(options.shape, self.reader, self._memo.text) if options.shape else ""
+        request = Request(
+            context, limit, spec.temperature, seed, self._version, turn, images, tuple(options.stop), grammar
+        )
         completion = await self._sampler.sample(request, affinity=spec.seed)
+        if completion.refusal:
+            raise InputError(f"the reply cannot be kept to tool_choice or response_format: {completion.refusal}")
 
-        end = self._stop_after(completion.ids, context, options.stop)
-        sampled = completion.ids[:end]
-        stopped = sampled[-1] in model.stop_ids
+        forced = completion.forced
+        reply = forced.ids if forced else completion.ids
+        end = self._stop_after(reply, context, options.stop)
+        kept = None if forced else end  # an engine that forces tokens has stopped by itself
+        reply = reply[:kept]
+        stopped = reply[-1] in model.stop_ids
         shared, parent = max(
             ((_shared_length(tip, context), number) for number, tip in self._tips.items()), default=(0, None)
         )
@@ -118,23 +123,24 @@ class Chat:
                 parent=parent,
                 shared=shared,
                 prompt=context[shared:],
-                sampled=sampled,
-                logprobs=completion.logprobs[:end],
+                sampled=completion.ids[:kept],
+                logprobs=completion.logprobs[:kept],
                 version=completion.version,
                 temperature=spec.temperature,
                 cut=not (stopped or end),
                 images=images,
+                forced=forced,
             )
         )
         tips = [(number, tip) for number, tip in self._tips.items() if (number, len(tip)) != (parent, shared)]
-        self._tips = dict([*tips, (turn, context + sampled)][-_BRANCHES:])
-        self.usage = model.context - room, len(sampled)
+        self._tips = dict([*tips, (turn, context + reply)][-_BRANCHES:])
+        self.usage = model.context - room, len(reply)
         # The stop token is trained on, but in the history it is the template that ends a message.
-        ids = sampled[:-1] if stopped else sampled
+        ids = reply[:-1] if stopped else reply
         return Message("assistant", prefix, self._renderer.decode(ids, context), ids)
 
     def _stop_after(self, ids: Sequence[int], context: Sequence[int], stop: Sequence[str]) -> int | None:
-        """Engines know no stop sequences. No token depends on later ones, so cutting those off gives the same reply."""
+        """Some engines go on past a stop string. No token depends on later ones, so those can be cut off."""
 
         def stops(count: int) -> bool:
             text = self._renderer.decode(ids[:count], context)

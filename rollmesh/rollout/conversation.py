@@ -39,7 +39,7 @@ class Conversation:
             return await self._answer(observation.request)
         except ContextFull:
             return too_long()
-        except InputError as error:  # of the chat template, or about an image
+        except InputError as error:  # of the chat template, or about an image or a schema
             return refused(Refusal(400, "invalid_request", str(error)))
 
     def settle(self, outcome: Outcome) -> bool:
@@ -65,12 +65,16 @@ class Conversation:
             messages.append(await self._message(said, places[-1], call_ids))
             places.append(_after(places[-1], messages[-1]))
         prefix = request.prefill or self._task.reply_prefix
+        if prefix and request.shape:
+            what = "a last assistant message" if request.prefill else "the task's reply_prefix"
+            raise InputError(f"{what} cannot start a reply under a forced tool_choice or a response_format")
         begun = self._recognised(request.messages[-1], places[-1]) if request.prefill else None
         shown, tools = with_recent_images(messages, self._task.images.keep), request.tools or None
         if not self._chat.takes_tools:
             shown, tools = in_plain_text(shown, tools), None
 
-        sampled = await self._chat.complete(shown, prefix, tools, Options(request.max_tokens, request.stop, begun))
+        options = Options(request.max_tokens, request.stop, begun, request.shape)
+        sampled = await self._chat.complete(shown, prefix, tools, options)
 
         stops = [at for stop in request.stop if (at := sampled.sampled_text.find(stop)) >= 0]
         text = prefix + sampled.sampled_text[: min(stops, default=None)]

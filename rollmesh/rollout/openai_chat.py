@@ -65,6 +65,8 @@ class OpenAIChat(Chat):
         request: dict[str, Any] = {"messages": chat, "temperature": spec.temperature}
         if options and options.stop:
             request["stop"] = list(options.stop)
+        if options and options.shape:
+            request |= options.shape.asked
         if tools:
             request["tools"] = [
                 tool if "function" in tool else {"type": "function", "function": tool} for tool in tools

@@ -109,7 +109,8 @@ class OpenAIClient:
         body |= {"seed": seed % 2**31} if self.seeds else {}
         body |= _PREFILL if request["messages"][-1]["role"] == "assistant" else {}
         body |= {"chat_template_kwargs": self.template_kwargs} if self.template_kwargs else {}
-        body |= {"tool_choice": "none"} if self.raw_tools and "tools" in body else {}
+        if self.raw_tools and "tools" in body:
+            body.setdefault("tool_choice", "none")
         while True:
             try:
                 return self._choice(await self._request("chat/completions", body, on_retry))

@@ -111,6 +111,7 @@ def test_an_aborted_request_leaves_the_others_alone_and_holds_up_no_load(engine,
     engine.load(list(to_chunks(model.named_parameters())))  # vLLM refuses this while a request holds its cache
 
 
+@pytest.mark.slow
 def test_under_a_grammar_each_draw_has_the_models_own_logprob(engine, model):
     fields = {"way": {"enum": ["north", "south"]}, "why": {"type": "string", "maxLength": 3}}
     schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
@@ -151,6 +152,13 @@ def test_a_reply_that_its_grammar_fixes_still_has_a_draw(engine, limit, reply):
     (completion,) = complete(engine, [Request(PROMPT[:9], limit, 1.0, 0, grammar='start: "abc"')])
     assert make_tokenizer().decode(completion.forced.ids, False) == reply
     assert completion.forced.places == (len(completion.forced.ids) - 1,)
+
+
+def test_a_refused_draw_ends_a_reply_that_may_end(engine):
+    completions = complete(engine, [Request(PROMPT[:9], 30, 1.0, seed, grammar='start: "ab"+') for seed in range(8)])
+    for completion in completions:
+        ids, places = completion.forced.ids, completion.forced.places
+        assert [ids[place] for place in places] == [*completion.ids[:-1], 1]
 
 
 def test_a_grammar_that_cannot_be_kept_fails_its_own_request_alone(engine):

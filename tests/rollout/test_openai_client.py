@@ -17,6 +17,7 @@ from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.types import Stop
 from rollmesh.utils.console import Console
+from tests.support.agents import named, say, with_client
 from tests.support.chat_server import chat_server, completion, failure
 from tests.support.local import LocalSessions
 
@@ -139,6 +140,17 @@ def test_a_server_without_a_tool_parser_still_shows_the_tools(server):
     )
     assert (replies(group), group.faults, len(server.requests)) == (["raw", "raw"], (), 3)
     assert server.requests[-1]["tools"] and server.requests[-1]["messages"][-1]["role"] == "tool"
+
+
+def test_an_agents_forced_call_and_response_format_reach_the_server(server):
+    asked = {"tools": [{"type": "function", "function": TOOL}], "tool_choice": "required"}
+    asked["response_format"] = {"type": "json_object"}
+
+    async def agent(client):
+        return float((await say(client, "A", **asked)).content == "{}")
+
+    group = play(server, lambda body: completion("{}"), env=named(with_client(agent)))
+    assert group.episodes[0].reward == 1 and asked.items() <= server.requests[-1].items()
 
 
 def test_a_reply_gets_the_room_that_is_left_and_a_full_context_is_scored(server):

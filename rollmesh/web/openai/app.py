@@ -1,7 +1,7 @@
 """The routes of the chat API: one app for `rollmesh serve`, and one for each episode of a user's own agent."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from starlette.applications import Starlette
@@ -14,6 +14,8 @@ from starlette.types import ASGIApp
 from rollmesh.web.middleware import AuthAndSizeMiddleware, Json
 from rollmesh.web.openai.request import ChatRequest, parse_request
 from rollmesh.web.openai.response import Answer, events, refused
+from rollmesh.web.openai.responses import as_response, response_events
+from rollmesh.web.openai.responses_request import parse_responses_request
 from rollmesh.web.server import Access, Refusal
 
 MAX_BODY_BYTES = 2**27  # every request repeats the images of its conversation
@@ -35,7 +37,7 @@ def make_app(
 
     async def failed(_: Request, error: Any) -> Response:
         if isinstance(error, HTTPException):
-            detail = f"{error.detail}; this server has POST /v1/chat/completions and GET /v1/models"
+            detail = f"{error.detail}; this server has POST /v1/chat/completions and /v1/responses, and GET /v1/models"
             return problem(Refusal(error.status_code, "unknown_url", detail), error.headers)
         return problem(error)
 
@@ -44,6 +46,16 @@ def make_app(
 
     async def completions(http: Request) -> Response:
         request = parse_request(await http.body())
+        return await respond(request, http, lambda body: body, lambda body: events(request, body))
+
+    async def responses(http: Request) -> Response:
+        request = parse_responses_request(await http.body())
+        return await respond(request, http, lambda body: as_response(request, body), response_events)
+
+    async def respond(
+        request: ChatRequest, http: Request, put: Callable[[Any], Any], stream: Callable[[Any], Iterable[str]]
+    ) -> Response:
+        """`put` gives a chat completion the route's own shape, and `stream` makes events of that."""
         request = request.model_copy(update={"model": model})
         answering = asyncio.ensure_future(complete(request, http))
         leaving = asyncio.ensure_future(http.receive())  # the body has been read, so only a disconnect can come
@@ -55,12 +67,14 @@ def make_app(
             answering.cancel()
             leaving.cancel()
         answer = answering.result()
-        if request.stream and not answer.error:
-            return Response("".join(events(request, answer.body)), media_type="text/event-stream")
-        return Json(answer.body, answer.status)
+        if answer.error:
+            return Json(answer.body, answer.status)
+        body = put(answer.body)
+        return Response("".join(stream(body)), media_type="text/event-stream") if request.stream else Json(body)
 
     routes = [
         Route(f"{root}/v1/chat/completions", completions, methods=["POST"]),
+        Route(f"{root}/v1/responses", responses, methods=["POST"]),
         Route(f"{root}/v1/models", models),
         Route(f"{root}/v1/models/{{name:path}}", models),
     ]

@@ -12,11 +12,12 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 from rollmesh.config.explain import explain
 from rollmesh.config.schema import Count, Integer, Name, Temperature
 from rollmesh.replies.calls import ToolCall
+from rollmesh.web.openai.shape import Shape, shape_of
 from rollmesh.web.server import Refusal
 
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF"
 _DATA_URL = re.compile(r"data:[^,]*;base64,")
-_WITHOUT_EFFECT = {"user", "store", "service_tier", "safety_identifier"}
+_WITHOUT_EFFECT = {"user", "store", "service_tier", "safety_identifier", "reasoning_effort", "verbosity"}
 _WITHOUT_EFFECT |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 _WHOLE = "replies are sampled from the model's whole distribution, so that their log-probs are exact"
 # The values that ask for nothing, and why no other is taken.
@@ -28,7 +29,6 @@ _NEUTRAL: dict[str, tuple[list[Any], str]] = {
     "presence_penalty": ([0], _WHOLE),
     "repetition_penalty": ([1], _WHOLE),
     "logit_bias": ([{}], _WHOLE),
-    "response_format": ([{"type": "text"}], f"{_WHOLE}. Prefill the reply with a last assistant message"),
     "n": ([1], "send a request for each reply"),
     "logprobs": ([False], "a run stores them with its episodes"),
     "top_logprobs": ([0], "a run stores the sampled tokens' log-probs with its episodes"),
@@ -81,6 +81,7 @@ class ChatRequest(BaseModel):
     model: str = ""
     tools: list[dict[str, Any]] = []
     tool_choice: Any = "auto"
+    response_format: Any = {"type": "text"}
     parallel_tool_calls: bool = True
     max_tokens: Count | None = Field(None, validation_alias=AliasChoices("max_completion_tokens", "max_tokens"))
     temperature: Temperature | None = None
@@ -107,6 +108,10 @@ class ChatRequest(BaseModel):
     def prefill(self) -> str:
         return self.messages[-1].content if self.prefilled else ""
 
+    @property
+    def shape(self) -> Shape | None:
+        return shape_of(self.tools, self.tool_choice, self.response_format, self.parallel_tool_calls)
+
     @field_validator("stop", mode="before")
     @classmethod
     def _as_list(cls, stop: Any) -> Any:
@@ -115,16 +120,15 @@ class ChatRequest(BaseModel):
     @field_validator("tools")
     @classmethod
     def _functions(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        if not all(isinstance(tool.get("function"), dict) and tool["function"].get("name") for tool in tools):
+        names = [tool["function"].get("name") if isinstance(tool.get("function"), dict) else None for tool in tools]
+        if not all(name and isinstance(name, str) for name in names):
             raise ValueError('each should be {"type": "function", "function": {"name": ...}}')
         return tools
 
-    @field_validator("tool_choice")
-    @classmethod
-    def _unforced(cls, choice: Any) -> Any:
-        if choice not in ("auto", "none"):
-            raise ValueError(f"a call cannot be forced, since {_WHOLE}. Give auto, and prefill the call's start")
-        return choice
+    @model_validator(mode="after")
+    def _has_a_shape_that_can_be(self) -> Self:
+        shape_of(self.tools, self.tool_choice, self.response_format, self.parallel_tool_calls)
+        return self
 
     @model_validator(mode="after")
     def _continues_something(self) -> Self:
@@ -139,13 +143,21 @@ class ChatRequest(BaseModel):
 
 
 def parse_request(body: bytes) -> ChatRequest:
+    return checked_request(given_in(body))
+
+
+def given_in(body: bytes) -> dict[str, Any]:
+    """The parameters that say something."""
     try:
         given = json.loads(body)
     except (ValueError, RecursionError):
         given = None
     if not isinstance(given, dict):
         raise Refusal(400, "invalid_request", "the body should be a JSON object")
-    given = {key: value for key, value in given.items() if value is not None and key not in _WITHOUT_EFFECT}
+    return {key: value for key, value in given.items() if value is not None and key not in _WITHOUT_EFFECT}
+
+
+def checked_request(given: dict[str, Any]) -> ChatRequest:
     for key, (neutral, why) in _NEUTRAL.items():
         if given.pop(key, neutral[0]) not in neutral:
             raise Refusal(400, "unsupported_parameter", f"{key} can only be {json.dumps(neutral[0])}: {why}")

@@ -5,10 +5,12 @@ import json
 import time
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from rollmesh.replies.calls import ToolCall
-from rollmesh.replies.reader import reader_of
+from rollmesh.replies.reader import Reader, reader_of
+from rollmesh.utils.parsing import parse_json
 from rollmesh.web.openai.request import ChatRequest
 from rollmesh.web.server import Refusal
 
@@ -35,9 +37,23 @@ def as_parts(request: ChatRequest, reply: str) -> tuple[str, str, tuple[ToolCall
     reader = reader_of(reply)
     reading = reader.read(reply, request.tools if request.tools and request.tool_choice != "none" else None)
     calls = reading.calls if request.parallel_tool_calls else reading.calls[:1]
+    if request.response_format["type"] != "text" and not (
+        calls and reader.form == "llama"
+    ):  # whose calls are bare JSON
+        thoughts, rest = _after_thoughts(reader, reply)
+        with suppress(ValueError):
+            parse_json(rest)
+            return thoughts, rest.strip(), ()  # a tag or a call that its strings spell is only text
     if reader.tags and not request.prefill:
         return reading.thoughts, reading.content, calls
     return "", reading.text.removeprefix(request.prefill), calls
+
+
+def _after_thoughts(reader: Reader, reply: str) -> tuple[str, str]:
+    if not (reader.tags and (reader.thinking or reply.lstrip().startswith(reader.tags.opening))):
+        return "", reply
+    thoughts, _, rest = reply.lstrip().removeprefix(reader.tags.opening).partition(reader.tags.closing)
+    return thoughts.strip(), rest
 
 
 def as_message(request: ChatRequest, reply: str) -> tuple[str, tuple[ToolCall, ...]]:
