@@ -65,7 +65,7 @@ class TransformersEngine:
 
     @torch.no_grad()
     def step(self) -> dict[str, Completion]:
-        finished = {}
+        finished: dict[str, Completion] = {}
         for sequences, logits in self._forward():
             finished |= advance(sequences, logits)
         self._remove(finished)
