@@ -110,7 +110,7 @@ class Conversation:
             edited = (
                 [] if said.tool_calls else [self._chat.restate(reply, said.content) for reply in self._replies[place]]
             )
-            foreign = Message("assistant", said.content, tool_calls=said.tool_calls)
+            foreign = Message("assistant", said.content, tool_calls=said.tool_calls, thoughts=said.thoughts)
             found = max([foreign, *edited], key=lambda one: len(one.sampled_text))
         return self._known.setdefault((place, form), found)  # so that a later reply of the same text leaves it alone
 

@@ -13,7 +13,7 @@ class Message:
     An image that has left the context is None. `tool_calls` are those that the model did not sample here. A tool's
     result `answers` the call at that place in the reply before it; None is the next in order.
 
-    A reply that was taken apart for the chat template has its `thoughts`, and the `whole` that it came from.
+    `thoughts` are a reply's where they are not in its text. One that was taken apart has the `whole` that it came from.
     """
 
     role: str

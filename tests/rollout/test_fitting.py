@@ -135,3 +135,12 @@ async def test_a_template_may_only_describe_its_calls(instruction, reply):
 async def test_thoughts_stay_in_the_content_where_the_template_knows_none():
     message = await Scripted("made up", CHATML).say("<think>a</think>b", [user("Q")])
     assert message == assistant("<think>a</think>b")
+
+
+@pytest.mark.slow
+async def test_thoughts_that_a_client_sends_back_to_a_server_reach_the_template():
+    reply = f"<think>\nHm.\n</think>\n\n{LOOK.spelled()}"
+    message = await Scripted("qwen3").say(reply, [user("Q")], tools=TOOLS)
+    forgetful = Scripted("qwen3")
+    await forgetful.say("Blue.", [user("Q"), message, {"role": "tool", "content": "blue"}], tools=TOOLS)
+    assert reply in forgetful.text(forgetful.contexts[0])

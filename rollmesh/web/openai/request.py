@@ -50,6 +50,7 @@ class Said(BaseModel):
     images: tuple[bytes, ...] = Field(repr=False)
     tool_calls: tuple[ToolCall, ...]
     call_ids: tuple[str, ...] = ()
+    thoughts: str = ""
 
     @model_validator(mode="before")
     @classmethod
@@ -67,6 +68,7 @@ class Said(BaseModel):
         return {
             "role": "system" if role == "developer" else role,
             "content": "".join(part if isinstance(part, str) else "<image>" for part in parts),
+            "thoughts": message.get("reasoning_content") or message.get("reasoning") or "",
             "images": images,
             "tool_calls": [_call(call) for call in calls],
             "call_ids": [str(call.get("id")) for call in calls]
