@@ -145,5 +145,6 @@ def test_transformers_parser_reads_the_same_with_trl_s_response_templates(form, 
 
     written = dict(WRITTEN)[form].replace("web-look", "look").replace('"type": "function", ', "")
     tools = json.loads(json.dumps(TOOLS).replace("web-look", "look"))
-    message = parse_response(written, getattr(chat_template_utils, f"{theirs}_template"), prefix="", tools=tools)
+    ended = written + "<|eot_id|>" * (form == "llama")  # theirs finds the end of this form by the stop token
+    message = parse_response(ended, getattr(chat_template_utils, f"{theirs}_template"), prefix="", tools=tools)
     assert [call.for_template() for call in Reader(form).read(written, tools).calls] == message["tool_calls"]
