@@ -7,7 +7,8 @@ with forced tokens is several requests to vLLM, each of which goes on from the o
 from typing import Any
 
 from rollmesh.engines.reply import Reply, Vocabulary
-from rollmesh.models.image_processor import decoded
+from rollmesh.engines.vllm_images import prompt_with_images
+from rollmesh.models.image_processor import Processor
 from rollmesh.models.info import ModelInfo
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.types import Completion, Request
@@ -17,6 +18,7 @@ class VllmRequests:
     def __init__(self, engine: Any, model: ModelInfo) -> None:
         self._engine = engine
         self._vocabulary = Vocabulary(model)
+        self._processor = Processor(model) if model.image_token else None
         self._flying: dict[str, tuple[Reply, Any]] = {}  # each with its adapter
 
     def add(self, key: str, request: Request, lora: Any) -> None:
@@ -67,16 +69,9 @@ class VllmRequests:
         self._engine.add_request(key, prompt, parameters, lora_request=lora)
 
     def _prompt(self, request: Request) -> dict[str, Any]:
-        from rollmesh.engines.vllm_compat import render_with_images
-
-        if not request.images:
-            return {"type": "token", "prompt_token_ids": request.prompt}
-        raw = {
-            "prompt_token_ids": list(request.prompt),
-            "multi_modal_data": {"image": [decoded(image) for image in request.images]},
-            "multi_modal_uuids": {"image": [image.digest for image in request.images]},
-        }
-        return render_with_images(self._engine, raw)
+        if self._processor and request.images:
+            return prompt_with_images(self._engine, self._processor, request)
+        return {"type": "token", "prompt_token_ids": request.prompt}
 
 
 def _follow(reply: Reply, result: Any) -> bool:

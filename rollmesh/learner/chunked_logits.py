@@ -1,7 +1,8 @@
 """Lets a model's output layer run on a slice of its rows at a time, so that a pass's logits never exist all at once."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -31,17 +32,35 @@ def slice_head(model: Any) -> bool:
         return logits
 
     inputs = {"input_ids": torch.arange(8, device=model.device)[None], "use_cache": False}
-    expected = model(**inputs).logits.float()
-    try:
-        same = torch.allclose(to_logits(model.base_model(**inputs).last_hidden_state).float(), expected, atol=1e-6)
-    except (TypeError, RuntimeError, AttributeError):
-        same = False
+    with _without_recurrence(model):
+        expected = model(**inputs).logits.float()
+        try:
+            same = torch.allclose(to_logits(model.base_model(**inputs).last_hidden_state).float(), expected, atol=1e-6)
+        except (TypeError, RuntimeError, AttributeError):
+            same = False
     if same:
         # Inside the layer's own `forward`, and once a pass: that is when ZeRO-3 gathers its weight, on all workers.
         head.forward = partial(_forward, plain, to_logits)
     else:
         log.warning("this model's logits are not simply its output layer's, so each pass holds all of its logits")
     return same
+
+
+@contextmanager
+def _without_recurrence(model: Any) -> Iterator[None]:
+    """The model is still on the host, and Transformers runs recurrent layers on GPU kernels wherever it finds those."""
+    decoder = model.get_decoder()
+    layers = getattr(decoder, "layers", None)
+    if layers is None or not {"linear_attention", "conv"} & set(
+        getattr(model.config.get_text_config(), "layer_types", None) or ()
+    ):
+        yield
+        return
+    decoder.layers = torch.nn.ModuleList()
+    try:
+        yield
+    finally:
+        decoder.layers = layers
 
 
 def _forward(plain: ToLogits, to_logits: ToLogits, hidden: torch.Tensor, scorer: Scorer | None = None) -> Any:

@@ -27,7 +27,7 @@ class Processor:
         self._processor = AutoProcessor.from_pretrained(model.local_folder())
         self.expansion = lru_cache(maxsize=256)(self._expansion)
         self._tokenizer = self._processor.tokenizer
-        self._place = self._tokenizer.convert_tokens_to_ids(model.image_token)
+        self.image_id = self._tokenizer.convert_tokens_to_ids(model.image_token)
         self._newlines = {token: text for text, token in self._tokenizer.get_vocab().items() if not text.strip("\n")}
 
     def expand(self, ids: Sequence[int], expansions: Sequence[Sequence[int]]) -> list[int]:
@@ -35,7 +35,7 @@ class Processor:
         whole: list[int] = []
         done = 0
         for expansion in expansions:
-            place = ids.index(self._place, done)
+            place = ids.index(self.image_id, done)
             self._append(whole, ids[done:place])
             self._append(whole, expansion)
             done = place + 1
@@ -44,6 +44,18 @@ class Processor:
 
     def length(self, ids: Sequence[int], images: Sequence[Image]) -> int:
         return len(self.expand(ids, [self.expansion(image.size)[0] for image in images])) if images else len(ids)
+
+    @property
+    def joins_newlines(self) -> bool:
+        return bool(self._newlines)
+
+    def starts(self, ids: Sequence[int], expansions: Sequence[Sequence[int]]) -> list[int]:
+        """Where each of the expansions is in the expanded context."""
+        places = [place for place, token in enumerate(ids) if token == self.image_id]
+        return [
+            len(self.expand(ids[: place + 1], expansions[: index + 1])) - len(expansions[index])
+            for index, place in enumerate(places)
+        ]
 
     def pixels(self, image: Image) -> dict[str, Any]:
         """The arguments of the model's `get_image_features`."""

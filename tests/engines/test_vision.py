@@ -2,21 +2,24 @@
 
 import asyncio
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 import transformers
 
 from rollmesh.config import load_config
+from rollmesh.engines.vllm import VllmEngine
 from rollmesh.models.image_processor import decoded
+from rollmesh.models.info import inspect_model
 from rollmesh.models.weights import to_chunks
 from rollmesh.store.export import export_model
 from rollmesh.store.folder import find_checkpoint
 from rollmesh.types import Completion, Request
-from tests.support.engines import complete, largest_gap, make_engine, needs_vllm
+from tests.support.engines import complete, largest_gap, make_engine, needs_cpu_vllm, needs_vllm
 from tests.support.local import LocalMesh, tiny_run
 from tests.support.remote import Child
-from tests.support.vision import IMAGE, load_eager, picture
+from tests.support.vision import IMAGE, load_eager, make_vision_model, picture
 
 TEXT = tuple(range(10, 50))
 REQUESTS = [
@@ -58,11 +61,63 @@ def test_transformers_sees_what_the_stock_model_sees(seeing):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_vl", "qwen3_5"])
+def test_a_prompt_that_is_read_in_parts_keeps_its_images_right(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr("rollmesh.engines.prefix_cache._PREFILL", 4)
+    folder = make_vision_model(tmp_path, kind)
+    engine = make_engine(folder, "engine.name=transformers")
+    assert largest_gap(load_eager(folder), REQUESTS[2:], readable(engine, REQUESTS[2:])) < 2e-4
+
+
+@pytest.mark.slow
 @pytest.mark.extended
 @needs_vllm
-def test_vllm_sees_what_the_stock_model_sees(seeing):
+@pytest.mark.parametrize("kind", ["idefics3", "qwen2_5_vl", "qwen3_vl"])
+def test_vllm_sees_what_the_stock_model_sees(tmp_path, kind):
+    folder = make_vision_model(tmp_path, kind)
     with Child() as child:
-        assert max(child.submit(gaps_before_and_after_an_update, seeing, "vllm").result()) < 2e-4
+        assert max(child.submit(gaps_before_and_after_an_update, folder, "vllm").result()) < 2e-4
+
+
+def gaps_to_the_right_and_to_other_pictures(folder):
+    engine, model = make_engine(folder, "engine.name=vllm", "model.dtype=bfloat16"), load_eager(folder)
+    requests = [Request((5, IMAGE, 6), 3, 1.0, seed, images=(picture(seed, (150, 60)),)) for seed in range(4)]
+    replies, others = readable(engine, requests), [replace(one, images=(picture(9, (150, 60)),)) for one in requests]
+    return largest_gap(model, requests, replies), largest_gap(model, others, replies)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@needs_vllm
+def test_vllm_sees_with_recurrent_layers_which_need_bfloat16(tmp_path):
+    folder = make_vision_model(tmp_path, "qwen3_5")
+    with Child() as child:
+        right, other = child.submit(gaps_to_the_right_and_to_other_pictures, folder).result()
+    print("RESULT", right, other)
+    assert right < 0.1 < other / 5
+
+
+def gaps_to_gemma_and_to_gemma_with_causal_images(folder):
+    one, two, three = (
+        transformers.AutoTokenizer.from_pretrained(folder).encode("\n" * count)[0] for count in (1, 2, 3)
+    )
+    prompts = [(5, three, IMAGE, IMAGE, 6), (one, two, 5, IMAGE, one, 6, two, IMAGE, 7)]
+    requests = [Request(prompt, 3, 1.0, 0, images=(picture(0), picture(1))) for prompt in prompts]
+    config, model = load_config([], [f"model.path={folder}", "engine.cache_gib=0.05"]), load_eager(folder)
+    replies = readable(VllmEngine(config.engine, inspect_model(config.model), torch.device("cpu")), requests)
+    stock = largest_gap(model, requests, replies)
+    model.register_forward_pre_hook(lambda _, args, given: (args, given | {"token_type_ids": None}), with_kwargs=True)
+    return stock, largest_gap(model, requests, replies)
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@needs_cpu_vllm
+def test_vllm_gets_gemmas_newlines_but_on_cpus_still_reads_its_images_causally(tmp_path):
+    folder = make_vision_model(tmp_path, "gemma3")
+    with Child() as child:
+        stock, causal = child.submit(gaps_to_gemma_and_to_gemma_with_causal_images, folder).result()
+    assert causal < 2e-4 < stock
 
 
 @pytest.mark.slow

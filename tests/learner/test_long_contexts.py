@@ -56,6 +56,16 @@ def test_the_block_mask_skips_and_trusts_only_what_it_may(monkeypatch, seed, win
     assert window or torch.equal(masked | full, some)
 
 
+def test_the_block_mask_reaches_the_end_of_an_image(monkeypatch):
+    monkeypatch.setattr(sparse_attention, "BLOCK", 4)
+    index = torch.arange(20)
+    lasts = torch.where((index >= 3) & (index <= 13), 13, index)
+    mask = sparse_attention.block_mask(sparse_attention.outline(torch.full((20,), 20), index, None, lasts))
+    truth = index <= lasts[:, None]
+    assert torch.equal(mask.mask_mod(0, 0, index[:, None], index), truth)
+    assert torch.equal(mask.to_dense()[0, 0].bool(), truth.view(5, 4, 5, 4).any((1, 3)))
+
+
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @torch.no_grad()
@@ -129,12 +139,20 @@ class Largest(TorchDispatchMode):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("replies", "window"), [(2, None), (1, 600)], ids=["tree", "windowed row"])
-def test_an_update_neither_makes_nor_keeps_a_square_mask_or_all_logits(tmp_path, monkeypatch, replies, window):
+@pytest.mark.parametrize(
+    ("replies", "kind", "settings"),
+    [
+        (2, "mistral", {"sliding_window": None}),
+        (1, "mistral", {"sliding_window": 600}),
+        (1, "gemma2", {"layer_types": ["full_attention"], "num_attention_heads": 1, "num_key_value_heads": 1}),
+    ],
+    ids=["tree", "windowed row", "capped row"],
+)
+def test_an_update_neither_makes_nor_keeps_a_square_mask_or_all_logits(tmp_path, monkeypatch, replies, kind, settings):
     nodes = vocabulary = 2048
     monkeypatch.setitem(microbatches.SLICE, "cpu", 128)
     small = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 8, "num_hidden_layers": 1}
-    folder = make_model(tmp_path, "mistral", vocab_size=vocabulary, sliding_window=window, **small)
+    folder = make_model(tmp_path, kind, vocab_size=vocabulary, **settings, **small)
     worker = make_worker(folder, f"learner.token_budget={nodes}", "learner.max_logprob_gap.float32=99")
     length = (nodes - 1024) // replies
     batch = [Sample((5,) * 1024, (6 + one,) * length, (0.0,) * length, 1.0, 1.0, 0, one) for one in range(replies)]

@@ -7,7 +7,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from rollmesh.config import load_config
+from rollmesh.learner.worker import LearnerWorker
+from rollmesh.models.info import check_models, inspect_model
 from rollmesh.store.checkpoints import PARTS
+from tests.models.test_tree_attention import SPECIAL
 from tests.support.learning import (
     distance,
     first_gradient,
@@ -28,6 +32,7 @@ from tests.support.objective import (
     read_and_differentiate,
 )
 from tests.support.remote import Child, join_group
+from tests.support.vision import load_eager, make_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -181,6 +186,24 @@ def test_images_on_only_one_worker(on_both, seeing, backend, frozen):
     for found in on_both(gradient, seeing, batch, [backend, f"model.freeze_vision={frozen}"]):
         assert (len(found) < len(expected)) == frozen
         assert distance(found, {name: expected[name] for name in found}) < 1e-4
+
+
+def gradient_on_text(folder, batch, settings):
+    config = load_config([], [f"model.path={folder}", "optim.grad_clip=0", *settings])
+    worker = LearnerWorker(check_models(config, inspect_model(config.model)), config, torch.device("cpu"))
+    return first_gradient(worker, batch)
+
+
+@pytest.mark.extended
+@on_each_backend
+@pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "gemma2", "gpt_oss", "gemma4_text"])
+def test_unused_towers_sinks_and_shared_keys_survive_sharding(on_both, tmp_path, kind, backend):
+    folder = make_model(tmp_path, kind, **SPECIAL[kind]) if kind in SPECIAL else make_vision_model(tmp_path, kind)
+    model = load_eager(folder)
+    batch = make_batch(model, (12, 40), members=2)
+    expected = {name: value for name, value in reference_gradient(model, batch).items() if value is not None}
+    for found in on_both(gradient_on_text, folder, batch, [backend, "learner.gradient_checkpointing=true"]):
+        assert distance(found, expected) < 1e-4
 
 
 @on_each_backend

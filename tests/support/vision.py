@@ -110,10 +110,10 @@ def _qwen3(kind, text, tokenizer):
         own = {
             "rope_parameters": {**rotary, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]},
             "layer_types": ["linear_attention", "full_attention"],
-            "linear_key_head_dim": 32,
-            "linear_value_head_dim": 32,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
+            "linear_key_head_dim": 128,  # as published; vLLM has no CPU kernel for 32
+            "linear_value_head_dim": 128,
+            "linear_num_key_heads": 1,
+            "linear_num_value_heads": 2,
         }
         tower["deepstack_visual_indexes"] = []
     if kind.endswith("_moe"):
