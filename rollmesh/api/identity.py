@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from rollmesh.config import Config, Task, dump_config
+from rollmesh.config import Config, Task, dump_config, load_config
 from rollmesh.errors import InputError
 from rollmesh.harness.registry import data_files
 from rollmesh.store.paths import run_dir
@@ -38,7 +38,10 @@ def with_folder(config: Config, suffix: str = "") -> Config:
         return config
     written = yaml.safe_load(dump_config(config))
     files = [file for name, task in config.tasks.items() for file in _files(name, task)]
-    digest = fingerprint([[written[name] for name in _WHAT_IS_LEARNED], config.run.init_from, *map(_content, files)])
+    defaults = yaml.safe_load(dump_config(load_config()))
+    defaults["tasks"] = dict.fromkeys(config.tasks, Task(env="-").model_dump(mode="json"))
+    settings = _changed({name: written[name] for name in _WHAT_IS_LEARNED}, defaults)
+    digest = fingerprint([settings, config.run.init_from, *map(_content, files)])
     folder = f"{run_dir(config)}-{digest}{suffix}"
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
 
@@ -58,6 +61,15 @@ def check_trained(config: Config, folder: Path) -> None:
         return name
 
     _with_functions(config, check)
+
+
+def _changed(settings: Any, defaults: Any) -> Any:
+    """Without the keys that have their defaults, so that a release that adds one still finds the run."""
+    if not (isinstance(settings, dict) and isinstance(defaults, dict)):
+        return settings
+    return {
+        key: _changed(value, defaults.get(key)) for key, value in settings.items() if value != defaults.get(key, ...)
+    }
 
 
 def _with_functions(config: Config, change: Callable[[str], str]) -> Config:
