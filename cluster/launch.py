@@ -58,7 +58,7 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, ma
         folder.load_rows()
         if not resume and folder.rows and (lost := folder.rows[-1]["step"]):
             console.warn(f"the run ended at step {lost}, before its first checkpoint, so it starts again from step 0")
-        training = Training(run, resume, start_from)
+        training = Training(run, resume, start_from, found.model)
         console.say(f"run folder: {folder.name}")
         if not training.finished:
             if resume and (changes := changed_settings(folder.path / "config.yaml", config)):

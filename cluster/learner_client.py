@@ -41,6 +41,9 @@ class LearnerClient:
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
         return await self._call("update", lambda worker: worker.update(samples, lr, seed, critic_only))
 
+    async def compare_with_stock(self, samples: Sequence[Sample]) -> None:
+        await self._call("compare", lambda worker: worker.compare_with_stock(samples))
+
     async def publish(self, version: int) -> None:
         weights = self._weights  # or the whole client would be pickled
         await self._call("publish", lambda worker: worker.publish(weights, version))

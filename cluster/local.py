@@ -16,7 +16,7 @@ from rollmesh.harness.debugging import one_breakpoint_at_a_time
 from rollmesh.harness.local_sessions import LocalSessions
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.loop import Learner
-from rollmesh.models.weights import Chunk
+from rollmesh.models.weights import Chunk, copied
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.serve import viewer
@@ -32,7 +32,7 @@ class _Weights:
         self.newest: tuple[int, Callable[[], Iterable[Chunk]]] = BASE_VERSION, tuple
 
     def publish(self, version: int, chunks: Iterable[Chunk]) -> None:
-        copies = [{name: array.copy() for name, array in chunk.items()} for chunk in chunks]
+        copies = list(map(copied, chunks))
         self.newest = version, lambda: copies
 
     def latest(self) -> tuple[int, Iterable[Chunk]]:
@@ -98,6 +98,8 @@ class LocalMesh:
         return await self._collection.collect(specs, version)
 
     async def probe(self, request: Request) -> list[Completion]:
+        if self._learner:
+            await self._learner.release_gpus()
         return await self._collection.probe(request, replicas=1)
 
     def _find_gpu(self) -> None:

@@ -120,6 +120,7 @@ class Mesh:
         return await self._with_policy(self._collect(specs, version))
 
     async def probe(self, request: Request) -> list[Completion]:
+        await self._learner.release_gpus()
         faults = self._config.faults
         asking = self._collector.probe.remote(request, len(self._policies))
         limit = (faults.sample_timeout + 10) * (1 + faults.retries)

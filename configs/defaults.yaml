@@ -12,7 +12,7 @@ model:
   freeze_vision: false       # train a vision model's language part alone
   lora_rank: 0               # 0 trains every weight; above that, LoRA adapters alone, which want about 10x the lr
   lora_alpha: null           # null is twice the rank
-  lora_targets: null         # names of linear layers, such as [q_proj, v_proj]; null is all in the decoder's blocks
+  lora_targets: null         # names of linear layers or experts' weights, such as [q_proj, v_proj]; null is all
   quantization: none         # none | nf4: 4-bit base weights beneath LoRA, through bitsandbytes
 
 tasks:                       # name -> task, or the path of a file that holds such a mapping
@@ -37,7 +37,7 @@ rollout:
   turn_limit_every: 80       # steps that each of them lasts
 
 engine:
-  name: auto                 # auto | vllm | transformers | scripted; auto is vLLM where a build for the device is installed
+  name: auto                 # auto | vllm | transformers | scripted; auto is vLLM where it is installed and can run the model
   replicas: 1                # copies of the sampler
   tensor_parallel: 1         # GPUs for each replica (vLLM)
   gpu_memory_utilization: 0.8  # vLLM's share of each GPU
@@ -67,7 +67,8 @@ algorithm:
   loss_mean: token           # token | sequence: each sampled token weighs the same, or each episode
                              # sequence_sum | constant: the mean of the episodes' sums; or that, over loss_scale
   loss_scale: null           # loss_mean=constant: the divisor; null is the longest reply allowed
-  importance_cap: 5.0        # the largest importance weight of a token that older weights sampled
+  importance: auto           # stale | all | auto: the tokens that get an importance weight; auto is all in bfloat16
+  importance_cap: 5.0        # the largest importance weight of a token
   over_cap: mask             # mask | clamp: a token above the cap is left out, or weighs as much as the cap
 
 reward:

@@ -20,10 +20,12 @@ from rollmesh.algorithms.lr_schedule import learning_rate
 from rollmesh.algorithms.overlong import with_length_penalty
 from rollmesh.algorithms.registry import find_estimator, needs_reference
 from rollmesh.algorithms.rewards import check_metric, chosen, up_to
+from rollmesh.driver.agreement import trial_requests
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.driver.metrics import batch_metrics
 from rollmesh.driver.run import Batches, Run, Started
 from rollmesh.errors import Disagreement, RunError
+from rollmesh.models.info import ModelInfo
 from rollmesh.models.weights import Chunk
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.store.checkpoints import PARTS, Checkpoint
@@ -37,15 +39,22 @@ PROBE_TOKENS = 16
 class Learner(Protocol):
     async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]: ...
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool) -> Metrics: ...
+    async def compare_with_stock(self, samples: Sequence[Sample]) -> None: ...
     async def publish(self, version: int) -> None: ...
     async def restore(self, chunk: Chunk) -> None: ...
     def state(self, part: str) -> AsyncIterator[Chunk]: ...
 
 
 class Training:
-    """`step` counts finished steps. `resume` is the run's own last checkpoint; `start_from` is another run's."""
+    """`step` counts finished steps. `resume` is the run's own last checkpoint; `start_from` is another run's.
 
-    def __init__(self, run: Run, resume: Checkpoint | None, start_from: Checkpoint | None = None) -> None:
+    Given the `model`, it first compares sampler and learner with the stock model.
+    """
+
+    def __init__(
+        self, run: Run, resume: Checkpoint | None, start_from: Checkpoint | None = None, model: ModelInfo | None = None
+    ) -> None:
+        self._model = model
         self.run, self.config, self.folder = run, run.config, run.folder
         self.step, self.steps = resume.step if resume else 0, run.schedule.steps
         self._started: dict[int, Started] = {}
@@ -66,6 +75,7 @@ class Training:
         self._learner = learner
         self._prune()  # what a kill left undone
         await self.run.stopper.unless_asked(self._restore())
+        await self.run.stopper.unless_asked(self._compare_with_stock(batches))
         try:
             await self._evaluate_and_save(batches)
             with self.run.console.progress(self.step, self.steps):
@@ -225,6 +235,17 @@ class Training:
                 await self._learner.restore(chunk)
             await self._learner.publish(self.step)
         self._savable = True
+
+    async def _compare_with_stock(self, batches: Batches) -> None:
+        if self._learner and self._model:
+            requests = trial_requests(self._model, self._version)
+            replies = await asyncio.gather(*map(batches.probe, requests))
+            samples = [
+                Sample(request.prompt, reply.ids, reply.logprobs, 1.0, 0.0, images=request.images, probe=True)
+                for request, by_replica in zip(requests, replies, strict=True)
+                for reply in by_replica
+            ]
+            await self._learner.compare_with_stock(samples)
 
     async def _save(self) -> None:
         checkpoints = self.folder.checkpoints

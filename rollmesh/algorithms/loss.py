@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 class LossInputs:
     """What the losses need to know about tokens. `weight` is a token's part in its mini-batch's mean.
 
-    `episode` numbers the mini-batch's episodes from 0.
+    `episode` numbers the mini-batch's episodes from 0. Tokens that are `weighed` get an importance weight; by default
+    those are the `stale` ones.
     """
 
     weight: torch.Tensor
@@ -37,6 +38,7 @@ class LossInputs:
     stale: torch.Tensor
     trained: torch.Tensor
     episode: torch.Tensor | None = None
+    weighed: torch.Tensor | None = None
 
     @classmethod
     def of(
@@ -89,8 +91,9 @@ def policy_loss(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The decoupled loss, less the entropy bonus and plus the KL penalty; and where a built-in loss clipped.
 
-    The ratio is taken against `old_logprobs`, the policy as it was before this batch. The step from the weights that
-    sampled a stale token to that policy is an importance weight. `function` is `config.loss`, if already loaded.
+    The ratio is taken against `old_logprobs`, the policy as it was before this batch. The step to that policy from
+    the sampler, with its older weights or its own rounding, is an importance weight. `function` is `config.loss`, if
+    already loaded.
     """
     function = function or find_loss(config)
     episode = torch.zeros_like(old_logprobs, dtype=torch.long) if terms.episode is None else terms.episode
@@ -176,7 +179,8 @@ def importance(
     old_logprobs: torch.Tensor, terms: LossInputs, config: AlgorithmConfig
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each token's weight, and whether it was over the cap."""
-    weight = torch.where(terms.stale, (old_logprobs - terms.rollout_logprobs).exp(), 1.0)
+    weighed = terms.stale if terms.weighed is None else terms.weighed
+    weight = torch.where(weighed, (old_logprobs - terms.rollout_logprobs).exp(), 1.0)
     over = weight > config.importance_cap
     return weight.masked_fill(over, 0.0 if config.over_cap == "mask" else config.importance_cap), over
 

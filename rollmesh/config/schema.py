@@ -301,6 +301,7 @@ class AlgorithmConfig(Section):
     minibatch_turns: Count | None = None
     loss_mean: Literal["token", "sequence", "sequence_sum", "constant"]
     loss_scale: Positive | None = None
+    importance: Literal["auto", "stale", "all"] = "auto"
     importance_cap: Annotated[Number, Field(ge=1)]
     over_cap: Literal["mask", "clamp"]
 

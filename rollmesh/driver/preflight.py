@@ -12,7 +12,7 @@ from rollmesh.data.stamps import Stamps, stamps_of
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.driver.lineage import Origin, read_lineage
 from rollmesh.driver.prompt_lengths import limit_prompts
-from rollmesh.engines import vllm_build
+from rollmesh.engines import as_sampled, vllm_build
 from rollmesh.errors import InputError
 from rollmesh.harness.registry import data_files, find_env, machines_of, reads_calls, row_ids, size_of, with_turn_limit
 from rollmesh.harness.tagged_actions import Agent
@@ -87,11 +87,11 @@ def run_preflight(
     if not config.engine.attach:
         check_engine(config)
 
-    model = stand_in_model(config.model) if config.dry_run else inspect_model(config.model)
+    model = stand_in_model(config.model) if config.dry_run else as_sampled(config.engine, inspect_model(config.model))
     if (config.model.max_context or 0) > model.context:
         console.warn(f"model.max_context is {config.model.max_context}, but {model.name} takes {model.context} at most")
     if training and not config.dry_run:
-        model = check_models(config, model)
+        model = replace(check_models(config, model), trained=True)
     with_tools = [name for name, task in tasks.items() if reads_calls(name, task)]
     agents = [name for name, task in tasks.items() if find_env(task.env).prompts_itself]
     if config.dry_run and (with_tools or agents):

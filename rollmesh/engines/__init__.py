@@ -1,14 +1,18 @@
 """Engines turn requests into sampled tokens. vLLM and torch are imported only by the engines that need them."""
 
+import json
 from collections.abc import Iterable
 from importlib import metadata
+from pathlib import Path
 from typing import Protocol
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.errors import InputError
-from rollmesh.models.info import ModelInfo
+from rollmesh.models.info import BIDIRECTIONAL_IMAGES, ModelInfo
 from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
+
+NO_PICTURES_ON_CPUS = "on CPUs vLLM does not let the parts of a picture attend to each other, as this model's must"
 
 
 class Engine(Protocol):
@@ -22,7 +26,10 @@ class Engine(Protocol):
         """Advance the requests in flight, and return those that finished."""
 
     def load(self, chunks: Iterable[Chunk]) -> None:
-        """Replace the weights, and forget all that was computed with the old ones."""
+        """Replace the weights, and forget all that was computed with the old ones.
+
+        Raises `Disagreement` unless it took each tensor, and lacks none.
+        """
 
     def sleep(self) -> None:
         """Free the GPU's memory until `wake`."""
@@ -51,6 +58,14 @@ def vllm_build() -> str | None:
     return None
 
 
+def as_sampled(config: EngineConfig, model: ModelInfo) -> ModelInfo:
+    """The model without its pictures, where the engine that was asked for would read them wrongly."""
+    if config.name != "vllm" or not model.optional_images or vllm_build() != "cpu":
+        return model
+    kind = json.loads(Path(model.folder, "config.json").read_bytes())["model_type"]
+    return model.text_only(NO_PICTURES_ON_CPUS) if kind in BIDIRECTIONAL_IMAGES else model
+
+
 def create_engine(config: EngineConfig, model: ModelInfo, gpu: bool, shared_gpu: bool = False) -> Engine:
     """With `gpu`, the engine takes the visible GPUs."""
     if config.name == "scripted":
@@ -59,23 +74,26 @@ def create_engine(config: EngineConfig, model: ModelInfo, gpu: bool, shared_gpu:
         return ScriptedEngine(config.replies, model)
 
     from rollmesh.engines.deterministic import CacheResettable, OneAtATime
-    from rollmesh.models.device import dtype_name, pick_device, pick_dtype
+    from rollmesh.models.device import pick_device, pick_dtype
 
     device = pick_device(0 if gpu else None)
-    has_vllm = vllm_build() == device.type
-    if model.adapter and device.type == "cuda" and dtype_name(pick_dtype(model.dtype, device)) == "float32":
-        if config.name == "vllm" or config.tensor_parallel > 1:
-            raise InputError("on GPUs vLLM runs LoRA only in bfloat16; set model.dtype, or engine.name=transformers")
-        has_vllm = False
+    insists = config.name == "vllm" or config.tensor_parallel > 1
+    installed, reason = vllm_build() == device.type, None
+    if insists and not installed:
+        raise InputError(f"engine: the Policy runs on {device.type}, and no vLLM built for that is installed there")
+    if installed and config.name != "transformers":
+        from rollmesh.engines.vllm_limits import obstacle
+
+        reason = obstacle(model, device, pick_dtype(model.dtype, device))
+    if insists and reason:
+        raise InputError(f"{reason}; engine.name=transformers has no such limit")
     engine: CacheResettable
-    if config.name == "vllm" or (config.name == "auto" and (has_vllm or config.tensor_parallel > 1)):
-        if not has_vllm:
-            raise InputError(f"engine: the Policy runs on {device.type}, and no vLLM built for that is installed there")
+    if installed and config.name != "transformers" and not reason:
         from rollmesh.engines.vllm import VllmEngine
 
         engine = VllmEngine(config, model, device, shared_gpu)
     else:
         from rollmesh.engines.transformers import TransformersEngine
 
-        engine = TransformersEngine(config, model, device)
+        engine = TransformersEngine(config, model, device, reason)
     return OneAtATime(engine) if config.deterministic else engine

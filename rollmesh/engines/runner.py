@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from rollmesh.engines import Engine, abort_request, close_engine
 from rollmesh.errors import Disagreement, Fault, InputError, RunError
-from rollmesh.models.weights import Chunk
+from rollmesh.models.weights import Chunk, load_version
 from rollmesh.types import BASE_VERSION, Completion, Request
 from rollmesh.utils import tracing
 from rollmesh.utils.process_tuning import importing
@@ -20,6 +20,7 @@ from rollmesh.utils.redaction import describe
 from rollmesh.utils.shutdown import in_thread
 
 log = logging.getLogger(__name__)
+_PARTLY_LOADED = BASE_VERSION - 1
 
 
 class WeightSource(Protocol):
@@ -169,8 +170,13 @@ class EngineRunner:
                 job.resolve(Disagreement(f"version {request.min_version} of the weights was never published"))
                 return
             if not version == self.version == BASE_VERSION:  # which is the same in every source
-                with tracing.span("load weights", version=version):
-                    self._engine.load(chunks)
+                try:
+                    with tracing.span("load weights", version=version):
+                        load_version(self._engine.load, chunks, version)
+                except Disagreement as error:  # a new replica would fare no better, but other weights may
+                    self.version = _PARTLY_LOADED
+                    job.resolve(error)
+                    return
             self._loaded_from, self.version = job.source, version
         key = next(self._keys)
         self._engine.add(key, request)

@@ -13,11 +13,11 @@ from rollmesh.engines.sampling import Sequence, advance
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.device import dtype_name, pick_dtype
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.lora import load_policy
+from rollmesh.models.lora import expert_adapters, load_policy
 from rollmesh.models.old_checkpoints import upgraded
 from rollmesh.models.tree_attention import keep_scores_exact, takes_trees
 from rollmesh.models.vision import Vision
-from rollmesh.models.weights import Chunk, from_chunk
+from rollmesh.models.weights import Chunk, exactly, from_chunk
 from rollmesh.types import Completion, Request
 
 # Every query of a pass meets every key, masked or not, so sequences share a pass only up to this many keys.
@@ -26,7 +26,8 @@ _Passes = Iterator[tuple[list[Sequence], torch.Tensor]]
 
 
 class TransformersEngine:
-    def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device) -> None:
+    def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device, why: str | None = None) -> None:
+        self._why = f" ({why})" if why else ""  # it was chosen over vLLM
         self._device = device
         self._vocabulary = Vocabulary(model)
         self._frozen, self._tower_unchanged = (
@@ -53,7 +54,7 @@ class TransformersEngine:
 
     def describe(self) -> str:
         slow = "" if self._trees or self._rows else ", uncached and slow with this architecture"
-        return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}"
+        return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}{self._why}"
 
     def add(self, key: str, request: Request) -> None:
         prompt = self._vision.keys(request.prompt, request.images) if self._vision else request.prompt
@@ -76,16 +77,17 @@ class TransformersEngine:
         self._cache.forget()
         self._forget_images(features=not self._tower_unchanged)
         self._tower_unchanged = self._frozen
-        missing = {
+        own = {
             name: parameter
             for name, parameter in self._model.named_parameters()
             if parameter.requires_grad or not self._adapted
         }
-        for chunk in upgraded(chunks, self._folder):
+        on_experts = expert_adapters(self._model)
+        for name in on_experts:
+            own[name].zero_()
+        for chunk in exactly(own, upgraded(chunks, self._folder), all_or_none=on_experts):
             for name, value in from_chunk(chunk):
-                missing.pop(name).copy_(value)
-        if missing:
-            raise ValueError(f"the new weights lack {next(iter(missing))}")
+                own[name].copy_(value)
 
     def forget(self) -> None:
         self._cache.forget()  # an image's features may stay, since each image is encoded alone

@@ -1,36 +1,36 @@
 """vLLM, run inside the calling process: a separate engine process would add a minute of imports to every start."""
 
 import copy
-import itertools
 import os
-import tempfile
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.vllm_requests import VllmRequests
+from rollmesh.engines.vllm_weights import VllmWeights
 from rollmesh.errors import InputError
 from rollmesh.models.device import dtype_name, pick_dtype
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.lora import load_base, plain_weights, save_adapter
-from rollmesh.models.weights import Chunk, to_chunks
+from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM makes room for
+
+def set_variables(device: torch.device) -> None:
+    """Before vLLM is imported."""
+    # A replica never spans nodes, so its own traffic stays on loopback.
+    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    if device.type == "cpu":
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # binding leaves a core idle
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # else the sampler wants a C++ compiler, and time
 
 
 class VllmEngine:
     def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device, shared_gpu: bool = False) -> None:
         on_cpu = device.type == "cpu"
-        # A replica never spans nodes, so its own traffic stays on loopback.
-        os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-        if on_cpu:
-            os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # binding leaves a core idle
-            os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # else the sampler wants a C++ compiler, and time
+        set_variables(device)
         from vllm import EngineArgs, LLMEngine
 
         self._frozen, self._tower_unchanged = (
@@ -56,24 +56,19 @@ class VllmEngine:
             fixed["mm_processor_kwargs"] = model.processor_kwargs
         if config.deterministic:  # the compiler picks kernels by timing them, so each start may round differently
             fixed |= {"enable_prefix_caching": False, "enforce_eager": True}
-        self._model, self._lora_ids = model, itertools.count(1)
-        self._lora: Any = None
-        rounded = []
-        if adapter := model.adapter:
-            fixed |= {"enable_lora": True, "max_lora_rank": next(rank for rank in _LORA_RANKS if rank >= adapter.rank)}
-            if adapter.quantization != "none":
-                # vLLM would round the weights in its own way, and only on CUDA. It gets the learner's, written out.
-                base = load_base(model.local_folder(), getattr(torch, dtype), adapter, device)
-                rounded = list(to_chunks(plain_weights(base)))
-                del base
-                torch.cuda.empty_cache()
+        self._model, self._weights = model, VllmWeights(model, getattr(torch, dtype), device)
+        fixed |= self._weights.arguments
         if clashes := fixed.keys() & config.vllm.keys():
             raise InputError(
                 f"engine.vllm.{min(clashes)} cannot be set: rollmesh derives it from the rest of the config"
             )
         tuned: dict[str, Any] = {"disable_log_stats": True, "gpu_memory_utilization": config.gpu_memory_utilization}
+        # Else vLLM would prefer the second copy that Mistral's folders hold, under other names.
+        tuned |= {"config_format": "hf", "load_format": "rollmesh_blank" if self._weights.blank else "safetensors"}
         if model.image_token:
             tuned |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": on_cpu}
+        else:
+            tuned["language_model_only"] = True
         if on_cpu:
             tuned |= {
                 "enforce_eager": True,
@@ -87,14 +82,15 @@ class VllmEngine:
             raise InputError(f"engine.vllm: {error}") from None
         self._engine = LLMEngine.from_engine_args(arguments)
         self._requests = VllmRequests(self._engine, model)
-        if rounded:
-            self._load_weights(rounded)
+        self._weights.start(self._engine)
 
     def describe(self) -> str:
         return self._description
 
     def add(self, key: str, request: Request) -> None:
-        self._requests.add(key, request, self._lora)
+        if self._weights.blank:
+            self._weights.load_base()
+        self._requests.add(key, request, self._weights.lora)
 
     def abort(self, key: str) -> bool:
         self._requests.abort(key)
@@ -104,7 +100,7 @@ class VllmEngine:
         return self._requests.step()
 
     def load(self, chunks: Iterable[Chunk]) -> None:
-        (self._load_adapter if self._model.adapter else self._load_weights)(chunks)
+        self._weights.load(chunks)
         if not self._tower_unchanged:
             self._engine.reset_encoder_cache()
         self._tower_unchanged = self._frozen
@@ -127,24 +123,5 @@ class VllmEngine:
         from rollmesh.engines.vllm_compat import release_process_groups, stop_workers
 
         stop_workers(self._engine)
-        del self._engine, self._requests
+        del self._engine, self._requests, self._weights
         release_process_groups()
-
-    def _load_weights(self, chunks: Iterable[Chunk]) -> None:
-        self._engine.collective_rpc("begin_load")
-        for chunk in chunks:
-            self._engine.collective_rpc("load_chunk", args=(chunk,))
-        self._engine.collective_rpc("end_load")
-
-    def _load_adapter(self, chunks: Iterable[Chunk]) -> None:
-        """Each version is a new adapter to vLLM, which reads the folder once, when it is added."""
-        from vllm.lora.request import LoRARequest
-
-        assert self._model.adapter
-        if self._lora:
-            self._engine.remove_lora(self._lora.lora_int_id)
-        with tempfile.TemporaryDirectory(prefix="rollmesh-adapter-") as folder:
-            save_adapter(Path(folder), self._model.local_folder(), self._model.adapter, chunks)
-            number = next(self._lora_ids)
-            self._lora = LoRARequest(f"adapter-{number}", number, folder)
-            self._engine.add_lora(self._lora)

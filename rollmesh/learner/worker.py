@@ -1,9 +1,11 @@
 """One worker's part of the learner. Every worker is given the same calls, with the same arguments."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,10 +19,13 @@ from rollmesh.learner.backend import rank_and_size, summed
 from rollmesh.learner.microbatches import DEFAULT_BUDGET, MicroBatch, plan_passes, split_minibatches
 from rollmesh.learner.model_set import ModelSet
 from rollmesh.learner.settings import LearnerSettings
+from rollmesh.learner.stock import as_stock_model
 from rollmesh.models.device import dtype_name
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.weights import Chunk, WeightSink
+from rollmesh.models.weights import Chunk, Published, WeightSink
 from rollmesh.types import ForwardResult, Metrics, Sample
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,6 +62,8 @@ class LearnerWorker:
         self.config, self.device = config, device
         self._loss = find_loss(config.algorithm)
         self.models = ModelSet(model, config, device)
+        mode = config.algorithm.importance
+        self._weighs_all = mode == "all" or (mode == "auto" and self.models.dtype != torch.float32)
         self._open_state: Iterator[Chunk] = iter(())
 
     def describe(self) -> str:
@@ -71,10 +78,7 @@ class LearnerWorker:
         lengths = [len(sample.sampled) for sample in samples]
 
         def by_sample(measure: Callable[[MicroBatch], torch.Tensor]) -> list[tuple[float, ...]]:
-            found = torch.zeros(sum(lengths), device=self.device)
-            for microbatch in passes:
-                found[microbatch.term_places] = measure(microbatch)
-            return [tuple(part.tolist()) for part in summed(found).cpu().split(lengths)]
+            return [tuple(part.tolist()) for part in self._by_token(passes, sum(lengths), measure).split(lengths)]
 
         values: list[tuple[float, ...]] = [()] * len(samples)
         reference = values
@@ -84,6 +88,33 @@ class LearnerWorker:
             with models.as_reference() as frozen:
                 reference = by_sample(lambda one: one.through(frozen.forward)[0])
         return list(map(ForwardResult, values, reference))
+
+    @torch.no_grad()
+    def compare_with_stock(self, samples: Sequence[Sample]) -> None:
+        """Raises `Disagreement` unless the samples' log-probs, and the learner's own, are the stock model's."""
+        samples = self.models.keyed(samples)
+        policy, sampled = self.models.policy, torch.tensor([value for sample in samples for value in sample.logprobs])
+
+        def logprobs(passes: Sequence[MicroBatch]) -> torch.Tensor:
+            return self._by_token(passes, len(sampled), lambda one: one.through(policy.forward)[0])
+
+        own = logprobs(self.plan(samples))
+        with as_stock_model(policy.network):
+            stock = logprobs(plan_passes(samples, 1, False, *rank_and_size(), self.device))
+        length, precision = max(len(sample.context) for sample in samples), dtype_name(self.models.dtype)
+        limit = getattr(self.config.learner.max_logprob_gap, precision)
+        for who, found, remedy in (
+            ("learner", own, "learner.packing=flat, or a lower model.max_context"),
+            ("sampler", sampled, "another engine.name, or a lower model.max_context"),
+        ):
+            gap = (found - stock).abs().mean().item()
+            log.info("the %s differs from the stock model by %g a token, at up to %d tokens", who, gap, length)
+            if not gap <= limit:
+                raise Disagreement(
+                    f"the {who} does not compute this model as Transformers does under eager attention: on prompts of "
+                    f"up to {length} tokens, their log-probs differ by {gap:.2g} a token, and "
+                    f"learner.max_logprob_gap.{precision} allows {limit:g}. No episode was played. Try {remedy}"
+                )
 
     def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
         """Train on a batch. Some of it must come from the present weights, to show that the sampler has them."""
@@ -141,7 +172,7 @@ class LearnerWorker:
     def publish(self, sink: WeightSink, version: int) -> None:
         chunks = self.weights()
         if rank_and_size()[0] == 0:
-            sink.publish(version, chunks)
+            sink.publish(version, map(partial(Published, version=version), chunks))
         for _ in chunks:  # gathering a tensor takes every worker
             pass
 
@@ -161,6 +192,15 @@ class LearnerWorker:
     def offload(self, away: bool) -> None:
         self.models.offload(away)
 
+    def _by_token(
+        self, passes: Sequence[MicroBatch], tokens: int, measure: Callable[[MicroBatch], torch.Tensor]
+    ) -> torch.Tensor:
+        """What all workers measure, in the order of the samples' tokens."""
+        found = torch.zeros(tokens, device=self.device)
+        for microbatch in passes:
+            found[microbatch.term_places] = measure(microbatch)
+        return summed(found).cpu()
+
     def _split(self, samples: Sequence[Sample], seed: int) -> tuple[list[_Part], list[_Part]]:
         """The mini-batches; and what needs no backward pass, such as a group whose episodes all scored alike."""
         algorithm, kl = self.config.algorithm, self.config.kl
@@ -174,9 +214,8 @@ class LearnerWorker:
             count = -(-len(trained) // algorithm.minibatch_turns)
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
-            return _Part(
-                self.plan(own), LossInputs.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale)
-            )
+            terms = LossInputs.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale)
+            return _Part(self.plan(own), replace(terms, weighed=terms.trained) if self._weighs_all else terms)
 
         wholes = split_minibatches(trained, count, seed)
         minibatches = [part([sample for sample in whole if sample.group in moving], whole) for whole in wholes]
@@ -254,7 +293,7 @@ class LearnerWorker:
             before.add(entropy=entropy[trained], tokens=trained)
             if self.models.has_reference:
                 before.add(kl=divergence(old_logprobs, terms.reference, config.kl)[trained])
-            if config.rollout.max_staleness:
+            if config.rollout.max_staleness or self._weighs_all:
                 before.add(over_cap=importance(old_logprobs, terms, config.algorithm)[1])
         return _Scores(logprobs, one.old_logprobs, entropy, values)
 

@@ -18,7 +18,7 @@ from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, Learn
 from rollmesh.errors import InputError
 from rollmesh.models.chat_template import as_one, ends_of_replies, read_template
 from rollmesh.models.positions import longest_context
-from rollmesh.models.transformers_compat import block_class_names
+from rollmesh.models.transformers_compat import block_class_names, forget_conversions
 from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
 
@@ -58,7 +58,8 @@ class ModelInfo:
 
     Only a model that sees has an `image_token`. One that is published as a language model too has `optional_images`:
     where pictures cannot work it goes without them, and `why_text_only` has the reason. A dry run's stand-in `imitates`
-    the chat template and variables of the real model, which say how its replies are read.
+    the chat template and variables of the real model, which say how its replies are read. Past `special_length` tokens,
+    attention works differently, as with a sliding window. A learner publishes a `trained` model's weights.
     """
 
     name: str
@@ -76,6 +77,8 @@ class ModelInfo:
     imitates: tuple[str, dict[str, Any]] | None = field(default=None, repr=False)
     optional_images: bool = False
     why_text_only: str = ""
+    special_length: int = 0
+    trained: bool = False
 
     def text_only(self, reason: str) -> "ModelInfo":
         return replace(self, image_token=None, why_text_only=reason)
@@ -91,7 +94,23 @@ class ModelInfo:
 
 def load_pretrained(folder: str, dtype: Any, **options: Any) -> Any:
     """In evaluation mode, for the learner too: with dropout, its log-probs would not be the sampler's."""
-    return _architecture(folder)[0].from_pretrained(folder, dtype=dtype, **options).eval()
+    kind, config = _architecture(folder)
+    if not packed_format(config):
+        return kind.from_pretrained(folder, dtype=dtype, **options).eval()
+    from transformers.quantizers import AutoQuantizationConfig
+
+    settings = AutoQuantizationConfig.from_dict(config.quantization_config | {"dequantize": True})
+    model = kind.from_pretrained(folder, dtype=dtype, **options | {"quantization_config": settings})
+    forget_conversions(model)
+    for parameter in model.parameters():  # the unpacked ones come as bfloat16, whatever was asked for
+        parameter.data = parameter.data.to(dtype)
+    return model.eval()
+
+
+def packed_format(config: Any) -> str | None:
+    """The format of published weights that have no gradient, and are written out as plain numbers on loading."""
+    method = (getattr(config, "quantization_config", None) or {}).get("quant_method")
+    return method if method in ("mxfp4", "fp8") else None
 
 
 def empty_model(folder: str) -> Any:
@@ -112,15 +131,36 @@ def _architecture(folder: str) -> tuple[Any, Any]:
 
 def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
     """The whole names of the linear layers in the language model's blocks; of those `wanted`, if any are."""
-    decoder, blocks = model.get_decoder(), block_class_names(model)
-    inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
-    names = [name for name, module in model.named_modules() if module in inside and type(module).__name__ in _LINEAR]
+    names = [name for name, module in _in_blocks(model) if type(module).__name__ in _LINEAR]
     known = {name.rpartition(".")[2] for name in names}
+    known.update(word for name in expert_targets(model, None) for word in _words_for(name))
     if unknown := set(wanted or ()) - known:
         raise InputError(f"model.lora_targets: the model has no layer {min(unknown)}{nearest(min(unknown), known)}")
     if not names:
         raise InputError("model.lora_rank: found no linear layer in this model's blocks")
     return [name for name in names if name.rpartition(".")[2] in (wanted or known)]
+
+
+def expert_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
+    """The whole names of the parameters that stack the linear layers of all experts; of those `wanted`, if any are."""
+    return [
+        f"{prefix}.{name}"
+        for prefix, module in _in_blocks(model)
+        for name, parameter in module.named_parameters(recurse=False)
+        if parameter.ndim == 3 and hasattr(module, "num_experts") and (not wanted or _words_for(name) & set(wanted))
+    ]
+
+
+def _words_for(experts: str) -> set[str]:
+    """A model's files and its users know two layers where Transformers fuses them."""
+    name = experts.rpartition(".")[2]
+    return {name, "gate_proj", "up_proj"} if name == "gate_up_proj" else {name}
+
+
+def _in_blocks(model: Any) -> list[tuple[str, Any]]:
+    decoder, blocks = model.get_decoder(), block_class_names(model)
+    inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
+    return [(name, module) for name, module in model.named_modules() if module in inside]
 
 
 def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
@@ -229,6 +269,7 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
     if optional and processor and not _shows_images(tokenizer, processor.image_token):
         why_text_only = "its chat template has no place for images"
     limit = longest_context(architecture.get_text_config())
+    context = min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT)
     if config.adapter:
         lora_targets(empty_model(folder), config.adapter.targets)
     if config.quantization != "none" and not find_spec("bitsandbytes"):
@@ -240,7 +281,7 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
         template=as_one(tokenizer.chat_template),
         template_vars={**tokenizer.special_tokens_map, **config.chat_template_kwargs},
         stop_ids=tuple(sorted(stop_ids)),
-        context=min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT),
+        context=context,
         dtype=config.dtype,
         image_token=processor.image_token if processor and not why_text_only else None,
         processor_kwargs={**VISION_MODELS.get(architecture.model_type, {}), **config.processor_kwargs},
@@ -248,7 +289,19 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
         adapter=config.adapter,
         optional_images=optional,
         why_text_only=why_text_only,
+        special_length=_special_length(architecture.get_text_config(), context),
     )
+
+
+def _special_length(config: Any, context: int) -> int:
+    """The longest window or chunk of its layers that a run can reach."""
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
+    lengths = [
+        "sliding_attention" in kinds and getattr(config, "sliding_window", None),
+        "chunked_attention" in kinds and getattr(config, "attention_chunk_size", None),
+        "linear_attention" in kinds and getattr(config, "mamba_chunk_size", 64),
+    ]
+    return max((length for length in lengths if length and length < context), default=0)
 
 
 def stand_in_model(config: ModelConfig) -> ModelInfo:

@@ -1,6 +1,6 @@
 """LoRA and 4-bit base weights. Sampler, learner and export all load the model here, and so hold the same one."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from rollmesh.config.schema import Adapter
-from rollmesh.models.info import empty_model, load_pretrained, lora_targets
+from rollmesh.models.info import empty_model, expert_targets, load_pretrained, lora_targets
 from rollmesh.models.weights import Chunk, from_chunk, is_quantized
 
 
@@ -57,14 +57,60 @@ def load_mergeable(folder: str, adapter: Adapter) -> Any:
     return get_peft_model(model, _lora_config(folder, adapter))
 
 
-def plain_weights(model: Any) -> Iterator[tuple[str, torch.Tensor]]:
+class AdapterLayout:
+    """A model's adapters, without their values. `names` are those of their tensors.
+
+    A checkpoint of format 1 may hold none of those `on_experts`, which then change nothing.
+    """
+
+    def __init__(self, folder: str, adapter: Adapter) -> None:
+        from peft import inject_adapter_in_model
+
+        self.rank, self._scale = adapter.rank, adapter.alpha / adapter.rank
+        model = empty_model(folder)
+        self.has_experts = bool(expert_targets(model, None))
+        self.layer_kinds = {name.rpartition(".")[2] for name in lora_targets(model, adapter.targets)}
+        with torch.device("meta"):
+            inject_adapter_in_model(_lora_config(folder, adapter), model)
+        self.names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
+        self.on_experts = expert_adapters(model)
+        self._layers = {
+            f"{prefix.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}": (prefix, layer)
+            for prefix, layer in model.named_modules()
+            if hasattr(layer, "lora_A")
+        }
+
+    def change(self, parameter: str, adapters: Mapping[str, torch.Tensor]) -> torch.Tensor | None:
+        """What these adapters add to a parameter of the base, in float32."""
+        prefix, layer = self._layers.get(parameter, ("", None))
+        if layer is None or f"{prefix}.lora_A.default.weight" not in adapters:
+            return None
+        down, up = (adapters[f"{prefix}.lora_{part}.default.weight"].float() for part in "AB")
+        if not hasattr(layer, "parameter_name"):
+            return self._scale * up @ down
+        # PEFT stacks the experts' first factors one after the other, and interleaves their second ones.
+        change = self._scale * up.unflatten(1, (self.rank, -1)).permute(2, 0, 1) @ down.unflatten(0, (-1, self.rank))
+        return change.mT if getattr(layer.get_base_layer(), "is_transposed", False) else change
+
+
+def expert_adapters(model: Any) -> set[str]:
+    """The names of the tensors that adapt a model's experts."""
+    return {
+        f"{prefix}.lora_{part}.default.weight"
+        for prefix, layer in model.named_modules()
+        if hasattr(layer, "lora_A") and hasattr(layer, "parameter_name")
+        for part in "AB"
+    }
+
+
+def plain_weights(model: Any, rounded_only: bool = False) -> Iterator[tuple[str, torch.Tensor]]:
     """A base model's weights, with the 4-bit ones written out as the numbers that they stand for."""
     for name, weight in model.named_parameters():
         if is_quantized(weight):
             from bitsandbytes.functional import dequantize_4bit
 
             yield name, dequantize_4bit(weight.data, weight.quant_state)
-        else:
+        elif not rounded_only:
             yield name, weight.data
 
 
@@ -77,6 +123,9 @@ def save_adapter(out: Path, folder: str, adapter: Adapter, chunks: Iterable[Chun
     }
     config = _lora_config(folder, adapter)
     config.base_model_name_or_path = base
+    experts = tuple(f"{name.rpartition('.')[0]}.lora_" for name in config.target_parameters or ())
+    if not any(name.removeprefix("base_model.model.").startswith(experts) for name in tensors):
+        config.target_parameters = None
     config.save_pretrained(str(out))
     save_file(tensors, out / "adapter_model.safetensors")
 
@@ -84,10 +133,14 @@ def save_adapter(out: Path, folder: str, adapter: Adapter, chunks: Iterable[Chun
 def _lora_config(folder: str, adapter: Adapter) -> Any:
     from peft import LoraConfig
 
-    return LoraConfig(r=adapter.rank, lora_alpha=adapter.alpha, target_modules=list(_targets(folder, adapter.targets)))
+    layers, experts = map(list, _targets(folder, adapter.targets))
+    return LoraConfig(
+        r=adapter.rank, lora_alpha=adapter.alpha, target_modules=layers, target_parameters=experts or None
+    )
 
 
 @cache
-def _targets(folder: str, wanted: tuple[str, ...] | None) -> tuple[str, ...]:
+def _targets(folder: str, wanted: tuple[str, ...] | None) -> tuple[list[str], list[str]]:
     """Finding them builds the model's layers, and vLLM takes a new adapter at every step."""
-    return tuple(lora_targets(empty_model(folder), wanted))
+    model = empty_model(folder)
+    return lora_targets(model, wanted), expert_targets(model, wanted)

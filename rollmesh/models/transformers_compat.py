@@ -3,10 +3,11 @@
 `tests/models/test_transformers_compat.py` fails when one changes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    import torch
     from jinja2 import Template
 
 
@@ -30,3 +31,34 @@ def attention_implementation(config: Any) -> str:
 def set_attention_implementation(config: Any, name: str) -> None:
     """Takes effect in every model that holds this config, at its next forward pass."""
     config._attn_implementation = name
+
+
+def loaded_names(model: Any, keys: Sequence[str]) -> dict[str, tuple[str, bool]]:
+    """The name that `from_pretrained` gives each of these keys of a model's files, and whether it reshapes the tensor.
+
+    The model is left to remember the conversions, as a loaded one does.
+    """
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    conversions, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
+    converters = [conversion for conversion in conversions if isinstance(conversion, WeightConverter)]
+    names = {}
+    for key in keys:
+        name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
+        names[key] = (key, False) if name not in state and key in state else (name, pattern is not None)
+    model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
+    return names
+
+
+def stored_form(model: Any, name: str, tensor: "torch.Tensor") -> dict[str, "torch.Tensor"]:
+    """What `save_pretrained` would write for one parameter, after `loaded_names`."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, {name: tensor})
+
+
+def forget_conversions(model: Any) -> None:
+    """`save_pretrained` then writes the usual form of the architecture, and not the one that the model came from."""
+    model._weight_conversions = None

@@ -1,10 +1,12 @@
 """Tensors on their way between processes: NumPy arrays in chunks of bounded size, so that no carrier needs torch."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
+
+from rollmesh.errors import Disagreement
 
 if TYPE_CHECKING:
     import torch
@@ -13,6 +15,14 @@ Chunk = dict[str, np.ndarray]
 """Tensors by name. NumPy has no bfloat16, so uint16 stands for its bits."""
 
 CHUNK_BYTES = 256 * 2**20
+
+
+class Published(Chunk):
+    """A chunk that knows the version under which the learner published it."""
+
+    def __init__(self, chunk: Chunk, version: int) -> None:
+        super().__init__(chunk)
+        self.version = version
 
 
 class WeightSink(Protocol):
@@ -45,6 +55,43 @@ def from_chunk(chunk: Chunk) -> Iterator[tuple[str, "torch.Tensor"]]:
         with warnings.catch_warnings(action="ignore", category=UserWarning):  # about that read-only memory
             tensor = torch.from_numpy(array)
         yield name, tensor.view(torch.bfloat16) if tensor.dtype == torch.uint16 else tensor
+
+
+def copied(chunk: Chunk) -> Chunk:
+    copy = {name: array.copy() for name, array in chunk.items()}
+    return Published(copy, chunk.version) if isinstance(chunk, Published) else copy
+
+
+def load_version(load: Callable[[Iterable[Chunk]], None], chunks: Iterable[Chunk], version: int) -> None:
+    """Raises `Disagreement` unless all the chunks are of this version, and `load` reads them all.
+
+    In bfloat16, one update changes the log-probs by less than rounding does, so they cannot show a lost one.
+    """
+    finished = False
+
+    def checked() -> Iterator[Chunk]:
+        nonlocal finished
+        for chunk in chunks:
+            if isinstance(chunk, Published) and chunk.version != version:
+                raise Disagreement(f"the sampler was given weights of version {chunk.version} in place of {version}")
+            yield chunk
+        finished = True
+
+    load(checked())
+    if not finished:
+        raise Disagreement(f"the engine did not read all of version {version} of the weights")
+
+
+def exactly(names: Collection[str], chunks: Iterable[Chunk], all_or_none: Collection[str] = ()) -> Iterator[Chunk]:
+    """The chunks, which must hold each of these tensors once and no other. Those in `all_or_none` may all be absent."""
+    missing = set(names)
+    for chunk in chunks:
+        if unknown := chunk.keys() - missing:
+            raise Disagreement(f"the new weights hold {min(unknown)}, which matches no layer of the sampler's model")
+        missing -= chunk.keys()
+        yield chunk
+    if missing and missing != set(all_or_none):
+        raise Disagreement(f"the new weights lack {min(missing)} ({len(missing)} of {len(names)} tensors)")
 
 
 def is_quantized(parameter: "torch.Tensor") -> bool:

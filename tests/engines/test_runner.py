@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollmesh.engines.runner import EngineRunner
-from rollmesh.errors import Disagreement, Fault, RunError
+from rollmesh.errors import Disagreement, RunError
 from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
 from tests.support.engines import largest_gap, make_engine
@@ -36,12 +36,14 @@ async def test_a_version_that_was_never_published_is_refused(served):
         await served[0].sample(Request((5,), 1, 1.0, 0, min_version=1))
 
 
-async def test_after_half_a_load_nothing_more_is_served(served, tiny):
+async def test_after_half_a_load_nothing_is_served_until_a_whole_one(served, tiny):
     runner, weights = served
     weights.publish(0, to_chunks(list(load_model(tiny).named_parameters())[:-1]))
     for version in (0, -1):
-        with pytest.raises(Fault, match=r"lack model\.norm\.weight"):
+        with pytest.raises(Disagreement, match=r"lack model\.norm\.weight"):
             await runner.sample(Request((5,), 1, 1.0, 0, min_version=version))
+    weights.publish(1, to_chunks(load_model(tiny).named_parameters()))
+    assert (await runner.sample(Request((5,), 1, 1.0, 0, min_version=0))).version == 1
 
 
 async def test_an_engine_that_cannot_start_says_why():

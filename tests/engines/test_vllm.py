@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from rollmesh.config import load_config
-from rollmesh.errors import Disagreement
+from rollmesh.errors import Disagreement, InputError
 from rollmesh.models.weights import to_chunks
 from rollmesh.types import Request
 from tests.support.engines import (
@@ -15,6 +15,7 @@ from tests.support.engines import (
     needs_cpu_vllm,
     needs_vllm,
 )
+from tests.support.families import make_family
 from tests.support.local import LocalMesh, tiny_run, withhold
 from tests.support.models import load_model
 from tests.support.remote import Child
@@ -48,10 +49,13 @@ def test_no_bit_of_a_deterministic_completion_depends_on_other_requests(child, t
     assert len(child.submit(answers_by_company, tiny, "engine.name=vllm", "engine.deterministic=true").result()) == 1
 
 
-def gap_after_a_stock_reload(folder):
-    from rollmesh.engines import vllm_compat, vllm_worker  # noqa: F401 (importing it replaces the function, once)
+def gap_after_a_stock_reload(folder, of_experts=False):
+    from rollmesh.engines import vllm_compat, vllm_worker  # noqa: F401 (importing it replaces the functions, once)
 
-    vllm_compat.layer_utils.dispatch_cpu_unquantized_gemm = vllm_compat.stock_cpu_dispatch
+    if of_experts:
+        vllm_compat.UnquantizedFusedMoEMethod._setup_kernel = vllm_compat.stock_expert_setup
+    else:
+        vllm_compat.layer_utils.dispatch_cpu_unquantized_gemm = vllm_compat.stock_cpu_dispatch
     engine, model = make_engine(folder, "engine.name=vllm"), load_model(folder)
     for parameter in model.parameters():
         parameter.data *= 1.5
@@ -64,3 +68,18 @@ def gap_after_a_stock_reload(folder):
 def test_vllm_still_needs_live_weights(tiny):
     with Child() as child:
         assert child.submit(gap_after_a_stock_reload, tiny).result() > 0.01
+
+
+@pytest.mark.extended
+@needs_cpu_vllm
+def test_vllm_still_needs_experts_repacked(tmp_path):
+    with Child() as child:
+        assert child.submit(gap_after_a_stock_reload, make_family(tmp_path, "Mixtral"), True).result() > 0.01
+
+
+@needs_cpu_vllm
+def test_auto_steps_aside_for_a_model_that_vllm_cannot_run_and_says_why(tmp_path):
+    folder, reason = make_family(tmp_path, "Granite 4"), "on CPUs vLLM runs recurrent layers only in bfloat16"
+    assert make_engine(folder, "engine.name=auto").describe() == f"Transformers, cpu, float32 ({reason})"
+    with pytest.raises(InputError, match=reason):
+        make_engine(folder, "engine.name=vllm")

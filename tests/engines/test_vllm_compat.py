@@ -12,6 +12,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not vllm_build(), reason="nee
 
 def check_private_parts():
     from vllm import LLMEngine
+    from vllm.lora.model_manager import LoRAModelManager
+    from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.renderers import BaseRenderer
     from vllm.v1.engine.core_client import InprocClient
@@ -23,6 +25,8 @@ def check_private_parts():
         (vllm_compat.set_current_vllm_config, "config"),
         (vllm_compat.initialize_layerwise_reload, "model"),
         (vllm_compat.finalize_layerwise_reload, "model", "model_config"),
+        (vllm_compat.stock_expert_setup, "self", "layer", "w13", "w2"),
+        (vllm_compat.layerwise._place_kernel_tensors, "layer", "info"),
         (vllm_compat.cleanup_dist_env_and_memory,),
         (BaseRenderer.render_cmpl, "self", "prompts"),
         (InprocClient.shutdown, "self"),
@@ -30,6 +34,14 @@ def check_private_parts():
     for function, *arguments in calls:
         inspect.signature(function).bind(*arguments)
     assert {"renderer", "engine_core"} <= set(LLMEngine.__init__.__code__.co_names)
+    assert (
+        "_decorate_cls_for_torch_compile"
+        in vllm_compat.TransformersBackend._decorate_for_torch_compile.__code__.co_names
+    )
+    reloading = vllm_compat.layerwise.LayerReloadingInfo
+    assert {"loaded_weights", "kernel_tensors"} <= reloading.__dataclass_fields__.keys() and reloading.can_load
+    assert "_adapter_manager" in WorkerLoRAManager.create_lora_manager.__code__.co_names
+    assert {"modules", "lora_index_to_id"} <= set(LoRAModelManager.__init__.__code__.co_names)
 
     # The replacement works only while vLLM looks the function up at each use, and then calls what that left behind.
     assert vllm_worker.WeightLoader is vllm_compat.WeightLoader

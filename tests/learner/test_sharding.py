@@ -1,5 +1,6 @@
 """Two workers over gloo, on each backend, against plain torch in one process."""
 
+import math
 from concurrent.futures import as_completed
 from dataclasses import replace
 from unittest.mock import patch
@@ -204,6 +205,38 @@ def test_unused_towers_sinks_and_shared_keys_survive_sharding(on_both, tmp_path,
     expected = {name: value for name, value in reference_gradient(model, batch).items() if value is not None}
     for found in on_both(gradient_on_text, folder, batch, [backend, "learner.gradient_checkpointing=true"]):
         assert distance(found, expected) < 1e-4
+
+
+@on_each_backend
+@pytest.mark.parametrize("rank", [0, 4])
+def test_two_workers_get_the_gradient_of_one_for_experts(on_both, tmp_path, backend, rank):
+    folder = make_model(tmp_path, "mixtral", num_local_experts=4)
+    batch, lora = make_batch(load_model(folder), (12, 3)), f"model.lora_rank={rank}"
+    found, _ = on_both(gradient, folder, batch, [backend, lora])
+    assert any(".experts." in name and value.any() for name, value in found.items())
+    assert distance(found, gradient(folder, batch, [lora])) < 1e-5
+
+
+def gradients_for_a_sampler_that_is_off(folder, batch, settings):
+    """By a factor of 2 for all tokens, which as an importance weight doubles the gradient."""
+    settings = [*settings, "learner.max_logprob_gap={float32: 9, bfloat16: 9}"]
+    off = [replace(sample, logprobs=tuple(value - math.log(2) for value in sample.logprobs)) for sample in batch]
+    return gradient(folder, off, settings), gradient(folder, batch, [*settings, "algorithm.importance=stale"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "weight"),
+    [
+        (["model.dtype=bfloat16"], 2),
+        (["model.dtype=bfloat16", "algorithm.importance=stale"], 1),
+        (["model.dtype=bfloat16", "algorithm={importance_cap: 1.5, over_cap: clamp}"], 1.5),
+        (["model.dtype=float32"], 1),
+        (["model.dtype=float32", "algorithm.importance=all"], 2),
+    ],
+)
+def test_in_bfloat16_fresh_tokens_get_capped_importance_weights(on_both, tiny, settings, weight):
+    (found, plain), _ = on_both(gradients_for_a_sampler_that_is_off, tiny, make_batch(load_model(tiny)), settings)
+    assert distance(found, {name: weight * value for name, value in plain.items()}) < 0.05
 
 
 @on_each_backend

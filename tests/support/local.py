@@ -11,6 +11,7 @@ from rollmesh.engines.runner import EngineRunner
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.loop import Training
+from rollmesh.models.weights import copied
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.store.folder import RunFolder
@@ -35,7 +36,7 @@ class LocalWeights:
         self.version, self.chunks = BASE_VERSION, []
 
     def publish(self, version, chunks):
-        self.version, self.chunks = version, [{name: array.copy() for name, array in one.items()} for one in chunks]
+        self.version, self.chunks = version, list(map(copied, chunks))
 
     def latest(self):
         return self.version, self.chunks
@@ -60,7 +61,7 @@ class LocalLearner:
         return self.worker.update(samples, *settings)
 
     async def publish(self, version):
-        self.weights.publish(version, self.worker.weights())
+        self.worker.publish(self.weights, version)
 
     async def restore(self, chunk):
         self.worker.restore(chunk)
@@ -116,6 +117,10 @@ def tiny_run(model, folder):
 
 
 def withhold(mesh, version):
-    """Let this version be announced, but with the weights of the one before."""
+    """Let this version be announced, but with the weights of the one before, so that only log-probs can show it."""
     publish = mesh.weights.publish
-    mesh.weights.publish = lambda number, chunks: publish(number, mesh.weights.chunks if number == version else chunks)
+
+    def withholding(number, chunks):
+        publish(number, [dict(chunk) for chunk in mesh.weights.chunks] if number == version else chunks)
+
+    mesh.weights.publish = withholding

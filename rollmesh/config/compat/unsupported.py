@@ -33,9 +33,9 @@ _NO_BACKEND = (
     "deepspeed"
 )
 _NO_CORRECTION = (
-    "verl's rollout correction does not exist here. The run stops if sampler and learner disagree "
-    "(learner.max_logprob_gap), and algorithm.importance_cap bounds the weight of a stale token. Leave it out, or give "
-    "a loss of your own, which may take rollout_logprobs"
+    "verl's rollout correction is not translated. Its truncated weights for each token are algorithm.importance=all "
+    "with algorithm.over_cap=clamp and algorithm.importance_cap. For its other forms, give a loss of your own, which "
+    "may take rollout_logprobs"
 )
 _WHOLE = "replies are sampled from the whole distribution, so that the learner's log-probs match. Leave it out"
 _OWN_MANAGER = "reward managers are not loaded. Give a reward function as custom_reward_function.path"

@@ -1,0 +1,152 @@
+"""Puts weights and adapters into vLLM, and proves that it took them. vLLM itself only logs what it leaves out."""
+
+import itertools
+import sys
+import tempfile
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollmesh.errors import Disagreement
+from rollmesh.models.info import ModelInfo
+from rollmesh.models.layout import Layout, Tensors
+from rollmesh.models.lora import AdapterLayout, load_base, plain_weights, save_adapter
+from rollmesh.models.old_checkpoints import upgraded
+from rollmesh.models.weights import CHUNK_BYTES, Chunk, exactly, from_chunk, to_chunks
+
+_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM makes room for
+
+
+class VllmWeights:
+    """Made before the engine, whose `arguments` depend on it. Requests name `lora`, the adapter that vLLM now holds.
+
+    Adapters on experts are merged into the base at each load, as PEFT does it in the learner's forward pass.
+    """
+
+    def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device) -> None:
+        self._model, self._dtype = model, dtype
+        self._adapter = model.adapter and AdapterLayout(model.local_folder(), model.adapter)
+        self._merges = bool(self._adapter and self._adapter.on_experts)
+        self._rounded: Tensors = {}
+        if model.adapter and model.adapter.quantization != "none":
+            # vLLM would round the weights in its own way, and only on CUDA. It gets the learner's, written out.
+            base = load_base(model.local_folder(), dtype, model.adapter, device)
+            self._rounded = {name: value.cpu() for name, value in plain_weights(base, rounded_only=True)}
+            del base
+            torch.cuda.empty_cache()
+        # From random weights, a tensor or a packed copy that a load misses spoils the first reply, in any dtype.
+        # From the model's own it would only lag behind, by less than bfloat16's rounding for many steps.
+        self.blank = model.trained and (self._merges or not self._adapter) and not self._layout.untied
+        self.lora: Any = None
+        self._lora_ids = itertools.count(1)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        arguments: dict[str, Any] = {}
+        if self._adapter and not self._merges:
+            rank = next(rank for rank in _RANKS if rank >= self._adapter.rank)
+            arguments |= {"enable_lora": True, "max_lora_rank": rank}
+            if self._adapter.has_experts:  # which vLLM would wrap for adapters too, and cannot on CPUs
+                arguments["lora_target_modules"] = sorted(self._adapter.layer_kinds)
+        return arguments
+
+    def start(self, engine: Any) -> None:
+        self._engine = engine
+        if self._rounded and not self.blank:
+            self.load_base()
+        if not self._merges:
+            self._rounded = {}
+
+    def load_base(self) -> None:
+        self._replace(self._base_with({}))
+        self.blank = False
+
+    def load(self, chunks: Iterable[Chunk]) -> None:
+        layout, adapter, chunks = self._layout, self._adapter, upgraded(chunks, self._model.local_folder())
+        if adapter is None:
+            tensors = (pair for chunk in exactly(layout.names, chunks) for pair in from_chunk(chunk))
+            self._replace((name, layout.stored(name, tensor)) for name, tensor in tensors)
+        else:
+            whole = list(exactly(adapter.names, chunks, all_or_none=adapter.on_experts))
+            if self._merges:
+                self._replace(self._base_with(dict(pair for chunk in whole for pair in from_chunk(chunk))))
+            else:
+                self._add_adapter(whole)
+        self.blank = False
+
+    @cached_property
+    def _layout(self) -> Layout:
+        """Not needed to evaluate a model as it is, in whatever format vLLM reads."""
+        return Layout(self._model.local_folder())
+
+    def _base_with(self, adapters: Tensors) -> Iterator[tuple[str, Tensors]]:
+        layout = self._layout
+        for name in layout.names:
+            if name in self._rounded:
+                parts = layout.stored(name, self._rounded[name])
+            else:
+                parts = {key: layout.read(key).to(self._dtype) for key in layout.keys(name)}
+            if self._adapter and (change := self._adapter.change(name, adapters)) is not None:
+                parts = {key: (parts[key] + part).to(self._dtype) for key, part in layout.stored(name, change).items()}
+            yield name, parts
+
+    def _replace(self, parameters: Iterable[tuple[str, Tensors]]) -> None:
+        """Each load is a whole model's files: vLLM leaves undefined what a load omits from a layer that it touches."""
+        layout, call = self._layout, self._engine.collective_rpc
+        others = ((key, {key: layout.read(key)}) for key in layout.other_keys)
+        optional = {*layout.other_keys, *(() if self._model.image_token else layout.unused)}
+        ignored: list[str] = []
+        call("begin_load")
+        try:
+            for batch in _batches(itertools.chain(parameters, others)):
+                taken = set().union(*call("load_tensors", args=(batch,)))  # a worker may hold only some experts
+                ignored += [name for name in batch if name not in taken and name not in optional]
+        finally:
+            stale = sorted(itertools.chain(*call("end_load")))
+        if ignored:
+            raise _refusal(f"vLLM did not take {len(ignored)} of the published tensors, such as {ignored[0]}")
+        if stale:
+            raise _refusal(f"the new weights did not reach {len(stale)} of vLLM's tensors, such as {stale[0]}")
+
+    def _add_adapter(self, chunks: list[Chunk]) -> None:
+        """Each version is a new adapter to vLLM, which reads the folder once, when it is added."""
+        from vllm.lora.request import LoRARequest
+
+        assert self._model.adapter
+        if self.lora:
+            self._engine.remove_lora(self.lora.lora_int_id)
+        renamed = [{self._stored_name(name): array for name, array in chunk.items()} for chunk in chunks]
+        with tempfile.TemporaryDirectory(prefix="rollmesh-adapter-") as folder:
+            save_adapter(Path(folder), self._model.local_folder(), self._model.adapter, renamed)
+            number = next(self._lora_ids)
+            self.lora = LoRARequest(f"adapter-{number}", number, folder)
+            try:
+                self._engine.add_lora(self.lora)
+            except ValueError as error:
+                raise _refusal(f"vLLM refuses the adapter ({str(error)[:300]})") from error
+        if unused := sorted(itertools.chain(*self._engine.collective_rpc("unused_adapters", args=(number,)))):
+            raise _refusal(f"{len(unused)} of the adapters match no layer in vLLM, such as {unused[0]}")
+
+    def _stored_name(self, name: str) -> str:
+        layer, mark, rest = name.partition(".lora_")
+        return self._layout.keys(f"{layer}.weight")[0].removesuffix(".weight") + mark + rest
+
+
+def _batches(parameters: Iterable[tuple[str, Tensors]]) -> Iterator[dict[str, Chunk]]:
+    batch: dict[str, Chunk] = {}
+    size = 0
+    for name, parts in parameters:
+        batch[name] = next(to_chunks(parts.items(), limit=sys.maxsize))
+        size += sum(part.nbytes for part in parts.values())
+        if size >= CHUNK_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _refusal(finding: str) -> Disagreement:
+    return Disagreement(f"{finding}, so it would not sample the learner's policy. Set engine.name=transformers")
