@@ -96,7 +96,8 @@ class Grammars:
 
     def _value(self, rule: str, own: Mapping[str, Any], whole: Schema) -> Iterator[str]:
         if self._writes_bare(own):
-            words = " | ".join(json.dumps(word) for word in own.get("enum", ()) if isinstance(word, str))
+            listed = own["enum"] if isinstance(own.get("enum"), list) else []
+            words = " | ".join(json.dumps(word) for word in listed if isinstance(word, str))
             yield f"{rule}: ({words}) {self._literal(self._text_closing)}" if words else f"{rule}: text"
         elif self._template.reader.form == "gemma" and own.get("type") in ("array", "object"):
             # Inside these too, keys are bare and strings stand between marks.
@@ -198,9 +199,10 @@ def grammars_of(renderer: Renderer) -> Grammars:
 
 def _json(schema: Mapping[str, Any], strict: bool) -> str:
     """Unless `strict`, a keyword that llguidance does not know limits nothing."""
-    listed = schema.get("properties")
-    if listed is not None and set(schema.get("required") or ()) <= set(listed) and "allOf" not in schema:
-        schema = {"additionalProperties": False, **schema}  # else a weak model makes up keys until it is cut off
+    match {"required": [], **schema}:
+        case {"properties": dict(listed), "required": list(needed)} if "allOf" not in schema:
+            if all(key in list(listed) for key in needed):  # left open, a weak model makes up keys until it is cut off
+                schema = {"additionalProperties": False, **schema}
     options = {**_SPACING, "lenient": not strict, "coerce_one_of": not strict}
     return f"%json {json.dumps({**schema, 'x-guidance': options})}"
 
