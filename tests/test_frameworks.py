@@ -3,11 +3,14 @@
 import ipaddress
 import os
 import socket
+from importlib import import_module
 
 import pytest
 
 import rollmesh
 from rollmesh.store.files import read_lines
+from rollmesh.types import GroupSpec
+from tests.support.agents import AgentRig
 from tests.support.commands import ROOT
 from tests.support.models import load_model, make_model, reference_logits
 
@@ -86,3 +89,12 @@ def test_a_framework_completes_a_training_step(name, model, tmp_path, monkeypatc
     assert all("forced" in episode["calls"][0] for episode in episodes)
     assert row["train/tokens"] == sum(len(call["sampled"]) for episode in episodes for call in episode["calls"])
     assert stock_gap(load_model(model), episodes[0]["calls"]) < 1e-3
+
+
+async def test_episodes_of_the_agents_sdk_leave_nothing_in_the_connection_pool_that_they_share(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "examples" / "frameworks")
+    replies = ['<tool_call>{"name": "look", "arguments": {}}</tool_call>', '{"way": "south"}']
+    rig = AgentRig(import_module("with_agents_sdk").play, "faults.retries=0", replies=replies)
+    for seed in range(3):
+        (group,) = await rig.collection.collect([GroupSpec("walk", 7, seed, 6, 200, 1.0)], 0)
+        assert (group.faults, [episode.reward for episode in group.episodes]) == ((), [1] * 6)

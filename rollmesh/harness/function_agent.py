@@ -85,7 +85,9 @@ class FunctionAgent(Env):
         # The secret is in the URL, so that the agent may give any API key.
         access, root = Access(), f"/{secrets.token_urlsafe(16)}"
         listener = self._exits.enter_context(access.listen(0))
-        app = make_app(self._complete, "policy", access, root, lambda refusal: self._note(refused(refusal)))
+        app = make_app(
+            self._complete, "policy", access, root, lambda refusal: self._note(refused(refusal)), keep_alive=False
+        )
         await self._exits.enter_async_context(serving(app, listener))
         url = f"{url_of(listener)}{root}/v1"
         function = type(self).wrapped

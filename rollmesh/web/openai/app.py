@@ -25,15 +25,25 @@ Complete = Callable[[ChatRequest, Request], Awaitable[Answer]]
 
 
 def make_app(
-    complete: Complete, model: str, access: Access, root: str = "", on_refusal: Callable[[Refusal], None] | None = None
+    complete: Complete,
+    model: str,
+    access: Access,
+    root: str = "",
+    on_refusal: Callable[[Refusal], None] | None = None,
+    keep_alive: bool = True,
 ) -> ASGIApp:
-    """The routes lie under `root`/v1. `on_refusal` hears of the refusals that are no `Answer`."""
+    """The routes lie under `root`/v1. `on_refusal` hears of the refusals that are no `Answer`.
+
+    An episode must not `keep_alive`. The Agents SDK has one pool of connections for the whole process, and one that an
+    episode leaves there belongs to its closed event loop, so it fails another episode's request.
+    """
+    closing = {} if keep_alive else {"Connection": "close"}
     card = {"id": model, "object": "model", "created": 0, "owned_by": "rollmesh"}
 
     def problem(refusal: Refusal, headers: Mapping[str, str] | None = None) -> Response:
         if on_refusal:
             on_refusal(refusal)
-        return Json(refused(refusal).body, refusal.status, headers)
+        return Json(refused(refusal).body, refusal.status, {**closing, **(headers or {})})
 
     async def failed(_: Request, error: Any) -> Response:
         if isinstance(error, HTTPException):
@@ -42,7 +52,7 @@ def make_app(
         return problem(error)
 
     async def models(http: Request) -> Response:
-        return Json(card if http.path_params else {"object": "list", "data": [card]})
+        return Json(card if http.path_params else {"object": "list", "data": [card]}, headers=closing)
 
     async def completions(http: Request) -> Response:
         request = parse_request(await http.body())
@@ -68,9 +78,11 @@ def make_app(
             leaving.cancel()
         answer = answering.result()
         if answer.error:
-            return Json(answer.body, answer.status)
+            return Json(answer.body, answer.status, closing)
         body = put(answer.body)
-        return Response("".join(stream(body)), media_type="text/event-stream") if request.stream else Json(body)
+        if request.stream:
+            return Response("".join(stream(body)), headers=closing, media_type="text/event-stream")
+        return Json(body, headers=closing)
 
     routes = [
         Route(f"{root}/v1/chat/completions", completions, methods=["POST"]),
