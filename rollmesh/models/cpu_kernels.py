@@ -1,4 +1,8 @@
-"""Faster linear layers on AMD CPUs, where oneDNN beats torch's float32 default (MKL) at most products."""
+"""Faster linear layers on CPUs.
+
+On AMD's, oneDNN beats torch's float32 default (MKL) at most products. Without AVX-512, torch's bfloat16 products are
+ten times as slow as its float32 ones.
+"""
 
 import os
 from functools import cache, partial
@@ -28,6 +32,8 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
     if x.is_cpu and x.dtype == torch.float32 and x.dim() > 1 and x.numel() and prefers_onednn():
         product = _Product.apply(x, weight)
         return product if bias is None else product + bias
+    if x.is_cpu and x.dtype == weight.dtype == torch.bfloat16 and x.shape[:-1].numel() > 8 and _has_only_avx2():
+        return _Widened.apply(x, weight, bias)
     return torch.nn.functional.linear(x, weight, bias)
 
 
@@ -39,6 +45,10 @@ def speed_up_linears(model: torch.nn.Module) -> None:
 
 def _has_avx512() -> bool:
     return torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _has_only_avx2() -> bool:
+    return torch.backends.cpu.get_cpu_capability() == "AVX2"
 
 
 def _forward(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
@@ -64,3 +74,20 @@ class _Product(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             by_weight = times(grad.flatten(0, -2).t(), x.flatten(0, -2).contiguous().t())
         return times(grad, weight.t()), by_weight
+
+
+class _Widened(torch.autograd.Function):
+    """A bfloat16 product as any kernel makes it: summed in float32, and rounded once."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+        ctx.save_for_backward(x, weight)
+        return linear(x.float(), weight.float(), None if bias is None else bias.float()).bfloat16()
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        rows = grad.flatten(0, -2).float()
+        by_weight = (rows.t() @ x.flatten(0, -2).float()).bfloat16() if ctx.needs_input_grad[1] else None
+        by_bias = rows.sum(0).bfloat16() if ctx.needs_input_grad[2] else None
+        return (grad.float() @ weight.float()).bfloat16(), by_weight, by_bias
