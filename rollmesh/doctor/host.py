@@ -18,7 +18,7 @@ from rollmesh.config import Config
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError, RunError
-from rollmesh.models.info import ModelInfo, empty_model, lora_targets
+from rollmesh.models.info import ModelInfo, empty_model, expert_targets, lora_targets
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
 from rollmesh.utils.redaction import describe
@@ -52,7 +52,9 @@ class Size:
         if adapter := model.adapter:
             empty = empty_model(model.folder)
             shapes = (empty.get_submodule(name).weight.shape for name in lora_targets(empty, adapter.targets))
-            return cls(total, adapter.rank * sum(map(sum, shapes)), added=True)
+            stacks = (empty.get_parameter(name).shape for name in expert_targets(empty, adapter.targets))
+            sides = sum(map(sum, shapes)) + sum(experts * (rows + columns) for experts, rows, columns in stacks)
+            return cls(total, adapter.rank * sides, added=True)
         tower = sum(n for name, n in counts.items() if {"visual", "vision_model", "vision_tower"} & {*name.split(".")})
         return cls(total, total - tower * model.freeze_vision)
 

@@ -6,7 +6,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from rollmesh.config import load_config
+from rollmesh.doctor.host import Size
 from rollmesh.errors import Disagreement, InputError
+from rollmesh.models.info import inspect_model
 from rollmesh.models.layout import Layout
 from rollmesh.models.lora import expert_adapters
 from rollmesh.models.weights import to_chunks
@@ -54,6 +57,8 @@ def test_a_loaded_model_is_laid_out_again_as_its_files_are(tmp_path, family):
 def test_experts_are_named_as_their_layers_are(glm, targets, stacks):
     model = make_worker(glm, LORA, f"model.lora_targets={targets}").models.policy.network.model
     assert len(expert_adapters(model)) == 2 * stacks
+    config = load_config([], [f"model.path={glm}", LORA, f"model.lora_targets={targets}"])
+    assert Size.of(inspect_model(config.model)).trained == model.num_parameters(only_trainable=True)
 
 
 def test_an_unknown_layer_is_refused(glm):
