@@ -69,7 +69,7 @@ def export(
     if chat:
         _export_chats(folder, durable(chat), episodes, unique, console)
     with scratch(target) as made:
-        export_model(found, made, dtype, resolved.model.processor_kwargs, adapter)
+        export_model(found, made, dtype, adapter_only=adapter, settings=resolved.model)
         if target:
             made = deliver(made, target)
             console.say(f"exported step {found.step} to {shown(target)}")

@@ -10,8 +10,9 @@ from huggingface_hub.utils import httpx, validate_repo_id
 
 from rollmesh.errors import InputError, RunError
 
-# Weights in another layout than the new ones would be loaded in their place.
+# Weights and settings in another layout than the new ones would be loaded in their place.
 _WEIGHTS = ["model*.safetensors*", "pytorch_model*.bin*", "adapter_model.*", "adapter_config.json"]
+_SETTINGS = ["*chat_template*", "*processor_config.json", "generation_config.json"]
 
 
 class Push:
@@ -47,7 +48,7 @@ class Push:
                 repo_id=self._repo,
                 folder_path=folder,
                 commit_message=message,
-                delete_patterns=_WEIGHTS,
+                delete_patterns=_WEIGHTS + _SETTINGS,
                 ignore_patterns=sorted(self._held & {"README.md"}),  # a model card that is there stays
             )
         return str(address)

@@ -46,7 +46,7 @@ class Result:
         target = durable(os.fspath(out))
         check_new(target, "folder", folder=True)
         with scratch(target) as made:
-            export_model(found, made, dtype, self.config.model.processor_kwargs, adapter)
+            export_model(found, made, dtype, adapter_only=adapter, settings=self.config.model)
             deliver(made, target)
 
 

@@ -146,13 +146,14 @@ def _difference(model: Any, cache: RowCache) -> float:
         key: model(input_ids=torch.tensor([tokens], device=model.device), use_cache=False).logits[0].float()
         for key, tokens in whole.items()
     }
-    prompts, differences = {"one": 21, "twin": 21, "short": 2}, []
+    prompts, differences = {"one": 21, "twin": 21, "short": 2}, defaultdict(list)
     for step in range(5):
         sequences = {key: whole[key][: size + step] for key, size in prompts.items() if size + step <= len(whole[key])}
         for keys, logits in cache.next_logits(sequences):
-            right = torch.stack([expected[key][len(sequences[key]) - 1] for key in keys])
-            differences.append((logits.float().log_softmax(-1) - right.log_softmax(-1)).abs().mean(-1))
-    return torch.cat(differences).max().item()
+            for key, found in zip(keys, logits.float(), strict=True):
+                right = expected[key][len(sequences[key]) - 1]
+                differences[key].append(found.log_softmax(-1) - right.log_softmax(-1))
+    return torch.stack([torch.cat(own).abs().mean() for own in differences.values()]).max().item()
 
 
 def _joined(batches: list[_Batch]) -> _Batch:

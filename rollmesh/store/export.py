@@ -1,16 +1,19 @@
 """Writes a checkpoint as a folder that `from_pretrained` loads."""
 
+import json
 import shutil
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from rollmesh.config.schema import ModelConfig
 from rollmesh.errors import InputError
-from rollmesh.models.info import VISION_MODELS, load_pretrained, locate_model
+from rollmesh.models.info import empty_model, load_pretrained, locate_model
 from rollmesh.models.old_checkpoints import upgraded
 from rollmesh.models.weights import from_chunk
 from rollmesh.store.checkpoints import Checkpoint
+from rollmesh.store.export_files import write_files
 
 
 def export_model(
@@ -19,8 +22,9 @@ def export_model(
     dtype: str = "float32",
     processor_kwargs: Mapping[str, Any] | None = None,
     adapter_only: bool = False,
+    settings: ModelConfig | None = None,
 ) -> None:
-    """The architecture and the tokenizer come from the run's `model.path`.
+    """All but the trained weights comes from the run's `model.path`, as its `model` `settings` changed that.
 
     A LoRA adapter is merged into the base that it was trained on, or with `adapter_only` written as PEFT's folder.
     """
@@ -38,22 +42,27 @@ def export_model(
     except OSError as error:
         raise InputError(f"--out: cannot write to {out.parent}: {error.strerror}") from None
 
-    from transformers import AutoConfig, AutoProcessor, AutoTokenizer
-
     from rollmesh.models.lora import save_adapter
+    from rollmesh.store.export_weights import write_weights
 
     try:
         if adapter_only and checkpoint.adapter:
-            save_adapter(partial, folder, checkpoint.adapter, upgraded(checkpoint.chunks("model"), folder), base_model)
+            chunks = upgraded(checkpoint.chunks("model"), folder)
+            save_adapter(partial, folder, checkpoint.adapter, chunks, base_model)
+            _name_base_class(partial / "adapter_config.json", folder)
         else:
-            _trained(checkpoint, folder, dtype).save_pretrained(partial)
-        if (defaults := VISION_MODELS.get(AutoConfig.from_pretrained(folder).model_type)) is None:
-            AutoTokenizer.from_pretrained(folder).save_pretrained(partial)
-        else:  # so that the model goes on seeing pictures as it did in training
-            AutoProcessor.from_pretrained(folder, **{**defaults, **(processor_kwargs or {})}).save_pretrained(partial)
+            write_weights(_trained(checkpoint, folder, dtype), Path(folder), partial, dtype)
+        write_files(Path(folder), partial, processor_kwargs or (settings and settings.processor_kwargs) or {}, settings)
         partial.replace(out)
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _name_base_class(file: Path, folder: str) -> None:
+    """For `AutoPeftModel`. The adapter names its layers as this class does, and a model may load as several."""
+    kind = type(empty_model(folder))
+    mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    file.write_text(json.dumps(json.loads(file.read_bytes()) | {"auto_mapping": mapping}, indent=2) + "\n")
 
 
 def _trained(checkpoint: Checkpoint, folder: str, dtype: str) -> Any:

@@ -93,7 +93,6 @@ def test_vllm_sees_with_recurrent_layers_which_need_bfloat16(tmp_path):
     folder = make_vision_model(tmp_path, "qwen3_5")
     with Child() as child:
         right, other = child.submit(gaps_to_the_right_and_to_other_pictures, folder).result()
-    print("RESULT", right, other)
     assert right < 0.1 < other / 5
 
 

@@ -47,12 +47,13 @@ def test_a_public_push_leaves_nothing_on_disk(hub, trained, tmp_path):
 
 
 def test_a_model_is_replaced_only_on_request_and_whole(hub, trained):
-    files = {"model.safetensors.index.json": b"{}", "README.md": b"mine"}
+    files = {"model.safetensors.index.json": b"{}", "chat_template.json": b"{}", "README.md": b"mine"}
     hub.repos["ada/maze"] = {"private": True, "files": files}
     with pytest.raises(InputError, match="--replace"):
         export(trained, "--push=ada/maze")
     export(trained, "--push=ada/maze", "--replace")
     assert "model.safetensors" in files and "model.safetensors.index.json" not in files and "README.md" in files
+    assert "chat_template.jinja" in files and "chat_template.json" not in files
 
 
 @pytest.mark.parametrize(
