@@ -41,6 +41,7 @@ nav:
       - reference/generated/config.md
       - reference/generated/environments.md
       - reference/generated/commands.md
+      - reference/families.md
       - reference/python.md
       - reference/environment.md
       - reference/run-folder.md

@@ -18,7 +18,8 @@ from rollmesh.config import Config
 from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError, RunError
-from rollmesh.models.info import ModelInfo, empty_model, expert_targets, lora_targets
+from rollmesh.models.info import ModelInfo, empty_model
+from rollmesh.models.targets import expert_targets, lora_targets
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
 from rollmesh.utils.redaction import describe

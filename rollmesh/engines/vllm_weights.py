@@ -28,7 +28,7 @@ class VllmWeights:
 
     def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device) -> None:
         self._model, self._dtype = model, dtype
-        self._adapter = model.adapter and AdapterLayout(model.local_folder(), model.adapter)
+        self._adapter = AdapterLayout(model.local_folder(), model.adapter) if model.adapter else None
         self._merges = bool(self._adapter and self._adapter.on_experts)
         self._rounded: Tensors = {}
         if model.adapter and model.adapter.quantization != "none":

@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -18,13 +17,13 @@ from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, Learn
 from rollmesh.errors import InputError
 from rollmesh.models.chat_template import as_one, ends_of_replies, read_template
 from rollmesh.models.positions import longest_context
-from rollmesh.models.transformers_compat import block_class_names, forget_conversions
+from rollmesh.models.targets import lora_targets
+from rollmesh.models.transformers_compat import forget_conversions
 from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _UNSTATED_CONTEXT = 8192
-_LINEAR = ("Linear", "Conv1D")  # GPT-2 and its kin use the second
 # The models whose use of image features `models/vision.py` knows. The values are defaults for the processor: splitting
 # would enlarge even a small picture to 17 tiles.
 VISION_MODELS: dict[str, dict[str, Any]] = {
@@ -127,40 +126,6 @@ def _architecture(folder: str) -> tuple[Any, Any]:
 
     config = AutoConfig.from_pretrained(folder)
     return AutoModelForImageTextToText if config.model_type in VISION_MODELS else AutoModelForCausalLM, config
-
-
-def lora_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
-    """The whole names of the linear layers in the language model's blocks; of those `wanted`, if any are."""
-    names = [name for name, module in _in_blocks(model) if type(module).__name__ in _LINEAR]
-    known = {name.rpartition(".")[2] for name in names}
-    known.update(word for name in expert_targets(model, None) for word in _words_for(name))
-    if unknown := set(wanted or ()) - known:
-        raise InputError(f"model.lora_targets: the model has no layer {min(unknown)}{nearest(min(unknown), known)}")
-    if not names:
-        raise InputError("model.lora_rank: found no linear layer in this model's blocks")
-    return [name for name in names if name.rpartition(".")[2] in (wanted or known)]
-
-
-def expert_targets(model: Any, wanted: Sequence[str] | None) -> list[str]:
-    """The whole names of the parameters that stack the linear layers of all experts; of those `wanted`, if any are."""
-    return [
-        f"{prefix}.{name}"
-        for prefix, module in _in_blocks(model)
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.ndim == 3 and hasattr(module, "num_experts") and (not wanted or _words_for(name) & set(wanted))
-    ]
-
-
-def _words_for(experts: str) -> set[str]:
-    """A model's files and its users know two layers where Transformers fuses them."""
-    name = experts.rpartition(".")[2]
-    return {name, "gate_proj", "up_proj"} if name == "gate_up_proj" else {name}
-
-
-def _in_blocks(model: Any) -> list[tuple[str, Any]]:
-    decoder, blocks = model.get_decoder(), block_class_names(model)
-    inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
-    return [(name, module) for name, module in model.named_modules() if module in inside]
 
 
 def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
@@ -296,10 +261,10 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
 def _special_length(config: Any, context: int) -> int:
     """The longest window or chunk of its layers that a run can reach."""
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"])
-    lengths = [
+    lengths: list[Any] = [
         "sliding_attention" in kinds and getattr(config, "sliding_window", None),
         "chunked_attention" in kinds and getattr(config, "attention_chunk_size", None),
-        "linear_attention" in kinds and getattr(config, "mamba_chunk_size", 64),
+        "linear_attention" in kinds and (getattr(config, "mamba_chunk_size", None) or 64),
     ]
     return max((length for length in lengths if length and length < context), default=0)
 

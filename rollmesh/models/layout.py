@@ -80,7 +80,7 @@ def _files_by_key(folder: Path) -> dict[str, Path]:
     if not paths[0].exists():
         index = json.loads((folder / "model.safetensors.index.json").read_text())
         paths = [folder / name for name in sorted(set(index["weight_map"].values()))]
-    files = {}
+    files: dict[str, Path] = {}
     for path in paths:
         with safe_open(path, "pt") as file:
             files |= dict.fromkeys(file.keys(), path)

@@ -9,7 +9,8 @@ import torch
 from safetensors.torch import save_file
 
 from rollmesh.config.schema import Adapter
-from rollmesh.models.info import empty_model, expert_targets, load_pretrained, lora_targets
+from rollmesh.models.info import empty_model, load_pretrained
+from rollmesh.models.targets import expert_targets, lora_targets
 from rollmesh.models.weights import Chunk, from_chunk, is_quantized
 
 
