@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -96,6 +97,7 @@ def evaluate(
     address = _find_cluster(config)
     checkpoint = None if url else choose_checkpoint(config, trained, which, console)
     found = run_preflight(_with_model(config, asked) if url else config, False, console, origin_of(checkpoint))
+    found = replace(found, model=replace(found.model, from_checkpoint=bool(checkpoint)))
     config = found.applied_to(config)
     if url:
         config = _with_model(config, found.model.name)

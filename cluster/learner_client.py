@@ -3,6 +3,7 @@
 A new operation is a method of `LearnerWorker` that does it, and a method of `LearnerClient` that calls that one.
 """
 
+import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
@@ -31,6 +32,7 @@ class LearnerClient:
     def __init__(self, weights: WeightSink, sleep_sampler: Callable[[], Awaitable[None]] | None = None) -> None:
         self._weights, self._sleep_sampler = weights, sleep_sampler
         self._has_gpus = True
+        self._releasing = asyncio.Lock()  # whoever samples must wait until the GPUs are free
 
     def connect(self, transport: Transport) -> None:
         self._transport = transport
@@ -61,9 +63,10 @@ class LearnerClient:
 
     async def release_gpus(self) -> None:
         """Before sampling. The sampler wakes by itself, at its next request."""
-        if self._sleep_sampler and self._has_gpus:
-            self._has_gpus = False
-            await self.offload(away=True)
+        async with self._releasing:
+            if self._sleep_sampler and self._has_gpus:
+                self._has_gpus = False
+                await self.offload(away=True)
 
     async def _call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
         if self._sleep_sampler and not self._has_gpus:

@@ -12,6 +12,7 @@ from rollmesh.cluster.policy_server.local_head import background_head
 from rollmesh.config import Config
 from rollmesh.driver.checkpoint_choice import BASE, as_path, choose_checkpoint
 from rollmesh.driver.preflight import check_engine
+from rollmesh.engines import as_sampled
 from rollmesh.errors import InputError, Interrupted
 from rollmesh.models.chat_template import template_to_imitate
 from rollmesh.models.info import ModelInfo, inspect_model, stand_in_model
@@ -50,7 +51,8 @@ def serve(
     config = config.model_copy(update={"engine": config.engine.model_copy(update={"attach": None})})
     checkpoint = choose_checkpoint(config, run, which, console)
     check_engine(config)
-    model = stand_in_model(config.model) if config.dry_run else inspect_model(config.model)
+    model = stand_in_model(config.model) if config.dry_run else as_sampled(config.engine, inspect_model(config.model))
+    model = replace(model, from_checkpoint=bool(checkpoint))
     if config.dry_run:
         model = replace(model, imitates=template_to_imitate(config.model, console.warn))
 

@@ -7,8 +7,8 @@ import transformers
 
 from rollmesh.engines import NO_PICTURES_ON_CPUS
 from rollmesh.engines.vllm import set_variables
-from rollmesh.models.info import BIDIRECTIONAL_IMAGES, ModelInfo, packed_format
-from rollmesh.models.layout import Layout
+from rollmesh.engines.vllm_weights import why_fixed
+from rollmesh.models.info import BIDIRECTIONAL_IMAGES, ModelInfo
 
 _CPU_HEAD_SIZES = (32, 64, 80, 96, 112, 128, 160, 192, 224, 256, 512)
 
@@ -21,11 +21,8 @@ def obstacle(model: ModelInfo, device: torch.device, dtype: torch.dtype) -> str 
         return "on GPUs vLLM runs LoRA only in bfloat16"
     if device.type == "cpu" and (reason := _on_cpus(model, config, dtype)):
         return reason
-    if model.trained or model.adapter:
-        if packed := packed_format(config):
-            return f"vLLM keeps the weights in {packed}, which cannot hold an update"
-        if name := Layout(model.local_folder()).first_unwritable():
-            return f"vLLM reads the names in the model's files, and {name} has no tensor of its own there"
+    if (model.trained or model.from_checkpoint or model.adapter) and (reason := why_fixed(model.local_folder())):
+        return reason
     return None if _is_known(config) else f"vLLM does not know the architecture {config.model_type}"
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from rollmesh.errors import Disagreement
-from rollmesh.models.info import ModelInfo
+from rollmesh.models.info import ModelInfo, packed_format
 from rollmesh.models.layout import Layout, Tensors
 from rollmesh.models.lora import AdapterLayout, load_base, plain_weights, save_adapter
 from rollmesh.models.old_checkpoints import upgraded
@@ -20,10 +21,20 @@ from rollmesh.models.weights import CHUNK_BYTES, Chunk, exactly, from_chunk, to_
 _RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the sizes that vLLM makes room for
 
 
+def why_fixed(folder: str) -> str | None:
+    """Why vLLM cannot be given other weights than those in this folder."""
+    if packed := packed_format(AutoConfig.from_pretrained(folder)):
+        return f"vLLM keeps the weights in {packed}, which cannot hold an update"
+    if name := Layout(folder).first_unwritable():
+        return f"vLLM reads the names in the model's files, and {name} has no tensor of its own there"
+    return None
+
+
 class VllmWeights:
     """Made before the engine, whose `arguments` depend on it. Requests name `lora`, the adapter that vLLM now holds.
 
-    Adapters on experts are merged into the base at each load, as PEFT does it in the learner's forward pass.
+    Where experts have adapters, all adapters are merged into the base at each load: vLLM's own kernels for that exist
+    only on GPUs. In bfloat16 the sum is rounded, which the importance weights make up for.
     """
 
     def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device) -> None:
@@ -80,6 +91,8 @@ class VllmWeights:
     @cached_property
     def _layout(self) -> Layout:
         """Not needed to evaluate a model as it is, in whatever format vLLM reads."""
+        if reason := why_fixed(self._model.local_folder()):  # a served engine learns late that it gets weights
+            raise _refusal(reason)
         return Layout(self._model.local_folder())
 
     def _base_with(self, adapters: Tensors) -> Iterator[tuple[str, Tensors]]:

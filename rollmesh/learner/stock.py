@@ -33,10 +33,14 @@ def as_stock_model(network: Network) -> Iterator[None]:
 
 
 def _attend(module: Any, query: torch.Tensor, key: Any, value: Any, mask: Any, **options: Any) -> tuple[Any, None]:
-    """A few queries at a time, since all scores of one layer take gigabytes at 4,096 tokens."""
+    """A few queries at a time, since all scores of one layer take gigabytes at 4,096 tokens.
+
+    In float32, as fused kernels keep them: Qwen2's scores are so large that bfloat16 would make this the wrong side.
+    """
     eager = sys.modules[type(module).__module__].eager_attention_forward
-    parts = zip(query.split(_QUERIES, 2), mask.split(_QUERIES, 2), strict=True)
-    return torch.cat([eager(module, queries, key, value, rows, **options)[0] for queries, rows in parts], 1), None
+    parts = zip(query.float().split(_QUERIES, 2), mask.split(_QUERIES, 2), strict=True)
+    outputs = [eager(module, queries, key.float(), value.float(), rows, **options)[0] for queries, rows in parts]
+    return torch.cat(outputs, 1).to(query.dtype), None
 
 
 AttentionInterface.register(_IMPLEMENTATION, _attend)

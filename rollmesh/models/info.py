@@ -58,7 +58,8 @@ class ModelInfo:
     Only a model that sees has an `image_token`. One that is published as a language model too has `optional_images`:
     where pictures cannot work it goes without them, and `why_text_only` has the reason. A dry run's stand-in `imitates`
     the chat template and variables of the real model, which say how its replies are read. Past `special_length` tokens,
-    attention works differently, as with a sliding window. A learner publishes a `trained` model's weights.
+    attention works differently, as with a sliding window. A learner publishes a `trained` model's weights,
+    and those of another may come `from_checkpoint`.
     """
 
     name: str
@@ -78,6 +79,7 @@ class ModelInfo:
     why_text_only: str = ""
     special_length: int = 0
     trained: bool = False
+    from_checkpoint: bool = False
 
     def text_only(self, reason: str) -> "ModelInfo":
         return replace(self, image_token=None, why_text_only=reason)

@@ -40,8 +40,8 @@ class Cursor:
         """The value that `text` stands for, as the argument `key` of the tool `name`."""
         for tool in self._tools:
             match tool.get("function", tool):
-                case {"name": known, "parameters": {"properties": Mapping() as properties}} if known == name:
-                    return typed(text, properties.get(key))
+                case {"name": known, "parameters": {"properties": Mapping() as fields, **rest}} if known == name:
+                    return typed(text, fields.get(key), rest.get("$defs", rest.get("definitions")))
         return typed(text, None)
 
 

@@ -39,7 +39,7 @@ class Reading:
     """A reply, taken apart. `content` is what is left without thoughts and calls, and `text` without calls alone.
 
     `attempts` has the calls in order, with a complaint in place of each that cannot be read, which stays in the text.
-    A reply is `unfinished` if it ends inside its thoughts.
+    A reply is `unfinished` if it ends inside its thoughts, before any call.
     """
 
     thoughts: str
@@ -78,6 +78,7 @@ class Reader:
         attempts: list[ToolCall | str] = []
         content = text = ""
         at = complaints = 0
+        unfinished = False
         if self.thinking or reply.lstrip().startswith(tags.opening):
             thought, closed, rest = reply.partition(tags.closing)
             thoughts.append(thought.lstrip().removeprefix(tags.opening))
@@ -98,6 +99,9 @@ class Reader:
                 thoughts.append(reply[at:end])
                 at = end + len(tags.closing)
                 text += reply[mark.start() : at]
+            elif mark[0] == tags.opening and self.tags and not _in_fence(content):  # and they never close
+                thoughts.append(reply[at:])
+                unfinished, text, at = not attempts, text + reply[mark.start() :], len(reply)
             elif mark[0] == tags.closing and not (thoughts or tags.framing or _in_fence(content)):
                 # A prompt that is not known here opened them. With framing, the tag also ends other parts of a reply.
                 thoughts, attempts, content, text = [reply[: mark.start()]], [], "", reply[:at]
@@ -119,6 +123,7 @@ class Reader:
             content.strip() if called or thoughts else content,
             text.strip() if called else text,
             tuple(attempts),
+            unfinished,
         )
 
     def after(self, prompt: str) -> "Reader":

@@ -50,9 +50,9 @@ def gemma_at(text: str, start: int) -> tuple[Any, int]:
     return json_at("".join("null" if piece == "None" else piece for piece in quoted), 0)[0], pieces[-1].end()
 
 
-def typed(text: str, schema: Any) -> Any:
+def typed(text: str, schema: Any, definitions: Any = None) -> Any:
     """Where a form writes strings without quotes, only the parameter's schema tells 5 from "5"."""
-    kinds = _kinds(schema)
+    kinds = _kinds(schema, definitions if isinstance(definitions, Mapping) else {})
     if "null" in kinds and text in ("null", "None"):
         return None
     if "string" not in kinds:
@@ -63,14 +63,17 @@ def typed(text: str, schema: Any) -> Any:
     return text
 
 
-def _kinds(schema: Any) -> list[Any]:
+def _kinds(schema: Any, definitions: Mapping[str, Any]) -> list[Any]:
     if not isinstance(schema, Mapping):
         return []
+    if "$ref" in schema:  # as pydantic writes an enum
+        rest = dict(definitions)  # without this one, which may refer to itself
+        return _kinds(rest.pop(str(schema["$ref"]).rpartition("/")[2], None), rest)
     named = schema.get("type")
     kinds = list(named) if isinstance(named, list | tuple) else [named]
-    for key in ("anyOf", "oneOf", "enum"):
+    for key in ("anyOf", "oneOf", "allOf", "enum"):
         for choice in schema[key] if isinstance(schema.get(key), list | tuple) else ():
-            kinds += ["string"] if isinstance(choice, str) else _kinds(choice)
+            kinds += ["string"] if isinstance(choice, str) else _kinds(choice, definitions)
     return [*kinds, "null"] if schema.get("nullable") else kinds
 
 

@@ -68,7 +68,7 @@ def _name_base_class(file: Path, folder: str) -> None:
 def _trained(checkpoint: Checkpoint, folder: str, dtype: str) -> Any:
     import torch
 
-    from rollmesh.models.lora import load_mergeable
+    from rollmesh.models.lora import expert_adapters, load_mergeable
 
     adapter = checkpoint.adapter
     wrapped = adapter and load_mergeable(folder, adapter)
@@ -80,6 +80,6 @@ def _trained(checkpoint: Checkpoint, folder: str, dtype: str) -> Any:
             if name not in missing or missing[name].shape != value.shape:
                 raise InputError(f"{other}: {name} does not fit")
             missing.pop(name).data.copy_(value)
-    if missing:
+    if missing and missing.keys() != expert_adapters(model):  # which format 1 may lack, and which start as no change
         raise InputError(f"{other}: it lacks {min(missing)}")
     return wrapped.merge_and_unload().to(getattr(torch, dtype)) if wrapped else model

@@ -95,7 +95,8 @@ class Console:
             cells.append(_reward(metrics, prefix))
         if task in self._succeeded and f"{prefix}/success_rate" in metrics:
             cells.append(f"success {metrics[f'{prefix}/success_rate']:.0%}")
-            rates = pass_rates(metrics, prefix)
+        rates = pass_rates(metrics, prefix)
+        if task in self._succeeded or any(rates.values()):
             cells += [f"pass@{k} {rate:.0%}" for k, rate in rates.items() if k.bit_count() == 1 or k == max(rates)]
         self._line(f"eval {_one_line(task)} at step {step}", cells, prefix, metrics)
 

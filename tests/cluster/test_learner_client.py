@@ -1,3 +1,4 @@
+import asyncio
 import subprocess
 import sys
 
@@ -82,3 +83,21 @@ async def test_the_gpus_change_hands_only_when_the_other_side_needs_them(tiny, t
 def test_the_client_imports_neither_torch_nor_ray():
     code = "import sys, rollmesh.cluster.learner_client; print(sorted({'torch', 'ray'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+async def test_no_sampler_wakes_until_the_gpus_are_free():
+    events = []
+
+    class Slow:
+        async def call(self, label, work):
+            await asyncio.sleep(0)
+            events.append(label)
+
+    async def sample():
+        await client.release_gpus()
+        events.append("sample")
+
+    client = LearnerClient(None, sleep_sampler=lambda: None)
+    client.connect(Slow())
+    await asyncio.gather(sample(), sample())
+    assert events == ["offload", "sample", "sample"]

@@ -2,6 +2,7 @@ import asyncio
 
 import pytest
 
+import rollmesh
 from rollmesh.config import load_config
 from rollmesh.errors import Disagreement, InputError
 from rollmesh.models.weights import to_chunks
@@ -83,3 +84,11 @@ def test_auto_steps_aside_for_a_model_that_vllm_cannot_run_and_says_why(tmp_path
     assert make_engine(folder, "engine.name=auto").describe() == f"Transformers, cpu, float32 ({reason})"
     with pytest.raises(InputError, match=reason):
         make_engine(folder, "engine.name=vllm")
+
+
+@needs_cpu_vllm
+def test_a_checkpoint_of_packed_weights_is_not_evaluated_on_vllm(tmp_path):
+    settings = [*tiny_run(make_family(tmp_path / "base", "gpt-oss in MXFP4"), tmp_path), "cluster.local=true"]
+    rollmesh.train([*settings, "run={steps: 1, viewer: false}", "eval.every=0"])
+    with pytest.raises(InputError, match="keeps the weights in mxfp4"):
+        rollmesh.evaluate([*settings, "engine.name=vllm"])

@@ -76,3 +76,18 @@ def test_log_probs_that_are_not_numbers_are_refused(windowed):
     samples = [replace(sample, logprobs=(float("nan"),) * 16) for sample in trial(windowed)]
     with pytest.raises(Disagreement, match="by nan a token"):
         make_worker(windowed).compare_with_stock(samples)
+
+
+@torch.no_grad()
+def test_large_keys_like_qwen2s_do_not_spoil_the_reference_in_bfloat16(tmp_path):
+    model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path, "qwen2", rope_theta=1e6), dtype=torch.bfloat16)
+    attention, slowest = model.model.layers[0].self_attn, [15, 31, 47, 63]
+    attention.k_proj.bias[slowest], attention.q_proj.bias[slowest] = 170.0, 20.0
+    tokens = torch.arange(10, 66)[None]
+
+    def gap(implementation):
+        model.config._attn_implementation = implementation
+        return (model(tokens).logits.float().log_softmax(-1) - fused).abs().mean()
+
+    fused = model(tokens).logits.float().log_softmax(-1)
+    assert gap(stock._IMPLEMENTATION) < 0.02 and gap("eager") > 0.1

@@ -13,6 +13,8 @@ from rollmesh.models.info import inspect_model
 from rollmesh.models.layout import Layout
 from rollmesh.models.lora import expert_adapters
 from rollmesh.models.weights import to_chunks
+from rollmesh.store.checkpoints import Checkpoints
+from rollmesh.store.export import export_model
 from rollmesh.types import Request
 from tests.support.engines import complete, largest_gap, make_engine, needs_cpu_vllm
 from tests.support.families import make_family
@@ -103,3 +105,20 @@ def test_the_transformers_engine_takes_adapters_on_all_experts_or_on_none(glm):
 def test_vllm_takes_adapters_on_all_experts_or_on_none(glm, setting):
     with Child() as child:
         assert max(child.submit(gaps_with_and_without_experts, glm, "engine.name=vllm", setting).result()) < 2e-4
+
+
+async def test_a_checkpoint_without_adapters_on_its_experts_is_exported(glm, tmp_path):
+    worker = trained(glm)
+    model = worker.models.policy.network.model
+    weights = {name: value for name, value in tensors(worker.weights()).items() if name not in expert_adapters(model)}
+
+    async def state(part):
+        for chunk in to_chunks(weights.items() if part == "model" else ()):
+            yield chunk
+
+    checkpoints = Checkpoints(tmp_path)
+    await checkpoints.save(1, glm, state, worker.config.model.adapter)
+    export_model(checkpoints.latest(pytest.fail), tmp_path / "out")
+    base, merged = load_model(glm).state_dict(), load_model(str(tmp_path / "out")).state_dict()
+    changed = {name.split(".")[-2] for name in base if not base[name].equal(merged[name])}
+    assert "q_proj" in changed and "experts" not in changed

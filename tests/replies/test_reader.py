@@ -148,3 +148,17 @@ def test_transformers_parser_reads_the_same_with_trl_s_response_templates(form, 
     ended = written + "<|eot_id|>" * (form == "llama")  # theirs finds the end of this form by the stop token
     message = parse_response(ended, getattr(chat_template_utils, f"{theirs}_template"), prefix="", tools=tools)
     assert [call.for_template() for call in Reader(form).read(written, tools).calls] == message["tool_calls"]
+
+
+def test_a_call_in_thoughts_that_open_late_and_never_close_is_none():
+    call = WRITTEN[0][1]
+    reading = Reader(tags=THINK).read(f"Hm. <think>maybe {call}", TOOLS)
+    assert (reading.calls, reading.unfinished, reading.thoughts) == ((), True, f"maybe {call}")
+    assert Reader(tags=THINK).read(f"{call}<think>or {call}", TOOLS).calls == (LOOK,)
+
+
+def test_a_type_is_found_behind_a_reference():
+    definitions = {"At": {"enum": ["7"]}, "Zoom": {"anyOf": [{"$ref": "#/$defs/Zoom"}, {"type": "integer"}]}}
+    fields = {"at": {"$ref": "#/$defs/At"}, "zoom": {"$ref": "#/$defs/Zoom"}}
+    tools = [{"name": "web-look", "parameters": {"properties": fields, "$defs": definitions}}]
+    assert Reader("qwen_xml").read(WRITTEN[1][1], tools).calls == (LOOK,)
