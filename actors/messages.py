@@ -75,6 +75,14 @@ class Step(RemoteCall[Outcome]):
 
 
 @dataclass(frozen=True)
+class Watch(RemoteCall[bool]):
+    """Open while a reply is sampled for a user's own agent. True if the agent gives up, or else False at the `Step`."""
+
+    name = "watch"
+    session: str
+
+
+@dataclass(frozen=True)
 class Finish(RemoteCall[Outcome | None]):
     """With `close`, the EnvProxy closes the session before it replies."""
 
@@ -166,5 +174,7 @@ class SessionReply:
 
 
 EpisodeCall = Reset | Step | Finish | ScoreGroup
-ToProxy = Open | KeepAlive | Close | EpisodeCall
-ToSession = LoadEnv | CreateEnv | Step | Finish | CloseEnv | AcquireMachine | ProbeMachine | ReleaseMachine | Ping
+ToProxy = Open | KeepAlive | Close | Watch | EpisodeCall
+ToSession = (
+    LoadEnv | CreateEnv | Step | Watch | Finish | CloseEnv | AcquireMachine | ProbeMachine | ReleaseMachine | Ping
+)

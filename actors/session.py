@@ -151,6 +151,8 @@ class Episodes:
                 return await self._interruptible(session, self._env(session).reset(seed, progress))
             case messages.Step(session, reply):
                 return await self._interruptible(session, self._env(session).step(reply))
+            case messages.Watch(session):
+                return await self._env(session).given_up()
             case messages.Finish(session):
                 return await self._interruptible(session, self._env(session).finish())
             case messages.ScoreGroup(session, seed, episodes, progress):

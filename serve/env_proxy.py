@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import os
 import time
 import uuid
@@ -108,6 +109,8 @@ class EnvProxy(Batched):
                 return await self._forward(message)
             case messages.Step() | messages.ScoreGroup():
                 return await self._forward(message)
+            case messages.Watch():
+                return await self._watch(message)
             case messages.Finish(session, close):
                 outcome = await self._forward(message)
                 if close:
@@ -148,6 +151,13 @@ class EnvProxy(Batched):
             raise fault from None
         finally:
             entry.calls -= 1
+
+    async def _watch(self, call: messages.Watch) -> bool:
+        """It acts on nothing, so it is none of the `calls` that leave a slot unclean. A step or a close ends it."""
+        entry = self._open.get(call.session)
+        if entry is None or entry.closing:
+            return False
+        return await entry.acquiring.result().process.send(call.name, math.inf, call)
 
     async def _open_session(self, session: str, request: messages.SlotRequest) -> bool:
         """False while there is no slot yet."""
@@ -285,6 +295,9 @@ class RemoteSession:
 
     async def step(self, reply: str) -> Outcome:
         return await self.send(self._limits.step, messages.Step(self.id, reply))
+
+    async def given_up(self) -> bool:
+        return await self.send(math.inf, messages.Watch(self.id))
 
     async def finish(self) -> Outcome | None:
         close = self._slot is not None

@@ -123,6 +123,18 @@ class FunctionAgent(Env):
         self._score()  # a crash belongs to the reply that led to it
         return Outcome(Observation(""), done=True, info=info)
 
+    async def given_up(self) -> bool:
+        """Waits until the agent has left the request that was shown, or for False until that has its answer."""
+        if not (self._agent and self._waiting):
+            return False
+        answer: asyncio.Future[Any] = self._waiting[0].answer
+        ending = asyncio.create_task(self._agent.ended.wait())
+        try:
+            await asyncio.wait([answer, ending], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            ending.cancel()
+        return answer.cancelled() or not answer.done()
+
     async def finish(self) -> Outcome:
         assert self._agent
         if not self._agent.ended.is_set():

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from rollmesh.config import Task
 from rollmesh.config.compat.vagen import own_config
@@ -20,6 +20,9 @@ from rollmesh.harness.stopwatch import Stopwatch, time_tasks_and_threads
 from rollmesh.harness.validate import as_observation, as_outcome, awaited, plain
 from rollmesh.types import Observation, Outcome, Progress, ResetResult, Transcript
 from rollmesh.utils.redaction import describe
+
+if TYPE_CHECKING:
+    from rollmesh.harness.function_agent import FunctionAgent
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +93,11 @@ class GuardedEnv:
         watch = Stopwatch()
         outcome = await self._call("step", self.task.timeouts.step, act, watch)
         return replace(outcome, seconds=watch.seconds)
+
+    async def given_up(self) -> bool:
+        """It has no deadline and leaves `answered` alone, since it waits for the sampler and runs no user's code."""
+        env = self._env
+        return env is not None and env.prompts_itself and await cast("FunctionAgent", env).given_up()
 
     async def finish(self) -> Outcome | None:
         async def score() -> Outcome | None:

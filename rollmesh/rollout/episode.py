@@ -1,19 +1,24 @@
 """The episode loop: the model and an environment take turns. A user's own agent is such an environment too."""
 
-from collections.abc import Sequence
+import asyncio
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from rollmesh.config import Task
+from rollmesh.errors import Fault
 from rollmesh.replies.reader import Reply
 from rollmesh.rollout.chat import Chat, ContextFull
 from rollmesh.rollout.conversation import Conversation
 from rollmesh.rollout.history import History
 from rollmesh.rollout.timeline import Timeline
 from rollmesh.types import Asked, Episode, Observation, Outcome, Progress, ResetResult, Stop, Transcript, Turn
-from rollmesh.web.openai.response import overflowed
+from rollmesh.web.openai.response import overflowed, refused
+from rollmesh.web.server import Refusal
 
 _NO_OUTCOME = Outcome(Observation(""))
+_GIVEN_UP = Refusal(499, "request_given_up", "it did not wait")
 
 
 class Session(Protocol):
@@ -28,6 +33,14 @@ class Session(Protocol):
         self, seed: int, episodes: Sequence[Transcript], progress: Progress | None = None
     ) -> list[Outcome | None]:
         """In place of an episode: new final scorings for those of a group."""
+
+
+@runtime_checkable
+class Watched(Protocol):
+    """A `Session` that can tell when a user's own agent stops waiting for a reply."""
+
+    async def given_up(self) -> bool:
+        """Waits until the agent has left the request that was shown, or for False until that has its answer."""
 
 
 class Dialogue(Protocol):
@@ -70,7 +83,10 @@ class Attempt:
                 break
             try:
                 with self.timeline.phase("generating"):
-                    reply = await dialogue.reply(observation)
+                    replying = dialogue.reply(observation)
+                    if observation.request and isinstance(session, Watched):
+                        replying = _unless_given_up(replying, session)
+                    reply = await replying
             except ContextFull:
                 stop = Stop.CONTEXT_LIMIT
                 break
@@ -120,3 +136,24 @@ class Attempt:
 
     def _episode(self, turns: Sequence[Turn], stop: Stop, final: Outcome | None = None) -> Episode:
         return Episode(self.opening, tuple(self.chat.calls), tuple(turns), stop, final, tuple(self.timeline.spans))
+
+
+async def _unless_given_up(replying: Awaitable[str], session: Watched) -> str:
+    """Cancelling the reply aborts its sampling and leaves no call. A refusal that nobody hears takes its place."""
+
+    async def watch() -> None:
+        with suppress(Fault):  # the step that follows will meet it too
+            if await session.given_up():
+                deadline.reschedule(0)
+
+    try:
+        async with asyncio.timeout(None) as deadline:
+            watching = asyncio.create_task(watch())
+            try:
+                return await replying
+            finally:
+                watching.cancel()
+    except TimeoutError:
+        if not deadline.expired():
+            raise
+        return refused(_GIVEN_UP)

@@ -221,6 +221,24 @@ def test_code_that_uses_alarms_blocks_or_leaks_scores_as_it_does_alone(cluster, 
 
 
 @pytest.mark.extended
+def test_an_agent_that_gives_up_on_a_request_does_not_wait_for_its_reply(cluster, tmp_path):
+    agent = {"env": "tests.support.habits:impatient", "config": {"folder": str(tmp_path)}, "max_turns": 3}
+    settings = f"tasks.a={json.dumps(agent)}", "model.max_context=500", "rollout={n: 2, groups: 1}", "run.steps=1"
+    with cluster.train(*DRY, *settings, f"run.dir={tmp_path}/run") as command:
+        command.wait_until(lambda: len(list(tmp_path.glob("ready-*"))) == 2)
+        (policy,) = titled(cluster.processes(), ":Policy")
+        policy.suspend()
+        try:
+            (tmp_path / "frozen").touch()
+            wait_for(lambda: len(list(tmp_path.glob("answered-*"))) == 2, 20)
+        finally:
+            policy.resume()
+        assert command.status() == 0
+    (row,) = rows_of(tmp_path / "run")
+    assert (row["train/reward_mean"], row["rollout/episode_length"], row["rollout/faults"]) == (1, 2, 0)
+
+
+@pytest.mark.extended
 def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp_path):
     with cluster.train(*tiny_run(tiny, tmp_path), "run.steps=100000", "eval.every=0") as command:
         command.wait_to_say("step      2/")

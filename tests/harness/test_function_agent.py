@@ -2,12 +2,14 @@
 
 import asyncio
 import base64
+import http.client
 import io
 import json
 import threading
 import time
 from contextlib import suppress
 from dataclasses import replace
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -30,6 +32,8 @@ from tests.support.agents import (
     TOOLS,
     WITH_TOOLS,
     AgentRig,
+    Impatient,
+    ask_again,
     assistant,
     ids,
     named,
@@ -164,12 +168,9 @@ async def test_images_reach_the_sampler_and_the_run_folder(tmp_path):
 
 @pytest.mark.slow
 async def test_a_retried_or_abandoned_request_is_trained_on_once_or_never():
-    retried, left = threading.Event(), threading.Event()
-
     async def body(client):
         async def note(request):
             if request.headers["x-stainless-retry-count"] != "0":
-                retried.set()
                 request.extensions["timeout"]["read"] = 60
 
         client._client.event_hooks["request"].append(note)
@@ -180,19 +181,56 @@ async def test_a_retried_or_abandoned_request_is_trained_on_once_or_never():
             await asyncio.sleep(0.01)
         racing.cancel()
         await asyncio.wait([racing])
-        await client.models.list()
-        left.set()
         await say(client, "last")
         return reply.content == again.content == "Escape"
 
     rig = AgentRig(with_client(body), replies=["Escape", "Light"])
-    rig.trouble("generate", lambda: asyncio.to_thread(retried.wait, 60), first(1))
-    rig.trouble("generate", lambda: asyncio.to_thread(left.wait, 60), lambda count, _: count == 3)
+    rig.trouble("generate", hang, lambda count, _: count in (1, 3))
     episode = await rig.episode()
     assert rig.contexts == [asking(text) for text in ("slow", "slow", "dropped", "last")]
     assert list(episode.contexts()) == [asking("slow"), asking("last")]
     assert ([turn.reply for turn in episode.turns], episode.reward) == (["Escape", "Light"], 1)
     assert episode.turns[0].outcome.observation.text == "last"
+
+
+async def test_a_request_that_is_given_up_is_aborted_and_is_no_turn():
+    rig = Impatient(ask_again, "tasks.walk.max_turns=1")
+    episode = await asyncio.wait_for(rig.episode(), 60)
+    assert rig.aborted and list(episode.contexts()) == [asking("again")]
+    assert ([turn.reply for turn in episode.turns], episode.reward, episode.stop) == (["Escape"], 1, Stop.DONE)
+
+
+@pytest.mark.slow
+async def test_an_agent_that_ends_aborts_a_request_whose_connection_stays_open():
+    sampling, connections = threading.Event(), []
+
+    def agent(base_url, seed, config):
+        url = httpx.URL(f"{base_url}/chat/completions")
+        connections.append(connection := http.client.HTTPConnection(url.host, url.port))
+        body = json.dumps({"model": "any", "messages": [user("A")]})
+        connection.request("POST", url.path, body, {"Content-Type": "application/json"})
+        return sampling.wait(60)
+
+    rig = AgentRig(agent, ONCE).trouble("generate", lambda: sampling.set() or hang())
+    group = await asyncio.wait_for(rig.group(), 60)
+    connections[0].close()
+    assert not group.episodes and "stopped waiting for its last reply" in group.faults[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("watch", [None, Fault("the EnvProxy failed")], ids=["has no watch", "loses it"])
+async def test_a_session_that_cannot_tell_of_giving_up_still_plays(watch):
+    async def given_up():
+        raise watch
+
+    async def open_session(task, isolated):
+        env = GuardedEnv(rig.config.tasks[task])
+        methods = {name: getattr(env, name) for name in ("reset", "step", "finish", "close")}
+        return SimpleNamespace(**methods, **({"given_up": given_up} if watch else {}))
+
+    rig = AgentRig(with_client(swallowing), ONCE).trouble("generate", lambda: asyncio.sleep(0.01))
+    rig.open = open_session
+    assert (await rig.episode()).reward == 1
 
 
 async def swallowing(client, **options):

@@ -17,8 +17,11 @@ from rollmesh.config.schema import Machine
 from rollmesh.data.stamps import stamps_of
 from rollmesh.errors import Fault, RunError, SessionLost
 from rollmesh.old_names.session_calls import to_session
+from rollmesh.rollout.collect import Collection
 from rollmesh.serve import env_proxy, session_pool, session_process
 from rollmesh.types import Progress, Transcript
+from tests.support.agents import AgentRig, Impatient, ask_again, fan_out
+from tests.support.rig import Rig, configure
 
 TASKS = {"echo": Task(env=f"{__name__}:Echo"), "blocks": Task(env=f"{__name__}:Blocks")}
 
@@ -77,7 +80,11 @@ class Handle:
         self.handle_one = SimpleNamespace(remote=self._handle_one)
 
     def options(self, method_name, stream=False):
-        return self.handle_one
+        return SimpleNamespace(remote=self._handle) if stream else self.handle_one
+
+    def _handle(self, calls):
+        self.trips += map(type, calls)
+        return self._target.handle(pickle.loads(pickle.dumps(calls)))
 
     async def _handle_one(self, call):
         self.trips.append(type(call))
@@ -119,6 +126,48 @@ async def test_an_episode_takes_these_round_trips(proxy, actor, fused, trips):
     assert actor.trips == [messages.LoadEnv, messages.CreateEnv, messages.Step, messages.Finish, messages.CloseEnv]
     with pytest.raises(Fault, match="no such session"):
         await episode.step("again")
+
+
+async def played_through(proxy, rig, monkeypatch):
+    monkeypatch.setitem(TASKS, "walk", rig.config.tasks["walk"])
+    proxy._target._needs["walk"] = []
+    rig.collection = Collection(TASKS, env_proxy.EnvProxyClient(proxy, TASKS, fused=True), rig, rig.renderer, 0)
+    return await asyncio.wait_for(rig.group(), 60)
+
+
+@pytest.mark.slow
+async def test_an_agent_that_gives_up_on_a_request_aborts_it(proxy, actor, monkeypatch):
+    (episode,) = (await played_through(proxy, rig := Impatient(ask_again), monkeypatch)).episodes
+    assert (rig.aborted, len(episode.calls), len(episode.turns), episode.reward) == (True, 1, 1, 1)
+
+
+@pytest.mark.slow
+async def test_an_agent_that_ends_during_a_request_aborts_it_and_is_not_scored(proxy, monkeypatch):
+    group = await played_through(proxy, rig := Impatient(lambda *_: asyncio.sleep(0, 1)), monkeypatch)
+    assert rig.aborted and not group.episodes and "stopped waiting for its last reply" in group.faults[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_watch_ends_with_its_step_or_its_session_and_leaves_the_slot_clean(proxy, actor, monkeypatch, fails):
+    async def watched():
+        slots.append(next(iter(proxy._target._open.values())).acquiring.result())
+        while actor.trips.count(messages.Watch) < len(slots):
+            await asyncio.sleep(0.001)
+        if fails:
+            raise Fault("the Policy died")
+
+    slots, rig = [], AgentRig(fan_out, "tasks.walk.max_turns=4").trouble("generate", watched)
+    group = await played_through(proxy, rig, monkeypatch)
+    assert [len(episode.turns) for episode in group.episodes] == ([] if fails else [4])
+    assert actor.trips.count(messages.Watch) == (1 if fails else 4)
+    assert slots[0].clean and not slots[0].process._unanswered
+
+
+async def test_an_environment_that_is_no_agent_is_not_watched(proxy, monkeypatch):
+    rig = Rig(configure()).trouble("generate", lambda: asyncio.sleep(0.005))
+    await played_through(proxy, rig, monkeypatch)
+    assert proxy.trips == [messages.Reset, messages.Step, messages.Step, messages.Finish]
 
 
 async def test_a_fused_session_scores_a_group(proxy):

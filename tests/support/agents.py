@@ -2,12 +2,13 @@
 
 import asyncio
 import itertools
+import threading
 
 from openai import AsyncOpenAI
 
 from rollmesh.types import Completion
 from tests.support.models import CHATML, make_tokenizer
-from tests.support.rig import Rig, configure
+from tests.support.rig import Rig, configure, first, hang
 
 TOKENIZER = make_tokenizer()
 END = 1
@@ -72,6 +73,33 @@ class AgentRig(Rig):
         reply = self.replies[min(request.turn, len(self.replies) - 1)]
         await self.enter("generate", request)
         return Completion(reply[: request.max_tokens], (-1.0,) * len(reply[: request.max_tokens]), request.min_version)
+
+
+class Impatient(AgentRig):
+    """Its first reply never comes. Once that is being sampled, the agent is `leave(client, the request's task)`."""
+
+    def __init__(self, leave, *overrides):
+        sampling, self.aborted = threading.Event(), False
+
+        async def body(client):
+            asking = asyncio.create_task(say(client, "slow"))
+            await asyncio.to_thread(sampling.wait, 60)
+            return await leave(client, asking)
+
+        async def never():
+            sampling.set()
+            try:
+                await hang()
+            finally:
+                self.aborted = True
+
+        super().__init__(with_client(body), "faults.retries=0", *overrides)
+        self.trouble("generate", never, first(1))
+
+
+async def ask_again(client, asking):
+    asking.cancel()
+    return (await say(client, "again")).content == "Escape"
 
 
 async def fan_out(base_url, seed, config):

@@ -1,8 +1,14 @@
 """Environments and rewards with the habits of real ones."""
 
+import asyncio
 import os
 import signal
 import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
 
 from rollmesh import Env, Observation, Outcome
 
@@ -47,3 +53,23 @@ class Blocker(Env):
         self.left -= 1
         won = not self.left
         return Outcome(Observation("ok"), float(won), won, won, info={"pid": os.getpid()})
+
+
+async def impatient(base_url, seed, config):
+    """Gives up on a sampler that the test has frozen. A request that is too long needs no sampler for its answer."""
+    folder, name = Path(config["folder"]), uuid.uuid4().hex
+    async with httpx.AsyncClient(base_url=base_url, trust_env=False) as client:
+
+        async def ask(text, timeout=60):
+            body = {"model": "any", "messages": [{"role": "user", "content": text}]}
+            return (await client.post("/chat/completions", json=body, timeout=timeout)).status_code
+
+        first = await ask("first")
+        (folder / f"ready-{name}").touch()
+        while not (folder / "frozen").exists():
+            await asyncio.sleep(0.05)
+        with suppress(httpx.ReadTimeout):
+            await ask("given up", timeout=1)
+        overflow = await ask("long " * 1000, timeout=10)
+        (folder / f"answered-{name}").touch()
+        return (first, overflow, await ask("last")) == (200, 400, 200)
