@@ -105,10 +105,6 @@ class Renderer:
         """Refuse a model whose tool calls cannot be read."""
         self._teacher.check_tools()
 
-    def call_opening(self, name: str | None = None) -> Message:
-        """The start of a reply that calls a tool, or the tool of this name. It has ids, for its special tokens."""
-        return self._own(self._teacher.opening(name and self._escape(name)))
-
     def call_reply(self, calls: Sequence[ToolCall]) -> Message:
         """A reply that makes these calls, without its stop token."""
         return self._own(self._teacher.write([ToolCall(*self._escape(call)) for call in calls]))

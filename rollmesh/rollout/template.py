@@ -1,7 +1,6 @@
 """A chat template and its habits, which are found by having it write small conversations."""
 
 import json
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -118,15 +117,6 @@ class ChatTemplate:
             raise InputError(f"the chat template of {self.name} cannot write a call of {calls[0].name!r:.80}")
         follows_prompt = self._written([_ASK, _calling(calls)], _TOOLS, False).startswith(self._written([_ASK], _TOOLS))
         return written[: last.end] if follows_prompt else closing + written[first.start : last.end]
-
-    def opening(self, name: str | None = None) -> str:
-        """The start of `write`'s text: up to the tool's name, or with a `name` up to the arguments."""
-        head, _, rest = self.write([_EXAMPLE]).partition("NAME")
-        if name is None:
-            return head.rstrip(" ")
-        shared = os.path.commonprefix([rest, self.write([ToolCall.of("NAME", {})]).partition("NAME")[2]])  # noqa: RUF071
-        # What is cut off here usually starts the next token.
-        return head + name + (shared.removesuffix("<").removesuffix("{").rstrip(" ") or shared.removesuffix("<"))
 
     @cached_property
     def takes_tools(self) -> bool:

@@ -6,7 +6,6 @@ import pytest
 
 from rollmesh.errors import InputError
 from rollmesh.replies.calls import ToolCall
-from rollmesh.rollout.chat import Options
 from rollmesh.rollout.render import Memo, Message
 from tests.support.agents import assistant, user
 from tests.support.models import CHATML
@@ -103,16 +102,11 @@ async def test_an_argument_forges_no_special_token_when_its_call_is_written_agai
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [*UNLIKE, "glm4moe", "olmo3_instruct", "deepseek_r1_distill"])
-async def test_a_call_can_be_begun_for_the_model(name):
+def test_a_call_can_be_written_for_the_model(name):
     model = Scripted(name)
     whole = model.renderer.call_reply([LOOK])
     assert whole.sampled_ids == tuple(model.tokenizer.encode(whole.text).ids)
-    for tool in (None, "look"):
-        begun = model.renderer.call_opening(tool)
-        assert whole.text.startswith(begun.text) and ("look" in begun.text) == bool(tool)
-    model.replies.append(whole.text.removeprefix(begun.text))
-    rest = await model.chat.complete([ASK], "", TOOLS, Options(begun=begun))
-    assert model.chat.reader.read(begun.text + rest.text, TOOLS).attempts == (LOOK,)
+    assert model.renderer.reader.read(whole.text, TOOLS).attempts == (LOOK,)
 
 
 @pytest.mark.parametrize(
