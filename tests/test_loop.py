@@ -135,6 +135,7 @@ async def test_a_stop_lets_the_update_finish_and_saves_it(mesh_of):
     assert mesh.run.folder.checkpoints.steps() == [2]
 
 
+@pytest.mark.slow
 async def test_a_failure_inside_an_update_saves_nothing(mesh_of):
     def fail():
         raise RunError("half way")

@@ -100,6 +100,7 @@ async def test_every_episode_is_trained_filtered_or_dropped(mesh_of, monkeypatch
     assert all(sum(row[f"rollout/{key}"] for row in rows) for key in ("filtered", "dropped"))
 
 
+@pytest.mark.slow
 async def test_a_filter_that_rejects_everything_does_not_block_the_run(mesh_of):
     mesh = mesh_of("filter.drop_equal=true", "tasks.parity={env: maze, reply_prefix: 'east or west '}")
     assert [row["rollout/filtered"] for row in await mesh.train()] == [8] * 4
@@ -171,6 +172,7 @@ def by_place(groups):
     return [range(len(group.episodes)) for group in groups]
 
 
+@pytest.mark.slow
 async def test_a_users_advantages_and_loss_train_with_a_reference_that_no_kl_asks_for(mesh_of):
     own = "algorithm={name: 'tests.test_loop_options:by_place', loss: 'tests.support.objective:entangled'}"
     mesh = mesh_of(own, "run.steps=2")
@@ -223,6 +225,7 @@ async def test_sampling_runs_ahead_by_no_more_than_the_staleness(mesh_of, stalen
     assert all(row["train/logprob_gap"] < 1e-5 and row["rollout/episodes"] == 8 for row in rows[1:])
 
 
+@pytest.mark.slow
 async def test_an_episode_goes_on_across_a_change_of_weights(mesh_of, monkeypatch):
     mesh, waited = mesh_of("rollout.max_staleness=1", "run.steps=3"), []
 
@@ -240,6 +243,7 @@ async def test_an_episode_goes_on_across_a_change_of_weights(mesh_of, monkeypatc
     assert (rows[1]["rollout/staleness"], rows[1]["rollout/faults"]) == (0.5, 0)
 
 
+@pytest.mark.slow
 async def test_weights_older_than_the_staleness_allows_stop_the_run(mesh_of):
     mesh = mesh_of("rollout.max_staleness=1")
     sample = mesh.sampler.sample

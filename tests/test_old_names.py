@@ -98,6 +98,7 @@ def test_an_old_path_gives_the_same_module_and_an_old_pickle_the_same_class():
         from rollmesh.models import absent  # noqa: F401
 
 
+@pytest.mark.slow
 def test_old_paths_work_in_a_fresh_process():
     code = "from rollmesh.web import Access; import rollmesh.desktop.tasks as t; from rollmesh import redaction as r"
     output = subprocess.check_output(

@@ -60,6 +60,7 @@ def toss():
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.slow
+@pytest.mark.extended
 def test_a_recipe_trains_for_a_step(name, request, tmp_path):
     recipe = load_config([name])
     ((task, played),) = recipe.tasks.items()

@@ -40,7 +40,9 @@ class VllmWeights:
     def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device) -> None:
         self._model, self._dtype = model, dtype
         self._adapter = AdapterLayout(model.local_folder(), model.adapter) if model.adapter else None
-        self._merges = bool(self._adapter and self._adapter.on_experts)
+        # On CPUs, vLLM cannot run a mixture of experts with LoRA turned on, whichever layers have adapters.
+        adapter = self._adapter
+        self._merges = bool(adapter and (adapter.on_experts or (adapter.has_experts and device.type == "cpu")))
         self._rounded: Tensors = {}
         if model.adapter and model.adapter.quantization != "none":
             # vLLM would round the weights in its own way, and only on CUDA. It gets the learner's, written out.
@@ -56,13 +58,9 @@ class VllmWeights:
 
     @property
     def arguments(self) -> dict[str, Any]:
-        arguments: dict[str, Any] = {}
-        if self._adapter and not self._merges:
-            rank = next(rank for rank in _RANKS if rank >= self._adapter.rank)
-            arguments |= {"enable_lora": True, "max_lora_rank": rank}
-            if self._adapter.has_experts:  # which vLLM would wrap for adapters too, and cannot on CPUs
-                arguments["lora_target_modules"] = sorted(self._adapter.layer_kinds)
-        return arguments
+        if self._adapter is None or self._merges:
+            return {}
+        return {"enable_lora": True, "max_lora_rank": next(rank for rank in _RANKS if rank >= self._adapter.rank)}
 
     def start(self, engine: Any) -> None:
         self._engine = engine

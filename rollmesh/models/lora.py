@@ -70,7 +70,6 @@ class AdapterLayout:
         self.rank, self._scale = adapter.rank, adapter.alpha / adapter.rank
         model = empty_model(folder)
         self.has_experts = bool(expert_targets(model, None))
-        self.layer_kinds = {name.rpartition(".")[2] for name in lora_targets(model, adapter.targets)}
         with torch.device("meta"):
             inject_adapter_in_model(_lora_config(folder, adapter), model)
         self.names = [name for name, parameter in model.named_parameters() if parameter.requires_grad]

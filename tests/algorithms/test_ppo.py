@@ -21,6 +21,7 @@ def textbook_gae(rewards, values, gammas, lambdas):
 
 
 @given(turns, numbers, st.sampled_from([0, 0.5, 0.95, 1]), st.sampled_from([0, 0.7, 1]), st.sampled_from([0, 0.1]))
+@pytest.mark.slow
 def test_gae_matches_float64(played, final, gamma, lam, coef):
     lengths = [len(own) for _, own in played]
     values, reference = np.array([token for _, own in played for token in own], dtype=np.float64).T

@@ -154,6 +154,7 @@ def test_a_callback_sees_each_step_and_may_end_the_run(small):
     assert (run.folder / "checkpoints/step-000002").is_dir() and run.summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_then_raises(small, tmp_path):
     with pytest.raises(KeyboardInterrupt):
         interrupt = lambda: signal.raise_signal(signal.SIGINT)  # noqa: E731

@@ -153,6 +153,7 @@ def test_finished_trials_go_on_when_the_run_gets_longer(earlier):
     assert [trial.status for trial in trials] == [TrialStatus.UNFINISHED, TrialStatus.STOPPED_EARLY]
 
 
+@pytest.mark.slow
 def test_resources_may_change_between_commands_but_not_what_is_learned(earlier):
     warnings = []
     (trial,) = earlier.trials(candidates("rollout.n=2", overrides=["learner.workers=2"]), warnings.append)

@@ -121,9 +121,10 @@ def test_start_leads_from_a_csv_file_and_a_reward_to_an_exported_model(shell, fo
 @pytest.mark.slow
 @pytest.mark.extended
 @pytest.mark.timeout(1800)
-def test_the_other_pages_run_in_one_folder(shell):
+def test_the_other_pages_run_in_one_folder(shell, folder):
     """Training and evaluation are made small and local. The guides use the run and the data that Start leaves."""
     shell(commands(START)[0])
+    (folder / "jobs").symlink_to(ROOT / "jobs")
     others = [page for page in PAGES if page not in (START, OWN_ENVIRONMENT)]
     for page in sorted(others, key=lambda page: not page.startswith("start/")):
         for command in to_run(page):

@@ -65,6 +65,7 @@ def test_the_best_step_goes_by_reward_then_and_is_no_lucky_survivor(tmp_path):
     assert folder.best_step([1, 2, 3]) == 2
 
 
+@pytest.mark.slow
 def test_a_resume_lists_the_settings_that_it_changes_without_their_secrets(train):
     train("tasks.a.config={colour: red}")
     said = train("run.steps=2", "optim.lr=1e-4", f"tasks.a.config={{api_key: {KEY}}}")
@@ -77,6 +78,7 @@ def test_a_resume_lists_the_settings_that_it_changes_without_their_secrets(train
     ]
 
 
+@pytest.mark.slow
 def test_an_unexpected_error_keeps_its_traceback_until_the_run_resumes(train, tmp_path):
     with pytest.raises(Exception, match="door"):
         train(f"run.callbacks=['{__name__}:broken']")
@@ -85,6 +87,7 @@ def test_an_unexpected_error_keeps_its_traceback_until_the_run_resumes(train, tm
     assert not (tmp_path / "traceback.txt").exists()
 
 
+@pytest.mark.slow
 def test_no_guess_at_a_secret_rewrites_a_reply(train, tmp_path, monkeypatch):
     variables = {"SORT_KEY": "question", "CACHE_KEY": "gsm8k_v2", "DB_PASSWORD": "postgres", "SERVICE_KEY": KEY}
     for name, value in variables.items():
@@ -95,6 +98,7 @@ def test_no_guess_at_a_secret_rewrites_a_reply(train, tmp_path, monkeypatch):
     assert (episode["system_prompt"], episode["turns"][0]["reply"]) == ("Give the --token argument", f"{reply}: ***")
 
 
+@pytest.mark.slow
 def test_a_long_token_without_digits_is_masked_in_episodes(train, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", token := "hf_" + "qWeRtYuIoPaSdFgHj" * 2)
     train(f"engine.replies=['found {token}']")

@@ -82,6 +82,7 @@ def test_tokens_are_drawn_from_the_whole_distribution(engine, model):
         assert sum(counts[token] for token in tokens[band].tolist()) == pytest.approx(expected, abs=3 * expected**0.5)
 
 
+@pytest.mark.slow
 def test_a_reply_ends_with_its_stop_token_or_at_its_limit(engine):
     replies = [one.ids for one in complete(engine, [Request(PROMPT[:4], 40, 2.0, seed) for seed in range(40)])]
     assert all(1 not in ids[:-1] and (ids[-1] == 1 or len(ids) == 40) for ids in replies)

@@ -46,6 +46,7 @@ def test_a_withheld_update_stops_the_run(child, tiny, tmp_path):
     assert [row["step"] for row in rows if row.get("train/logprob_gap", 1) < 1e-4] == [1, 2]
 
 
+@pytest.mark.extended
 def test_no_bit_of_a_deterministic_completion_depends_on_other_requests(child, tiny):
     assert len(child.submit(answers_by_company, tiny, "engine.name=vllm", "engine.deterministic=true").result()) == 1
 
@@ -66,6 +67,7 @@ def gap_after_a_stock_reload(folder, of_experts=False):
 
 
 @needs_cpu_vllm
+@pytest.mark.extended
 def test_vllm_still_needs_live_weights(tiny):
     with Child() as child:
         assert child.submit(gap_after_a_stock_reload, tiny).result() > 0.01
@@ -87,6 +89,7 @@ def test_auto_steps_aside_for_a_model_that_vllm_cannot_run_and_says_why(tmp_path
 
 
 @needs_cpu_vllm
+@pytest.mark.extended
 def test_a_checkpoint_of_packed_weights_is_not_evaluated_on_vllm(tmp_path):
     settings = [*tiny_run(make_family(tmp_path / "base", "gpt-oss in MXFP4"), tmp_path), "cluster.local=true"]
     rollmesh.train([*settings, "run={steps: 1, viewer: false}", "eval.every=0"])

@@ -6,7 +6,7 @@ from rollmesh.types import Request
 from tests.support.engines import complete, make_engine, needs_vllm
 from tests.support.models import reference_logprobs
 from tests.support.remote import Child
-from tests.support.vision import IMAGE, load_eager, picture
+from tests.support.vision import IMAGE, load_eager, make_vision_model, picture
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended, needs_vllm]
 
@@ -22,6 +22,8 @@ def gaps_under_a_grammar(folder):
     return gaps
 
 
-def test_every_draw_under_a_grammar_sees_the_pictures(seeing):
+@pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl"])
+def test_every_draw_under_a_grammar_sees_the_pictures(tmp_path, kind):
+    seeing = make_vision_model(tmp_path, kind)
     with Child() as child:
         assert max(child.submit(gaps_under_a_grammar, seeing).result()) < 2e-4

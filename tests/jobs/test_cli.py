@@ -67,6 +67,7 @@ def test_a_folder_that_holds_something_else_is_left_alone(tmp_path):
     assert contents(tmp_path) == {"thesis.tex": b"mine"}
 
 
+@pytest.mark.slow
 def test_print_config_is_utf_8_in_any_locale_and_imports_neither_ray_nor_torch(tmp_path):
     (tmp_path / "mine.yaml").write_bytes("tasks: {a: {env: x, system_prompt: 'café ${x}'}}\nrollout: {n: 3}".encode())
     arguments = "train", "rollout.n=5", "--config", "mine.yaml", "--print-config"

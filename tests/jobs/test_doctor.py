@@ -59,6 +59,7 @@ def test_a_sound_config_passes_and_its_machine_is_left_clean(doctor, tiny):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_every_check_runs_whatever_fails(doctor):
     status, out, err = doctor(
         "model.path=./missing",
@@ -127,6 +128,7 @@ def test_a_groups_scoring_is_tried_too(doctor):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_what_train_refuses_at_its_start_fails_here_too(doctor, tiny):
     status, out, _ = doctor(f"model.path={tiny}", f"run.init_from={tiny}")
     assert status == 1 and f"FAIL  start-up checks: {tiny} is neither a checkpoint nor a run folder" in out

@@ -62,6 +62,7 @@ def test_a_checkpoint_outside_its_run_brings_its_model(run, tmp_path):
         (["serve", "--name=../up"], "is no name for a Policy"),
     ],
 )
+@pytest.mark.extended
 def test_bad_input_is_refused_before_anything_starts(tmp_path, arguments, message):
     assert_refused(rollmesh(tmp_path, *arguments, RAY_TMPDIR=str(tmp_path)), message)
     assert not list(tmp_path.iterdir())

@@ -46,6 +46,7 @@ def test_a_public_push_leaves_nothing_on_disk(hub, trained, tmp_path):
     assert not list((tmp_path / "cache").iterdir())
 
 
+@pytest.mark.slow
 def test_a_model_is_replaced_only_on_request_and_whole(hub, trained):
     files = {"model.safetensors.index.json": b"{}", "chat_template.json": b"{}", "README.md": b"mine"}
     hub.repos["ada/maze"] = {"private": True, "files": files}
@@ -60,6 +61,7 @@ def test_a_model_is_replaced_only_on_request_and_whole(hub, trained):
     ("repo", "token", "message"),
     [("open", TOKEN, "is public"), ("a/b/c", TOKEN, "Repo id"), ("new", "", "HF_TOKEN"), ("new", "hf_x", "Invalid")],
 )
+@pytest.mark.slow
 def test_a_push_that_cannot_work_is_refused_before_the_export(
     hub, trained, tmp_path, monkeypatch, repo, token, message
 ):
@@ -71,6 +73,7 @@ def test_a_push_that_cannot_work_is_refused_before_the_export(
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 async def test_an_adapter_goes_beside_the_merged_model_and_to_the_hub(hub, tiny, tmp_path):
     await LocalMesh(
         load_config([], [*tiny_run(tiny, tmp_path), "run.steps=1", "eval.every=0", "model.lora_rank=2"])

@@ -25,6 +25,7 @@ DRY = "engine={name: scripted, replies: [go]}"
     ids=["key", "combination", "environment", "weights", "metric", "bucket", "folder"],
 )
 @pytest.mark.slow
+@pytest.mark.extended
 def test_bad_input_in_any_trial_gives_one_message_and_leaves_nothing(tmp_path, arguments, message):
     (tmp_path / "thesis.tex").write_text("mine")
     status, out, err = rollmesh(tmp_path, "sweep", *arguments)

@@ -15,6 +15,7 @@ REPLIES = [
 
 
 @pytest.mark.parametrize("packing", ["tree", "flat"])
+@pytest.mark.slow
 def test_the_gradient_is_that_of_each_draw_in_its_own_context(tiny, packing):
     model, samples, singly = load_model(tiny), [], []
     for episode, (sampled, forced) in enumerate(REPLIES):

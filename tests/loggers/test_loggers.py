@@ -133,6 +133,7 @@ def test_components_and_earlier_messages_reach_both_loggers(tmp_path):
     assert all(line.startswith(b"    ") for line in text.splitlines() if line)
 
 
+@pytest.mark.extended
 async def test_a_service_that_hangs_holds_up_nothing_and_gets_the_rest_later(tmp_path, service, monkeypatch):
     folder, processes = tmp_path / "run", []
     await train(rig_in(folder, "run.steps=2", "run.sample_episodes=0"))
@@ -189,6 +190,7 @@ with folder.claimed("train", config):
 """
 
 
+@pytest.mark.extended
 def test_after_kill_9_no_process_waits_for_a_hanging_service(tmp_path, service):
     service.answering.clear()
     with subprocess.Popen([sys.executable, "-c", _DRIVER, tmp_path / "run"]) as process:

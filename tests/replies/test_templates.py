@@ -151,6 +151,7 @@ async def test_the_chat_api_reads_the_calls_and_writes_the_history_as_the_templa
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.extended
 def test_so_does_the_tool_loop(name):
     model, seen = Scripted(name), []
     rewards = lambda messages: seen.extend(messages) or 0  # noqa: E731

@@ -100,6 +100,7 @@ ROWS = st.lists(st.integers(0, 30), min_size=1, max_size=40)
 
 
 @given(st.lists(st.tuples(ROWS, st.sampled_from([0, 0.1, 0.5]), st.integers(0, 5), st.booleans()), max_size=5))
+@pytest.mark.slow
 def test_whatever_is_added_removed_or_reordered_nothing_leaks(tmp_path_factory, history):
     folder, records, ever_trained = tmp_path_factory.mktemp("run"), {}, set()
     for rows, holdout, own, resuming in history:

@@ -59,6 +59,7 @@ async def ask(replica, key, version):
     return request, reply
 
 
+@pytest.mark.slow
 async def test_each_request_gets_the_weights_of_its_own_key_whatever_came_before(lend, tiny):
     models = {key: load_model(tiny) for key in ("first", "resumed", "next", BASE_KEY)}
     versions = {"first": 9, "resumed": 9, "next": 0, BASE_KEY: -1}
@@ -72,6 +73,7 @@ async def test_each_request_gets_the_weights_of_its_own_key_whatever_came_before
         assert reply.version == versions[key] and largest_gap(models[key], [request], [reply]) < 1e-4
 
 
+@pytest.mark.slow
 async def test_a_request_of_a_client_that_has_gone_harms_no_other(lend):
     replica = await lend({})
     assert isinstance((await ask(replica, "gone", 3))[1], Fault)
@@ -79,6 +81,7 @@ async def test_a_request_of_a_client_that_has_gone_harms_no_other(lend):
     await replica.check_health()
 
 
+@pytest.mark.slow
 async def test_the_model_comes_back_after_an_adapter(lend, tiny):
     adapter = load_config([], ["model.lora_rank=4"]).model.adapter
     parameters = load_policy(tiny, torch.float32, adapter, torch.device("cpu")).named_parameters()

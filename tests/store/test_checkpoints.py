@@ -82,6 +82,7 @@ SAVE_AND_PRUNE = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("step", "phases"), [(1, FIRST_SAVE), (2, SAVE_AND_PRUNE)])
+@pytest.mark.extended
 def test_a_kill_before_any_change_to_the_disk_loses_no_checkpoint(tmp_path, folder, settings, step, phases):
     Rig(config := settings(f"run.steps={step}", "run.keep=1"))  # so that each child finds the imports done
     folder.mkdir()
@@ -115,6 +116,7 @@ def test_a_full_disk_keeps_the_last_good_checkpoint(folder, settings):
     assert train(settings("run.steps=2"))[1] == 2
 
 
+@pytest.mark.slow
 def test_five_restarts_keep_only_what_was_asked_for(folder, settings):
     for steps in range(1, 6):
         train(settings(f"run.steps={steps}", "run.keep=2"))

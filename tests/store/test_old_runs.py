@@ -25,6 +25,7 @@ def state(run, step):
     return tensors(chunk for part in PARTS for chunk in checkpoint.chunks(part))
 
 
+@pytest.mark.slow
 async def test_it_resumes_with_its_history_its_schedule_its_weights_and_its_optimizer(run):
     rows, before = read_lines(run / "metrics.jsonl"), state(run, 2)
     mesh = LocalMesh(load_config([str(run / "config.yaml")], ["run.steps=3", "optim.lr=0"]))

@@ -30,6 +30,7 @@ def test_a_log_keeps_its_start_and_its_end_whoever_floods_it(tmp_path):
     assert lines[0] == "first" and "[rollmesh has cut the middle out of this log]" in lines
 
 
+@pytest.mark.slow
 def test_one_huge_record_is_left_out(tmp_path):
     with logging_to(tmp_path / "log"):
         logging.getLogger("rollmesh").info("." * 4_000_000)

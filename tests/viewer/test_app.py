@@ -253,6 +253,7 @@ def test_success_is_shown_for_the_tasks_and_comparisons_that_have_it(run, get):
     assert set(get("curves", run=["runs/a", "runs/b"]).json()[1]["curves"]) == keys
 
 
+@pytest.mark.slow
 def test_a_half_written_last_line_does_no_harm_wherever_it_is_cut(run, get):
     expected, curves = listed(get("episodes")), get("curves").json()
     wholes = {path: path.read_bytes() for path in (run / "metrics.jsonl", run / "episodes/train-000002.jsonl")}

@@ -44,6 +44,7 @@ def runs(tmp_path_factory):
     return root / "runs"
 
 
+@pytest.mark.extended
 def test_runs_curves_and_comparisons(page, runs):
     rewards = [row["train/reward_mean"] for row in read_lines(runs / "desk/metrics.jsonl")[1:]]
     page.goto("/")

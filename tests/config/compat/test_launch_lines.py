@@ -114,6 +114,7 @@ def files(here):
     here("agents.yaml", GRL_TASKS)
 
 
+@pytest.mark.slow
 def test_vagens_line(files):
     resolved = resolve_config(overrides=VAGEN)
     assert changes(resolved.config) == {
@@ -203,6 +204,7 @@ def test_agentgyms_line(here):
     assert os.listdir() == []
 
 
+@pytest.mark.slow
 def test_verls_default_logger_is_not_assumed_and_one_that_is_asked_for_takes_effect(here):
     assert "add trainer.logger=" in resolve_config(overrides=AGENTGYM).without_effect["trainer.project_name"]
     asked = ["trainer.logger=[wandb,tensorboard,mlflow]", "trainer.log_val_generations=7"]
@@ -214,6 +216,7 @@ def test_verls_default_logger_is_not_assumed_and_one_that_is_asked_for_takes_eff
 
 
 @pytest.mark.parametrize(("named", "flags"), [(["configs/base.yaml"], []), ([], ["--config-name", "base"])])
+@pytest.mark.slow
 def test_grls_file(files, named, flags):
     resolved = resolve_config(named, [*flags, "tasks=agents.yaml"])
     assert changes(resolved.config) == {

@@ -151,6 +151,7 @@ def test_no_key_of_the_table_is_hidden_by_one_of_ours_or_by_another():
     assert set(SHORT_NAMES.values()) <= set(TABLE)
 
 
+@pytest.mark.slow
 def test_our_key_wins_within_a_file_and_a_later_file_wins_over_it(here):
     one = here("one.yaml", "rollout: {n: 2}\nactor_rollout_ref: {rollout: {n: 3, _target_: a.B}}")
     two = here("two.yaml", "size: 4\nactor_rollout_ref: {rollout: {n: '${size}'}}")

@@ -23,6 +23,7 @@ def found(line, *keys):
     return [values[key] for key in keys]
 
 
+@pytest.mark.slow
 def test_a_line_trains_the_task_that_takes_its_environments_place():
     resolved = resolve_config(overrides=f"{LINE} {TASK}".split())
     expected = {
@@ -46,6 +47,7 @@ def test_a_line_trains_the_task_that_takes_its_environments_place():
     assert {"env.env_name", "env.sokoban", "data.train_files", "data.val_files"} <= set(resolved.without_effect)
 
 
+@pytest.mark.slow
 def test_an_epoch_has_as_many_steps_as_the_placeholders_fill(tmp_path):
     pyarrow.parquet.write_table(pyarrow.table({"prompt": [""] * 40}), file := tmp_path / "rows.parquet")
     assert found(f"{LINE} {TASK} data.train_files={file}", "run.steps") == [300]
@@ -59,10 +61,12 @@ def test_an_epoch_has_as_many_steps_as_the_placeholders_fill(tmp_path):
         (f"{LINE} {TASK} {ACTOR}.use_invalid_action_penalty=False {ACTOR}.invalid_action_penalty_coef=0.5", 0),
     ],
 )
+@pytest.mark.slow
 def test_the_penalty(line, penalty):
     assert found(line, "reward.per_turn", "reward.invalid_penalty") == [True, penalty]
 
 
+@pytest.mark.slow
 def test_each_estimator_reads_only_its_own_key_for_scaling():
     both = f"{LINE} {TASK} algorithm.gigpo.mode=mean_std_norm algorithm.norm_adv_by_std_in_grpo=False"
     assert found(both, "algorithm.scale_by_std") == [True]
@@ -77,6 +81,7 @@ def test_each_estimator_reads_only_its_own_key_for_scaling():
         (f"{TASK} {ACTOR}.loss_agg_mode=seq-mean-token-mean", "a sequence is a turn in verl-agent"),
     ],
 )
+@pytest.mark.slow
 def test_what_is_refused(more, message):
     with pytest.raises(InputError, match=message):
         load_config(overrides=f"{LINE} {more}".split())

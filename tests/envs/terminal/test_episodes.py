@@ -40,6 +40,7 @@ async def idle(config, row):
 
 
 @pytest.mark.parametrize("path", ["samples:terminal-bench", "samples:harbor"])
+@pytest.mark.extended
 async def test_each_samples_solution_scores_one_and_an_idle_agent_nothing(docker, path):
     tasks = tasks_of(settings := Settings(path=path, network=False, max_networks=1))
     solved = asyncio.gather(*(solve(task, settings) for task in tasks))

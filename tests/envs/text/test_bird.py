@@ -81,6 +81,7 @@ async def test_an_answer_without_a_fence_ends_the_episode(pets):
     assert (outcome.reward - outcome.penalty, outcome.done, outcome.valid) == (-0.5, True, False)
 
 
+@pytest.mark.slow
 async def test_a_query_can_only_read_its_database(pets, tmp_path):
     config = pets("SELECT 1 WHERE 0")  # a statement that ran would have no rows either, and win
     before = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}

@@ -73,6 +73,7 @@ async def transcripts():
 """
 
 
+@pytest.mark.slow
 async def test_a_seed_gives_the_same_episode_in_another_process():
     command = [sys.executable, "-c", f"{TRANSCRIPTS}print(asyncio.run(transcripts()))"]
     there = subprocess.check_output(command, env=os.environ | {"PYTHONHASHSEED": "7"}, text=True, timeout=60)

@@ -43,6 +43,7 @@ def test_a_busy_port_is_named(option):
     assert f"port {port} is in use; choose another with {option}," in output
 
 
+@pytest.mark.slow
 def test_missing_xvfb_comes_with_its_remedy(tmp_path):
     assert "apt-get install xvfb" in run("rollmesh", "desktop", *FREE, status=2, PATH=str(tmp_path))
 
