@@ -126,6 +126,7 @@ class WeightLoader:
         stale = [] if self.vllm_config.quant_config else _not_reached(model)  # quantizing adds parameters of its own
         with set_current_vllm_config(self.vllm_config):
             finalize_layerwise_reload(model, self.vllm_config.model_config)
+        _refresh_convolutions(model)
         return stale
 
     def unused_adapters(self, number: int) -> list[str]:
@@ -133,6 +134,13 @@ class WeightLoader:
         manager = self.model_runner.lora_manager._adapter_manager
         applied = manager.modules.keys() if number in manager.lora_index_to_id else ()
         return [name for name in manager.get_adapter(number).loras if name not in applied]
+
+
+def _refresh_convolutions(model: Any) -> None:
+    """Mamba 2 reads its convolution through a view. CPUs with AVX512-BF16 pack the weight, which parts it from that."""
+    for layer in model.modules():
+        if hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):
+            layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
 
 
 def _expert_by_expert(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -47,6 +47,7 @@ def check_private_parts():
     assert vllm_worker.WeightLoader is vllm_compat.WeightLoader
     assert vllm_compat.layer_utils.dispatch_cpu_unquantized_gemm is not vllm_compat.stock_cpu_dispatch
     assert "import dispatch_cpu_unquantized_gemm" in inspect.getsource(UnquantizedLinearMethod)
+    assert "_cpu_unpacked_conv_weight" in vllm_compat.stock_cpu_dispatch.__code__.co_names
     assert "layer.cpu_linear(" in inspect.getsource(vllm_compat.layer_utils.cpu_unquantized_gemm)
 
 
