@@ -59,7 +59,8 @@ class ModelInfo:
     where pictures cannot work it goes without them, and `why_text_only` has the reason. A dry run's stand-in `imitates`
     the chat template and variables of the real model, which say how its replies are read. Past `special_length` tokens,
     attention works differently, as with a sliding window. A learner publishes a `trained` model's weights,
-    and those of another may come `from_checkpoint`.
+    and those of another may come `from_checkpoint`. The folder of a `weightless` one has only the small files: the
+    learner then builds the model and leaves its weights unset, so that its memory can be counted.
     """
 
     name: str
@@ -80,6 +81,7 @@ class ModelInfo:
     special_length: int = 0
     trained: bool = False
     from_checkpoint: bool = False
+    weightless: bool = False
 
     def text_only(self, reason: str) -> "ModelInfo":
         return replace(self, image_token=None, why_text_only=reason)
