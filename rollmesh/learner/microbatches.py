@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from rollmesh.learner.chunked_logits import ToLogits
+from rollmesh.learner.scores import logprobs_and_entropy
 from rollmesh.models.prefix_tree import Tree, deal, pack
 from rollmesh.types import Sample
 
@@ -53,11 +54,8 @@ class MicroBatch:
         def score(number: int, part: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
             own = self.term_slots // size == number
             slots, temperatures = self.term_slots[own] % size, self.slot_temperatures.split(size)[number]
-            logprobs = (to_logits(part).float() / temperatures[:, None]).log_softmax(-1)
-            with torch.set_grad_enabled(entropy_grad and torch.is_grad_enabled()):
-                finite = logprobs.clamp(min=-1e4)  # a token that the model rules out would give 0 x -inf
-                entropy = -torch.linalg.vecdot(finite.exp(), finite)
-            return logprobs[slots, self.term_tokens[own]], entropy[slots]
+            logprobs, entropy = logprobs_and_entropy(to_logits(part), temperatures, slots, self.term_tokens[own])
+            return logprobs, entropy[slots] if entropy_grad else entropy[slots].detach()
 
         run = partial(checkpoint, score, use_reentrant=False) if len(rows) > size else score
         return tuple(map(torch.cat, zip(*itertools.starmap(run, enumerate(rows.split(size))), strict=True)))
