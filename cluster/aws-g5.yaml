@@ -1,4 +1,5 @@
 # A Ray cluster on AWS: an on-demand head, and up to four spot workers with an A10G each. See docs/guides/clusters.md.
+# One worker runs waa_1gpu, grl_ppo or an incident recipe.
 # Fill in the image and the AMI. `ray up cluster/aws-g5.yaml` starts it, and `ray down cluster/aws-g5.yaml` ends it.
 cluster_name: rollmesh
 max_workers: 4
@@ -29,7 +30,7 @@ available_node_types:
       ImageId: &ami ami-your-deep-learning-base-image
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
-          Ebs: {VolumeSize: 500, VolumeType: gp3, DeleteOnTermination: true}
+          Ebs: {VolumeSize: 500, VolumeType: gp3, Throughput: 750, DeleteOnTermination: true}   # MB/s, for checkpoints
   # A plan is checked against max_workers of these, so a run may be submitted while none is up.
   spot-g5:
     min_workers: 0

@@ -9,7 +9,12 @@ from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.config import Config
 from rollmesh.doctor.child import Parent, Stage, in_child
 from rollmesh.doctor.findings import ClusterLock, Finding, Verdict
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, RunError
+from rollmesh.models.info import outline_model
+from rollmesh.sizing.check import COUNTING_SECONDS, check_memory
+from rollmesh.sizing.hardware import Hardware
+from rollmesh.sizing.host import this_host
+from rollmesh.sizing.job import Job
 
 if TYPE_CHECKING:
     from rollmesh.cluster.plan import Node
@@ -33,11 +38,14 @@ async def _check(parent: Parent, address: str | None, config: Config, gpus: int,
         parent.tell(Finding(Verdict.OK, "Ray", "no cluster to join, so a run starts a private one"))
         if config.engine.attach:
             parent.tell(_unserved(config.engine.attach))
-        return parent.tell(_plan(config, [Node(os.cpu_count() or 1, gpus)]))
+        nodes = [Node(os.cpu_count() or 1, gpus)]
+        parent.tell(_plan(config, nodes))
+        return _check_memory(parent, config, nodes, this_host())
     remedy = "Look at `ray status`. With RAY_ADDRESS=local a run starts a private cluster instead."
     parent.begin(Stage("Ray", _CLUSTER_SECONDS + _LOCK_SECONDS * len(machines), remedy))
     logging.disable(logging.INFO)
     with connected(address):
+        from rollmesh.cluster.memory import cluster_hardware
         from rollmesh.cluster.plan import cluster_nodes
 
         nodes = cluster_nodes()
@@ -48,6 +56,8 @@ async def _check(parent: Parent, address: str | None, config: Config, gpus: int,
         parent.tell(_plan(config, nodes))
         for machine in machines:
             parent.tell(_lock(machine))
+        if any(node.gpus for node in nodes):
+            _check_memory(parent, config, nodes, cluster_hardware())
 
 
 def _plan(config: Config, nodes: Sequence["Node"]) -> Finding:
@@ -58,6 +68,26 @@ def _plan(config: Config, nodes: Sequence["Node"]) -> Finding:
     except InputError as error:
         remedy = "Change learner.workers, engine.replicas, engine.tensor_parallel or cluster.placement, or add nodes."
         return Finding(Verdict.FAILED, "plan", str(error), remedy)
+
+
+def _check_memory(parent: Parent, config: Config, nodes: Sequence["Node"], hardware: Hardware | None) -> None:
+    from rollmesh.cluster.plan import make_plan
+
+    if config.dry_run or not any(node.gpus for node in nodes):
+        return
+    remedy = "`rollmesh plan --gpus ...` works it out for the hardware that you name."
+    if not hardware:
+        return parent.tell(Finding(Verdict.SKIPPED, "memory", "no GPU is up whose memory is known", remedy))
+    parent.begin(Stage("memory", COUNTING_SECONDS + 60, remedy))
+    try:
+        placement = "local" if config.cluster.local else make_plan(config, nodes, training=True).placement
+        if placement == "cpu":
+            return
+        report = check_memory(Job.of(config, outline_model(config.model), placement), hardware)
+    except (InputError, RunError) as error:
+        return parent.tell(Finding(Verdict.SKIPPED, "memory", str(error)))
+    verdict = Verdict.NOTE if report.tight else Verdict.OK if report.fits else Verdict.FAILED
+    parent.tell(Finding(verdict, "memory", report.verdict, " ".join(report.remedy.splitlines())))
 
 
 def _served(name: str) -> Finding:

@@ -20,6 +20,8 @@ from rollmesh.models.weights import Chunk, copied
 from rollmesh.rollout.collect import Collection
 from rollmesh.rollout.render import Renderer
 from rollmesh.serve import viewer
+from rollmesh.sizing.check import fitted_settings
+from rollmesh.sizing.host import this_host
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
 from rollmesh.utils.shutdown import in_thread
@@ -78,9 +80,11 @@ class LocalMesh:
             self._exits.push_async_callback(found.server.close)
         elif not config.dry_run:
             self._find_gpu()
+        hardware = this_host() if self._gpu and self._trains else None
+        settings = await in_thread(lambda: fitted_settings(config, found.model, "local", hardware, self._run.console))
         sampler = found.server or await self._start_engine()
         if self._trains:  # after the engine, since Transformers cannot load two models at once in one process
-            await self._start_learner()
+            await self._start_learner(settings)
         sessions = LocalSessions(config.tasks, found.machines)
         self._collection = Collection(config.tasks, sessions, sampler, Renderer(found.model), config.faults.retries)
         self._run.came_up()
@@ -123,7 +127,7 @@ class LocalMesh:
         self._run.console.say(f"Policy ready: {await engine.ready()}")
         return engine
 
-    async def _start_learner(self) -> None:
+    async def _start_learner(self, settings: LearnerSettings) -> None:
         from rollmesh.cluster.local_learner import ThreadTransport
 
         assert self._engine
@@ -131,7 +135,7 @@ class LocalMesh:
             await self._engine.sleep()
         transport = ThreadTransport()
         self._exits.push_async_callback(transport.stop)
-        description = await transport.start(LearnerSettings.of(self._config), self._found.model)
+        description = await transport.start(settings, self._found.model)
         self._learner = LearnerClient(self._weights, self._engine.sleep if self._gpu else None)
         self._learner.connect(transport)
         self._run.console.say(f"Learner ready: {description}")

@@ -18,6 +18,7 @@ from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.connect import Cluster
 from rollmesh.cluster.learner_client import LearnerClient
+from rollmesh.cluster.memory import cluster_hardware
 from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.cluster.policy_server.client import Attachment
 from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
@@ -29,6 +30,7 @@ from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_runtime_env
 from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
+from rollmesh.sizing.check import fitted_settings
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
 from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
@@ -65,6 +67,7 @@ class Mesh:
         where = share_runtime_env(found.data), this_node(), self._logs
         self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._learner = LearnerClient(self.weights, self._sleep_policy if plan.placement == "colocated" else None)
+        self._settings = LearnerSettings.of(config)
         self._workers: RayTransport | None = None
         self._policies: list[Any] = []
         self._waiting_for: set[str] = set()
@@ -94,6 +97,8 @@ class Mesh:
         if self._served:  # first, so that a run that waits its turn holds no GPU
             who = f"the {'training run' if self._run.training else 'evaluation'} in {self._run.folder.name}"
             await self._served.claim(self.name, Claim(self._key, who, self.weights), limit, self._run.console)
+        if self._plan.workers and self._plan.placement != "cpu":
+            self._settings = await in_thread(self._fitted_settings)
         try:
             async with asyncio.timeout(limit):
                 await self._with_policy(self._start_parts())
@@ -152,6 +157,9 @@ class Mesh:
     async def _with_policy(self, work: Awaitable[T]) -> T:
         return await (self._served.unless_gone(work) if self._served else work)
 
+    def _fitted_settings(self) -> LearnerSettings:
+        return fitted_settings(self._config, self._model, self._plan.placement, cluster_hardware(), self._run.console)
+
     async def _start_parts(self) -> None:
         plan = self._plan
         if not self._cluster.private:
@@ -192,8 +200,8 @@ class Mesh:
         from rollmesh.cluster.ray_learner import RayTransport  # imports Ray Train, which a dry run does without
 
         self._waiting_for.add("Learner")
-        settings = LearnerSettings.of(self._config)
-        self._workers = RayTransport(self.name, settings, self._model, self._plan, self._logs, self._cluster.scratch)
+        where = self._logs, self._cluster.scratch
+        self._workers = RayTransport(self.name, self._settings, self._model, self._plan, *where)
         self._learner.connect(self._workers)
         workers = await self._workers.started()
         self._waiting_for.remove("Learner")

@@ -33,6 +33,7 @@ rollout:
   max_tokens: 32             # for each reply, unless the task sets its own
   temperature: 1.0           # from 0.01 to 2
   max_staleness: 0           # updates by which a batch's weights may lag; above 0, sampling runs ahead of training
+  max_concurrent: 64         # episodes at once, for each task that does not set its own
   turn_limits: []            # turn limits that take over from each other, such as [8, 12, 15], in place of max_turns
   turn_limit_every: 80       # steps that each of them lasts
 

@@ -2,6 +2,10 @@
 # simulator, or on a cluster that `rollmesh incident up` has prepared:
 #
 #   rollmesh train --config incident_grpo tasks.incident.config.context=kind-kind
+#
+# It is sized for a desktop computer:
+#
+#   rollmesh plan --config incident_grpo --gpus 1x8GB --host-gib 16
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
   max_context: 8192

@@ -3,6 +3,10 @@
 # on a cluster that `rollmesh incident up` has prepared:
 #
 #   rollmesh train --config incident_ppo tasks.incident.config.context=kind-kind
+#
+# It is sized for a desktop computer:
+#
+#   rollmesh plan --config incident_ppo --gpus 1x8GB --host-gib 16
 model:
   path: Qwen/Qwen2.5-0.5B-Instruct
   max_context: 8192
@@ -10,7 +14,7 @@ model:
 tasks:
   incident: {env: incident}
 rollout: {n: 1, groups: 4, max_tokens: 256}
-engine: {gpu_memory_utilization: 0.3, cache_gib: 1}
+engine: {gpu_memory_utilization: 0.5, cache_gib: 1}
 algorithm: {name: ppo}
 critic: {kind: head}
 optim: {lr: 1.0e-5}

@@ -11,6 +11,10 @@
 #   rollmesh train --config scaling_inter --config webarena.yaml
 #
 # Epochs need a task that is a data set. For any other, such as babyai without items, add run.epochs=null run.steps=240.
+#
+# It is sized for a p5.48xlarge:
+#
+#   rollmesh plan --config scaling_inter --gpus 8xH100 --host-gib 2048
 model:
   path: Qwen/Qwen2.5-7B-Instruct
   max_context: 14848
@@ -18,6 +22,7 @@ rollout:
   n: 4
   groups: 32
   max_tokens: 512
+  max_concurrent: 128   # the whole batch; lower it to what your servers take
   turn_limits: [8, 12, 15]
   turn_limit_every: 80
 engine: {replicas: 8, gpu_memory_utilization: 0.7}

@@ -2,6 +2,10 @@
 # for each side, and Docker (docs/guides/terminal.md). It plays the sample tasks until you give it a table or a folder:
 #
 #   rollmesh train --config seta_async tasks.terminal.config.path=dataset/mine_convert/train.parquet
+#
+# It is sized for a p5.48xlarge:
+#
+#   rollmesh plan --config seta_async --gpus 8xH100 --host-gib 2048
 model:
   path: Qwen/Qwen3-8B
   max_context: 28672
@@ -15,6 +19,7 @@ rollout:
   groups: 16
   max_tokens: 10240
   max_staleness: 2
+  max_concurrent: 256   # a whole batch, with a container for each episode
 engine: {replicas: 4}
 algorithm:
   name: grpo

@@ -8,6 +8,10 @@
 # Sampling and training take turns on the card, and each holds 7.5 GB of frozen bfloat16 weights. Training every weight
 # takes about 50 GB, so on an 80 GB card you can add:
 #   model.lora_rank=0 optim.lr=1e-6 engine.gpu_memory_utilization=0.2
+#
+# It is sized for a g5.2xlarge (cluster/aws-g5.yaml). A g5.xlarge has too little host memory:
+#
+#   rollmesh plan --config waa_1gpu --gpus 1xA10G --host-gib 32
 model:
   path: Qwen/Qwen2.5-VL-3B-Instruct
   max_context: 16384

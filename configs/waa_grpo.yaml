@@ -7,6 +7,10 @@
 # or give them in a VAGEN file whose data_source is waa: tasks=train_waa.yaml
 #
 # Sampling and training take turns on all four GPUs. The learner's state, about 50 GB, waits in host memory.
+#
+# It is sized for a g5.12xlarge (cluster/aws-g5-4gpu.yaml):
+#
+#   rollmesh plan --config waa_grpo --gpus 4xA10G --host-gib 192
 model:
   path: Qwen/Qwen2.5-VL-3B-Instruct
   max_context: 16384

@@ -19,7 +19,7 @@ from rollmesh.store.paths import durable, run_dir, unused, with_absolute_paths
 _LENGTH = {"run.steps", "run.epochs"}
 # Length, resources and addresses. After any other change, earlier trials would not compare with later ones.
 _MAY_CHANGE = re.compile(
-    r"run\.(?!seed|init_from).*|(cluster|faults|learner)\..*|engine\.(?!replies).*"
+    r"run\.(?!seed|init_from).*|(cluster|faults|learner)\..*|engine\.(?!replies).*|rollout\.max_concurrent"
     r"|tasks\..*\.(config|machines|timeouts|max_concurrent|isolated)(\..*)?"
 )
 

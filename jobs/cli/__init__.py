@@ -20,6 +20,7 @@ from rollmesh.jobs.cli.eval import evaluate
 from rollmesh.jobs.cli.export import export
 from rollmesh.jobs.cli.incident import incident
 from rollmesh.jobs.cli.options import Terminal, with_hydra_flags
+from rollmesh.jobs.cli.plan import plan
 from rollmesh.jobs.cli.play import play
 from rollmesh.jobs.cli.proxy import proxy
 from rollmesh.jobs.cli.serve import serve
@@ -47,6 +48,7 @@ app.command()(proxy)
 app.command()(export)
 app.command()(view)
 app.command()(trace)
+app.command()(plan)
 app.command()(doctor)
 app.command()(check)
 app.command()(desktop)

@@ -98,6 +98,12 @@ def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str
     if isinstance(run, dict) and run["epochs"] and not any("steps" in (layer.get("run") or {}) for layer in layers):
         run["steps"] = None
     config = validated(Config, raw)
+    at_once = {"max_concurrent": config.rollout.max_concurrent}
+    resolved = {
+        name: task if "max_concurrent" in task.model_fields_set else task.model_copy(update=at_once)
+        for name, task in config.tasks.items()
+    }
+    config = config.model_copy(update={"tasks": resolved})
     limited = any("max_tokens" in (layer.get("rollout") or {}) for layer in layers)
     return config if limited else with_room_to_think(config)
 

@@ -147,7 +147,7 @@ class Task(Section):
     machines: list[Machine] = []
     """The machines that the task plays on, one episode at a time. The default is the environment's own."""
     max_concurrent: Count = 64
-    """The most episodes at once."""
+    """The most episodes at once. Where it is not given, it is `rollout.max_concurrent`."""
     timeouts: Timeouts = Timeouts()
     on_crash: Literal["auto", "drop", "fail"] = "auto"
     """What follows when the environment crashes twice at the same replies: `drop` drops the episode, and `fail` scores
@@ -241,6 +241,7 @@ class RolloutConfig(Section):
     max_staleness: Whole
     turn_limits: list[Count]
     turn_limit_every: Count
+    max_concurrent: Count = 64
 
 
 class RewardConfig(Section):

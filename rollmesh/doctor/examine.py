@@ -47,7 +47,7 @@ class Examination:
         self._show(finding)
         size = await in_thread(self._check_model)
         if gpus and not (config.dry_run or self._joining):
-            self._show_all(host.check_gpu_use(config, gpus, size or host.Size()))
+            self._show_all(host.check_gpu_use(config, gpus, host.Size()))  # the memory is checked with the plan
         self._show_all([host.check_run_folder(config), host.check_disk(config, size or host.Size())])
         self._show(host.check_wandb(config.run.loggers))
 

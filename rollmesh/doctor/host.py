@@ -1,6 +1,5 @@
 """Checks of this host: its GPUs, its disk, and the W&B login."""
 
-import csv
 import importlib.util
 import math
 import netrc
@@ -20,13 +19,13 @@ from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError, RunError
 from rollmesh.models.info import ModelInfo, empty_model
 from rollmesh.models.targets import expert_targets, lora_targets
+from rollmesh.sizing.host import QUERY, listed_cards
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
 from rollmesh.utils.redaction import describe
 
 _GIB = 2**30
 _SPARE_BYTES = _GIB  # for episodes, images and logs
-_QUERY = ["nvidia-smi", "--query-gpu=index,uuid,name,memory.total", "--format=csv,noheader,nounits"]
 
 
 @dataclass(frozen=True)
@@ -79,20 +78,15 @@ class Size:
 
 def find_gpus() -> tuple[list[Gpu], Finding]:
     """The GPUs that a run on this host would get."""
-    if not shutil.which(_QUERY[0]):
+    if not shutil.which(QUERY[0]):
         return [], Finding(Verdict.NOTE, "GPUs", "none on this host, which has no nvidia-smi")
     remedy = "Run nvidia-smi yourself. After a driver update, reboot; in a container, start it with --gpus all."
     try:
-        done = subprocess.run(_QUERY, capture_output=True, text=True, errors="replace", timeout=30)
+        done = subprocess.run(QUERY, capture_output=True, text=True, errors="replace", timeout=30)
         if done.returncode:
             said = " ".join((done.stdout + done.stderr).split())[:200]
             return [], Finding(Verdict.FAILED, "GPUs", f"nvidia-smi failed: {said}", remedy)
-        rows = csv.reader(done.stdout.strip().splitlines(), skipinitialspace=True)
-        gpus = [
-            Gpu(name, int(mib) * 2**20 if mib.isdigit() else None)
-            for index, uuid, name, mib in rows
-            if _visible(index, uuid)
-        ]
+        gpus = [Gpu(card.name, card.reported or None) for card in listed_cards(done.stdout)]
     except (OSError, ValueError, subprocess.TimeoutExpired) as error:
         return [], Finding(Verdict.FAILED, "GPUs", f"nvidia-smi failed: {describe(error)}", remedy)
     if not gpus:
@@ -104,7 +98,7 @@ def find_gpus() -> tuple[list[Gpu], Finding]:
 
 
 def check_gpu_use(config: Config, gpus: Sequence[Gpu], size: Size) -> Iterator[Finding]:
-    """For a run on this host's own GPUs."""
+    """For a run on this host's own GPUs. With a model's `size`, it also checks a lower bound of the memory."""
     import torch
 
     if torch.cuda.is_available():
@@ -173,12 +167,6 @@ def _netrc_with_key() -> str | None:
     except (OSError, ValueError, netrc.NetrcParseError):
         return None
     return path if entry and entry[2] else None
-
-
-def _visible(index: str, uuid: str) -> bool:
-    listed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = [name.strip() for name in (listed or "").split(",")]
-    return listed is None or any(name == index or (name.startswith("GPU-") and uuid.startswith(name)) for name in names)
 
 
 def _existing(path: Path) -> Path:

@@ -129,7 +129,22 @@ class ModelSet:
 def _load(info: ModelInfo, device: torch.device, dtype: torch.dtype, trained: bool) -> Network:
     """Weights that are not trained are held in `dtype`."""
     adapted = info.adapter is not None
-    model = load_policy(info.local_folder(), torch.float32 if trained and not adapted else dtype, info.adapter, device)
+    held = torch.float32 if trained and not adapted else dtype
+    if info.weightless:
+        from peft import inject_adapter_in_model
+        from transformers.initialization import no_init_weights
+
+        from rollmesh.models.info import _architecture
+        from rollmesh.models.lora import _lora_config
+
+        kind, config = _architecture(info.folder)
+        with no_init_weights():
+            model = kind.from_config(config, dtype=held).eval()
+        model.tie_weights()
+        if info.adapter:
+            inject_adapter_in_model(_lora_config(info.folder, info.adapter), model).eval()
+    else:
+        model = load_policy(info.local_folder(), held, info.adapter, device)
     if not trained:
         model.requires_grad_(False)
     vision = Vision(info, model, info.freeze_vision or not trained) if info.image_token else None

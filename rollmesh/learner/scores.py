@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-_ROWS = 64
+_ROWS = 128
 _FLOOR = -1e4  # a token that the model rules out would give 0 x -inf
 
 
@@ -40,7 +40,9 @@ class _Scores(torch.autograd.Function):
             # A logit moves every log-prob of its row by -p and its own by 1 more, and the entropy by -p (log p + H).
             part, factor = logprobs.exp(), -by_row[span, None]
             if by_entropy is not None:
-                factor = logprobs.clamp_(min=_FLOOR).add_(entropy[span, None]).mul_(-by_entropy[span, None]).add_(factor)
+                factor = (
+                    logprobs.clamp_(min=_FLOOR).add_(entropy[span, None]).mul_(-by_entropy[span, None]).add_(factor)
+                )
             own, places = _within(rows, span)
             part.mul_(factor).index_put_((places, tokens), by_picked.where(own, 0), accumulate=True)
             by_logits[span] = part.div_(temperatures[span, None])

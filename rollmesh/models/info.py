@@ -137,6 +137,8 @@ def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
     path = config.critic.path
     if path is None:
         return policy
+    if policy.weightless:
+        return replace(policy, name=path, folder=locate_config(os.path.expanduser(path), "critic.path"))
     try:
         critic = inspect_model(config.model.model_copy(update={"path": os.path.expanduser(path)}))
     except InputError as error:
@@ -180,6 +182,27 @@ def inspect_model(config: ModelConfig) -> ModelInfo:
         return inspect()
     # A `Renderer` comes next, and needs Transformers in this process.
     return without_torch(inspect, meanwhile=partial(import_module, "transformers")) or inspect()
+
+
+def outline_model(config: ModelConfig) -> ModelInfo:
+    """The model without its weights, which are not fetched. A language model needs no file but its config."""
+    from transformers import AutoConfig
+
+    folder = locate_config(config.path, "model.path")
+    if _may_see(folder):
+        return replace(_inspect(config, folder), weightless=True)
+    try:
+        context = _context(config, AutoConfig.from_pretrained(folder))
+    except Exception as error:
+        raise InputError(f"model.path: cannot read {config.path}: {describe(error).splitlines()[0]}") from None
+    return ModelInfo(
+        config.path, folder, "", "", {}, (), context, config.dtype, adapter=config.adapter, weightless=True
+    )
+
+
+def _context(config: ModelConfig, architecture: Any) -> int:
+    limit = longest_context(architecture.get_text_config())
+    return min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT)
 
 
 def _may_see(folder: str) -> bool:
@@ -237,8 +260,7 @@ def _inspect(config: ModelConfig, folder: str) -> ModelInfo:
 
     if optional and processor and not _shows_images(tokenizer, processor.image_token):
         why_text_only = "its chat template has no place for images"
-    limit = longest_context(architecture.get_text_config())
-    context = min(filter(None, [config.max_context, limit]), default=_UNSTATED_CONTEXT)
+    context = _context(config, architecture)
     if config.adapter:
         lora_targets(empty_model(folder), config.adapter.targets)
     if config.quantization != "none" and not find_spec("bitsandbytes"):
@@ -299,6 +321,27 @@ def locate_model(path: str) -> str:
         folder = _cached(path) or _download(path)
     if not any(Path(folder).glob("*.safetensors")) or not (Path(folder) / "config.json").exists():
         raise InputError(f"model.path: {path} holds no model (config.json and weights as safetensors)")
+    return folder
+
+
+def locate_config(path: str, key: str) -> str:
+    """A folder with the model's small files. `key` is the setting that named it."""
+    from huggingface_hub import snapshot_download
+
+    if os.path.isdir(path):
+        folder = os.path.abspath(path)
+    elif path.startswith((".", "/", "~")) or os.path.exists(path):
+        raise InputError(f"{key}: {path} is not a folder")
+    else:
+        try:
+            folder = _cached(path) or snapshot_download(
+                path, allow_patterns=_FILES, ignore_patterns=["*/*", "*.safetensors"]
+            )
+        except Exception as error:
+            reason = describe(error).splitlines()[0][:200]
+            raise InputError(f"{key}: {path} is no folder, and the hub did not give it ({reason})") from None
+    if not Path(folder, "config.json").exists():
+        raise InputError(f"{key}: {path} has no config.json")
     return folder
 
 

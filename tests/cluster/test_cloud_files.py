@@ -29,11 +29,14 @@ def job(request):
     return next(document for document in documents if document["kind"] == "RayJob")
 
 
-def test_the_launcher_file_fits_rays_schema():
+@pytest.mark.parametrize("name", ["aws-g5", "aws-g5-4gpu"])
+def test_a_launcher_file_fits_rays_schema(name):
+    launcher = yaml.safe_load((ROOT / f"cluster/{name}.yaml").read_text())
+    assert launcher["docker"] == LAUNCHER["docker"]
     schema = json.loads((files("ray") / "autoscaler/ray-schema.json").read_text())
-    jsonschema.validate(LAUNCHER, schema)
+    jsonschema.validate(launcher, schema)
     with pytest.raises(jsonschema.ValidationError):
-        jsonschema.validate({**LAUNCHER, "max_worker": 1}, schema)
+        jsonschema.validate({**launcher, "max_worker": 1}, schema)
 
 
 def test_the_launchers_maximum_takes_a_plan_and_only_workers_are_spot():

@@ -11,7 +11,7 @@ def stock(logits, temperatures, rows, tokens):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02)])
 @pytest.mark.parametrize("used", [(0,), (1,), (0, 1)], ids=["log-probs", "entropy", "both"])
-@pytest.mark.parametrize(("count", "terms"), [(1, 0), (3, 9), (64, 64), (150, 400)])
+@pytest.mark.parametrize(("count", "terms"), [(1, 0), (3, 9), (128, 128), (300, 700)])
 def test_scores_and_their_gradient_are_torchs_own_in_float64(dtype, tolerance, used, count, terms):
     draws = torch.Generator().manual_seed(0)
     logits = (4 * torch.randn(count, 7, generator=draws)).to(dtype).requires_grad_()

@@ -1,0 +1,1 @@
+"""The parts of `benchmarks.gpu_learner`. Each yields the rows of its table."""

@@ -1,0 +1,1 @@
+"""Whether a run fits its hardware, found before it starts."""

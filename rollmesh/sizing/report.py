@@ -1,0 +1,19 @@
+"""A plan in words."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Report:
+    """`lines` are for the terminal. A run that is `tight` fits with less than a tenth to spare.
+
+    A `hopeless` one cannot make an update, however short its episodes are.
+    """
+
+    lines: list[str]
+    verdict: str
+    remedy: str
+    fits: bool
+    tight: bool
+    hopeless: bool
+    budget: int
