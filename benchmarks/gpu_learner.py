@@ -19,7 +19,7 @@ import transformers
 
 from benchmarks.gpu_checks import gradients, learning, memory, speed
 from benchmarks.gpu_checks.rows import HEADER, Row, attempt
-from benchmarks.workers import TINY, in_new_process, write_model
+from benchmarks.workers import TINY, write_model
 
 _SMALLEST, _SMALL, _LARGE = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -46,7 +46,7 @@ def rows_of(part: str, scratch: Path, longest: int) -> Iterator[Row]:
         yield from speed.speed_rows(model(_LARGE, **size), 8192 if on_gpu else 512)
     elif part == "learning":  # of all tokens, only the tokenizer's own have a text
         folder, lr = model(_SMALL, **size | {"vocab_size": 320}), 1e-5 if on_gpu else 1e-2
-        yield attempt(learning.WHAT, partial(in_new_process, learning.learning_row, folder, lr))
+        yield attempt(learning.WHAT, partial(learning.learning_row, folder, lr))
     elif on_gpu:
         yield memory.memory_row("0.5B with LoRA", model(_SMALL), [_RECOMPUTE, _LORA], longest, 8)
         yield memory.memory_row("0.5B in full", model(_SMALL), [], 4096, 22)

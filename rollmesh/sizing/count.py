@@ -30,7 +30,8 @@ from rollmesh.sizing.hollow import Ledger, Moment, hollow
 from rollmesh.sizing.job import Job
 from rollmesh.types import ForwardResult, Image, Sample
 
-SECTIONS = "start", "passes", "step", "publishing", "saving"
+_BY_CHUNKS = "publishing", "saving"
+SECTIONS = "start", "passes", "step", *_BY_CHUNKS
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,14 @@ def _extended(first: _Record, second: _Record, times: float) -> _Record:
     def line(one: int, other: int) -> int:
         return round(one + (other - one) * times)
 
-    peaks = [
-        {moment: line(one[moment], other[moment]) for moment in one.keys() & other.keys()}
-        for one, other in zip(first.peaks, second.peaks, strict=True)
-    ]
-    return _Record(list(map(line, first.state, second.state)), peaks)
+    state = list(map(line, first.state, second.state))
+    weights, _, moments = (whole - shallow for whole, shallow in zip(state, second.state, strict=True))
+    peaks = []
+    for one, other, more in zip(first.peaks, second.peaks, (weights + moments, weights, 0), strict=True):
+        lines = {moment: line(one[moment], other[moment]) for moment in one.keys() & other.keys()}
+        # These hold one chunk at a time, whose size depends on where a model's tensors happen to end.
+        peaks.append(lines | {moment: other[moment] + more for moment in other if moment[0] in _BY_CHUNKS})
+    return _Record(state, peaks)
 
 
 def _record(job: Job, config: Any, layers: int, dtype: str, tokens: int) -> _Record:
@@ -115,7 +119,9 @@ def _record(job: Job, config: Any, layers: int, dtype: str, tokens: int) -> _Rec
     with _folder(job.model.folder, with_layers(config, layers)) as folder, imagined_workers(job.workers):
         model = replace(plain.model, folder=folder, dtype=dtype, weightless=True)
         with hollow() as ledger:
-            return _train(LearnerWorker(model, plain.settings, torch.device("cpu")), batches, ledger)
+            worker = LearnerWorker(model, plain.settings, torch.device("cpu"))
+            gc.collect()  # such as a critic's own output layer, which never reaches the GPU
+            return _train(worker, batches, ledger)
 
 
 def _train(worker: LearnerWorker, batches: list[list[Sample]], ledger: Ledger) -> _Record:

@@ -131,13 +131,14 @@ def _carry_out(operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if name in _KEEP_THEIR_INPUT or (is_in_place(operation) and not large):
         return operation(*args, **kwargs)
     if operation.namespace == "c10d":  # a collective among workers that do not exist
-        args, kwargs = unflatten([value.new_zeros(0) if _is_hollow(value) else value for value in inputs], structure)
+        emptied = [value.new_zeros(0) if large and isinstance(value, torch.Tensor) else value for value in inputs]
+        args, kwargs = unflatten(emptied, structure)
         return operation(*args, **kwargs)
     if is_in_place(operation):
         return kwargs.get("out", args[0]) if has_result(operation) else None
     outline = _outline(operation, inputs, structure)
     if outline is None or not (large or any(map(_is_large, outline[0]))):
-        return operation(*args, **kwargs)
+        return _finite(operation(*args, **kwargs))
     results = [_left_blank(_like(value, "cpu")) if isinstance(value, torch.Tensor) else value for value in outline[0]]
     return unflatten(results, outline[1])
 
@@ -152,6 +153,12 @@ def _outline(operation: Any, inputs: list[Any], structure: Any) -> tuple[list[An
         except (NotImplementedError, RuntimeError):
             _outlines[key] = None
     return _outlines[key]
+
+
+def _finite(result: Any) -> Any:
+    """Weights of zero lead to 0 / 0, and the learner would skip its step."""
+    is_float = isinstance(result, torch.Tensor) and result.is_floating_point()
+    return result.nan_to_num_(0, 0, 0) if is_float else result
 
 
 def _is_large(value: Any) -> bool:

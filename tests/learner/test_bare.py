@@ -6,7 +6,10 @@ import pytest
 
 
 @pytest.mark.slow
-def test_the_gpu_check_imports_only_torch_and_transformers():
-    command = [sys.executable, "-m", "tests.support.bare", "benchmarks.gpu_learner", "--help"]
+@pytest.mark.parametrize("parts", [["learning"], pytest.param(["gradients", "speed"], marks=pytest.mark.extended)])
+def test_the_gpu_command_needs_only_the_packages_that_it_lists(tmp_path, parts):
+    table = tmp_path / "table.md"
+    command = [sys.executable, "-m", "tests.support.bare", "benchmarks.gpu_learner", "--out", table, "--only", *parts]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
-    assert "--longest" in done.stdout, done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "| ok |" in table.read_text()

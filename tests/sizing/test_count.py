@@ -5,6 +5,7 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.workers import config_for, start_worker, write_model
 from rollmesh.config import load_config
 from rollmesh.models.info import outline_model
+from rollmesh.models.weights import CHUNK_BYTES
 from rollmesh.sizing.count import count
 from rollmesh.sizing.job import Job
 from rollmesh.types import Sample
@@ -37,8 +38,11 @@ def test_the_state_is_shared_among_the_workers(call, tmp_path):
 def test_two_shallow_models_tell_what_the_whole_one_holds(call, tmp_path, settings):
     folder = config_folder(tmp_path, SMALL, num_hidden_layers=12)
     quick, whole = (call(counted, folder, settings, 4096, "bfloat16", every) for every in (False, True))
-    for name, value in vars(whole).items():
-        assert getattr(quick, name) == pytest.approx(value, rel=0.02, abs=2**20), name
+    assert (quick.weights, quick.gradients, quick.moments) == (whole.weights, whole.gradients, whole.moments)
+    for name in ("whole", "without_moments", "without_state"):
+        for section, peak in getattr(whole, name).items():
+            slack = CHUNK_BYTES if section in ("publishing", "saving") else 2**20
+            assert getattr(quick, name)[section] == pytest.approx(peak, rel=0.01, abs=slack), (name, section)
 
 
 def allocated(folder, settings, tokens):

@@ -114,7 +114,7 @@ def test_training_gets_a_budget_and_is_refused_only_if_no_update_could_fit(call,
 
 
 def test_the_command_says_why_a_run_does_not_fit_and_what_would(folder_of, tmp_path):
-    settings = f"model.path={folder_of(SMALL)}", "model.max_context=8192", "learner.token_budget=1024"
+    settings = f"model.path={folder_of(SMALL)}", "model.max_context=16384", "learner.token_budget=1024"
     status, output, errors = rollmesh(tmp_path, "plan", "--gpus", "1xA10G", *settings)
     assert (status, errors) == (1, "rollmesh: the run does not fit\n")
     assert "It does not fit: a GPU, in later updates" in output

@@ -1,8 +1,9 @@
-"""`python -m tests.support.bare MODULE ...` runs it as if only torch and Transformers had been installed."""
+"""`python -m tests.support.bare MODULE ...` runs it with only torch, Transformers and requirements/gpu-check.txt."""
 
 import runpy
 import sys
 from importlib import metadata
+from pathlib import Path
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -20,10 +21,11 @@ def required_by(*names):
 
 
 if __name__ == "__main__":
-    allowed = required_by("torch", "transformers") | {"rollmesh"}
+    _, *lines = (Path(__file__).parents[2] / "requirements/gpu-check.txt").read_text().splitlines()
+    allowed = required_by("torch", "transformers", *(Requirement(line).name for line in lines)) | {"rollmesh"}
     for module, owners in metadata.packages_distributions().items():
         if not allowed & set(map(canonicalize_name, owners)) and module not in ("benchmarks", "tests"):
             sys.modules.setdefault(module, None)  # importing it now fails, and `find_spec` finds nothing
-    assert sys.modules["omegaconf"] is sys.modules["PIL"] is sys.modules["ray"] is None
+    assert sys.modules["datasets"] is sys.modules["fastapi"] is sys.modules["ray"] is None
     del sys.argv[0]
     runpy.run_module(sys.argv[0], run_name="__main__")
