@@ -37,6 +37,21 @@ class Engine(Protocol):
     def wake(self) -> None: ...
 
 
+class Discarding(Engine, Protocol):
+    """An engine that can sleep without a copy of its weights."""
+
+    def discard(self) -> bool:
+        """Free the GPU's memory until `restore`, and keep no weights. If it returns False, it has done nothing."""
+
+    def restore(self, chunks: Iterable[Chunk] | None) -> None:
+        """Wake and `load`; with None, wake as the base model. It is awake also after a `Disagreement`."""
+
+
+def discard_weights(engine: object) -> bool:
+    """Whether the engine now sleeps without its weights. One that has no `discard` must be told to `sleep`."""
+    return hasattr(engine, "discard") and engine.discard()
+
+
 def abort_request(engine: object, key: str) -> bool:
     """Whether the engine has dropped a request in flight. One that has no `abort` samples it to its end."""
     return hasattr(engine, "abort") and engine.abort(key)

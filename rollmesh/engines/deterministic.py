@@ -8,12 +8,12 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Protocol
 
-from rollmesh.engines import Engine, abort_request, close_engine
+from rollmesh.engines import Discarding, abort_request, close_engine, discard_weights
 from rollmesh.models.weights import Chunk
 from rollmesh.types import Completion, Request
 
 
-class CacheResettable(Engine, Protocol):
+class CacheResettable(Discarding, Protocol):
     def forget(self) -> None:
         """Let nothing that earlier requests left in a cache serve the next."""
 
@@ -56,6 +56,12 @@ class OneAtATime:
 
     def wake(self) -> None:
         self._engine.wake()
+
+    def discard(self) -> bool:
+        return discard_weights(self._engine)
+
+    def restore(self, chunks: Iterable[Chunk] | None) -> None:
+        self._engine.restore(chunks)
 
     def close(self) -> None:
         close_engine(self._engine)

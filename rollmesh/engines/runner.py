@@ -8,9 +8,9 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from rollmesh.engines import Engine, abort_request, close_engine
+from rollmesh.engines import Discarding, Engine, abort_request, close_engine, discard_weights
 from rollmesh.errors import Disagreement, Fault, InputError, RunError
 from rollmesh.models.weights import Chunk, load_version
 from rollmesh.types import BASE_VERSION, Completion, Request
@@ -20,7 +20,7 @@ from rollmesh.utils.redaction import describe
 from rollmesh.utils.shutdown import in_thread
 
 log = logging.getLogger(__name__)
-_PARTLY_LOADED = BASE_VERSION - 1
+_NO_VERSION = BASE_VERSION - 1  # the weights are discarded, or partly loaded
 
 
 class WeightSource(Protocol):
@@ -60,7 +60,7 @@ class EngineRunner:
         self._arrivals: list[_Job] = []
         self._flying: dict[str, _Job] = {}
         self._keys = map(str, itertools.count())
-        self._asleep = False
+        self._asleep = self._discarded = False
         self._busy_since: float | None = None
         self._created = threading.Event()
         self._thread = threading.Thread(target=self._run, args=(create,), name="engine", daemon=True)
@@ -149,7 +149,7 @@ class EngineRunner:
             if self._flying and needs_drain:
                 break
             if request is None:
-                self._set_asleep(True)
+                self._sleep()
                 job.resolve(None)
             elif not job.given_up:
                 self._admit(job, request)
@@ -159,7 +159,9 @@ class EngineRunner:
                 self._flying.pop(key).resolve(replace(completion, version=self.version))
 
     def _admit(self, job: _Job, request: Request) -> None:
-        self._set_asleep(False)
+        if self._asleep:
+            self._engine.wake()
+            self._asleep = False
         if not self._holds(job.source, request):
             try:
                 version, chunks = job.source.latest()
@@ -172,9 +174,9 @@ class EngineRunner:
             if not version == self.version == BASE_VERSION:  # which is the same in every source
                 try:
                     with tracing.span("load weights", version=version):
-                        load_version(self._engine.load, chunks, version)
+                        self._load(version, chunks)
                 except Disagreement as error:  # a new replica would fare no better, but other weights may
-                    self.version = _PARTLY_LOADED
+                    self.version = _NO_VERSION
                     job.resolve(error)
                     return
             self._loaded_from, self.version = job.source, version
@@ -185,7 +187,22 @@ class EngineRunner:
     def _holds(self, source: WeightSource, request: Request) -> bool:
         return source == self._loaded_from and request.min_version <= self.version
 
-    def _set_asleep(self, asleep: bool) -> None:
-        if asleep != self._asleep:
-            (self._engine.sleep if asleep else self._engine.wake)()
-            self._asleep = asleep
+    def _load(self, version: int, chunks: Iterable[Chunk]) -> None:
+        if not self._discarded:
+            load_version(self._engine.load, chunks, version)
+            return
+        self._discarded = False
+        restore = cast(Discarding, self._engine).restore
+        if version == BASE_VERSION:
+            restore(None)
+        else:
+            load_version(restore, chunks, version)
+
+    def _sleep(self) -> None:
+        if self._asleep or self._discarded:
+            return
+        if discard_weights(self._engine):
+            self._discarded, self.version = True, _NO_VERSION
+        else:
+            self._engine.sleep()
+            self._asleep = True

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Container, Iterable, Iterator
 
 import torch
+from transformers.utils.logging import disable_progress_bar, enable_progress_bar, is_progress_bar_enabled
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines.prefix_cache import PrefixCache
@@ -12,12 +13,12 @@ from rollmesh.engines.row_cache import RowCache, checked_row_cache, row_inputs
 from rollmesh.engines.sampling import Sequence, advance
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.device import dtype_name, pick_dtype
-from rollmesh.models.info import ModelInfo
+from rollmesh.models.info import ModelInfo, load_pretrained
 from rollmesh.models.lora import expert_adapters, load_policy
 from rollmesh.models.old_checkpoints import upgraded
 from rollmesh.models.tree_attention import keep_scores_exact, takes_trees
 from rollmesh.models.vision import Vision
-from rollmesh.models.weights import Chunk, exactly, from_chunk
+from rollmesh.models.weights import Chunk, exactly, from_chunk, is_quantized
 from rollmesh.types import Completion, Request
 
 # Every query of a pass meets every key, masked or not, so sequences share a pass only up to this many keys.
@@ -34,7 +35,7 @@ class TransformersEngine:
             model.freeze_vision,
             False,
         )  # the first load may bring a checkpoint's tower
-        dtype = pick_dtype(model.dtype, device)
+        dtype = self._dtype = pick_dtype(model.dtype, device)
         self._folder = model.local_folder()
         self._model = load_policy(self._folder, dtype, model.adapter, device).to(device)
         self._adapted = model.adapter is not None
@@ -101,6 +102,26 @@ class TransformersEngine:
     def wake(self) -> None:
         self._model.to(self._device)
 
+    def discard(self) -> bool:
+        if any(map(is_quantized, self._model.parameters())):  # they are small, and slow to make again
+            return False
+        for parameter in self._model.parameters():
+            parameter.data = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        self.sleep()
+        return True
+
+    @torch.no_grad()
+    def restore(self, chunks: Iterable[Chunk] | None) -> None:
+        for parameter in self._model.parameters():
+            parameter.data = torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._device)
+        self.wake()
+        if chunks is None or self._adapted:
+            own = {name.replace(".base_layer", ""): parameter for name, parameter in self._model.named_parameters()}
+            for name, value in _base_parameters(self._folder, self._dtype).items():
+                own[name].copy_(value)
+        if chunks is not None:
+            self.load(chunks)
+
     def _remove(self, keys: Container[str]) -> None:
         self._sequences = [sequence for sequence in self._sequences if sequence.key not in keys]
         if self._rows:
@@ -159,6 +180,17 @@ class TransformersEngine:
         for sequence in admitted:
             self._cache.extend(sequence.path, sequence.tokens)
         return admitted
+
+
+def _base_parameters(folder: str, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Without the progress bar, which would show at every step."""
+    shown = is_progress_bar_enabled()
+    disable_progress_bar()
+    try:
+        return dict(load_pretrained(folder, dtype).named_parameters())
+    finally:
+        if shown:
+            enable_progress_bar()
 
 
 def _full_length(sequence: Sequence) -> int:

@@ -37,7 +37,7 @@ class VllmEngine:
             model.freeze_vision,
             False,
         )  # the first load may bring a checkpoint's tower
-        self._sleeps = shared_gpu and not on_cpu
+        self._sleeps = shared_gpu
         dtype = dtype_name(pick_dtype(model.dtype, device))
         self._description = f"vLLM, {device.type}, {dtype}"
         fixed = {
@@ -50,13 +50,13 @@ class VllmEngine:
             "logprobs_mode": "processed_logprobs",  # after the temperature, as the learner computes them
             "generation_config": "vllm",  # no top-p or penalty from the model's own defaults
             "worker_extension_cls": "rollmesh.engines.vllm_worker.WeightLoader",
-            "enable_sleep_mode": self._sleeps,
+            "enable_sleep_mode": shared_gpu and not on_cpu,  # on CPUs, a sleep only pauses the scheduler
         }
         if model.image_token:
             fixed["mm_processor_kwargs"] = model.processor_kwargs
         if config.deterministic:  # the compiler picks kernels by timing them, so each start may round differently
             fixed |= {"enable_prefix_caching": False, "enforce_eager": True}
-        self._model, self._weights = model, VllmWeights(model, getattr(torch, dtype), device)
+        self._model, self._weights = model, VllmWeights(model, getattr(torch, dtype), device, shared_gpu)
         fixed |= self._weights.arguments
         if clashes := fixed.keys() & config.vllm.keys():
             raise InputError(
@@ -117,6 +117,25 @@ class VllmEngine:
 
     def wake(self) -> None:
         if self._sleeps:
+            self._engine.wake_up()
+
+    def discard(self) -> bool:
+        if not (self._sleeps and self._weights.can_come_back):
+            return False
+        self._engine.collective_rpc("save_constants")
+        self._engine.sleep(level=2)
+        self._weights.blank = True
+        return True
+
+    def restore(self, chunks: Iterable[Chunk] | None) -> None:
+        self._engine.wake_up(["weights"])  # a load needs room of its own, which the KV cache would take
+        self._engine.collective_rpc("restore_constants")
+        try:
+            if chunks is None:
+                self._weights.load_base()
+            else:
+                self.load(chunks)
+        finally:
             self._engine.wake_up()
 
     def close(self) -> None:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
+from vllm import device_allocator
 from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.model_executor.layers import utils as layer_utils
@@ -17,6 +18,7 @@ from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 from vllm.model_executor.models.transformers.base import Base as TransformersBackend
 from vllm.platforms import current_platform
 
+from rollmesh.engines.held_tensors import held_memory
 from rollmesh.models.cpu_kernels import linear
 from rollmesh.models.weights import Chunk, from_chunk
 
@@ -94,6 +96,24 @@ class WeightLoader:
     vllm_config: Any
     model_runner: Any
 
+    def save_constants(self) -> None:
+        """A sleep at level 2 discards all that was allocated with the model, and vLLM saves only the buffers.
+
+        That leaves out plain attributes of layers, and the state of LoRA's kernels and of the sampler.
+        """
+        model, pool = self.model_runner.get_model(), _weights_pool(self.vllm_config)
+        return_anyway = {tensor.untyped_storage().data_ptr() for tensor in (*model.parameters(), *model.buffers())}
+        self._saved_constants = [
+            (memory, memory.to("cpu", copy=True))
+            for address, memory in held_memory(self.model_runner, "vllm").items()
+            if address not in return_anyway and any(address in segment for segment in pool)
+        ]
+
+    def restore_constants(self) -> None:
+        for memory, saved in self._saved_constants:
+            memory.copy_(saved)
+        self._saved_constants = []
+
     def begin_load(self) -> None:
         model = self.model_runner.get_model()
         with set_current_vllm_config(self.vllm_config):
@@ -141,6 +161,14 @@ def _refresh_convolutions(model: Any) -> None:
     for layer in model.modules():
         if hasattr(layer, "conv_weights") and hasattr(layer.conv1d, "_cpu_unpacked_conv_weight"):
             layer.conv_weights.copy_(layer.conv1d._cpu_unpacked_conv_weight)
+
+
+def _weights_pool(config: Any) -> list[range]:
+    """The addresses of what was allocated with the model."""
+    if not config.model_config.enable_sleep_mode:
+        return []
+    segments = device_allocator.get_mem_allocator_instance().pointer_to_data.items()
+    return [range(start, start + segment.handle[1]) for start, segment in segments if segment.tag == "weights"]
 
 
 def _expert_by_expert(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, torch.Tensor]]:

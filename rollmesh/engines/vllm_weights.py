@@ -3,7 +3,7 @@
 import itertools
 import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from rollmesh.engines.spilled_tensors import SpilledTensors
 from rollmesh.errors import Disagreement
 from rollmesh.models.info import ModelInfo, packed_format
 from rollmesh.models.layout import Layout, Tensors
@@ -35,19 +36,22 @@ class VllmWeights:
 
     Where experts have adapters, all adapters are merged into the base at each load: vLLM's own kernels for that exist
     only on GPUs. In bfloat16 the sum is rounded, which the importance weights make up for.
+
+    A `blank` engine holds no model's weights: it has started with random ones, or has discarded them to sleep.
     """
 
-    def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device) -> None:
-        self._model, self._dtype = model, dtype
+    def __init__(self, model: ModelInfo, dtype: torch.dtype, device: torch.device, sleeps: bool = False) -> None:
+        self._model, self._dtype, self._sleeps = model, dtype, sleeps
         self._adapter = AdapterLayout(model.local_folder(), model.adapter) if model.adapter else None
         # On CPUs, vLLM cannot run a mixture of experts with LoRA turned on, whichever layers have adapters.
         adapter = self._adapter
         self._merges = bool(adapter and (adapter.on_experts or (adapter.has_experts and device.type == "cpu")))
-        self._rounded: Tensors = {}
+        self._rounded: Mapping[str, torch.Tensor] = {}
         if model.adapter and model.adapter.quantization != "none":
             # vLLM would round the weights in its own way, and only on CUDA. It gets the learner's, written out.
             base = load_base(model.local_folder(), dtype, model.adapter, device)
-            self._rounded = {name: value.cpu() for name, value in plain_weights(base, rounded_only=True)}
+            rounded = ((name, value.cpu()) for name, value in plain_weights(base, rounded_only=True))
+            self._rounded = SpilledTensors(rounded) if sleeps else dict(rounded)
             del base
             torch.cuda.empty_cache()
         # From random weights, a tensor or a packed copy that a load misses spoils the first reply, in any dtype.
@@ -62,14 +66,22 @@ class VllmWeights:
             return {}
         return {"enable_lora": True, "max_lora_rank": next(rank for rank in _RANKS if rank >= self._adapter.rank)}
 
+    @cached_property
+    def can_come_back(self) -> bool:
+        """Whether a load puts back every parameter, so that a sleep need keep none."""
+        if self._engine.vllm_config.quant_config:  # quantizing adds parameters that no load is known to reach
+            return False
+        return not why_fixed(self._model.local_folder())
+
     def start(self, engine: Any) -> None:
         self._engine = engine
         if self._rounded and not self.blank:
             self.load_base()
-        if not self._merges:
+        if not (self._merges or self._sleeps):
             self._rounded = {}
 
     def load_base(self) -> None:
+        self._remove_adapter()
         self._replace(self._base_with({}))
         self.blank = False
 
@@ -83,6 +95,8 @@ class VllmWeights:
             if self._merges:
                 self._replace(self._base_with(dict(pair for chunk in whole for pair in from_chunk(chunk))))
             else:
+                if self.blank:
+                    self.load_base()
                 self._add_adapter(whole)
         self.blank = False
 
@@ -127,8 +141,7 @@ class VllmWeights:
         from vllm.lora.request import LoRARequest
 
         assert self._model.adapter
-        if self.lora:
-            self._engine.remove_lora(self.lora.lora_int_id)
+        self._remove_adapter()
         renamed = [{self._stored_name(name): array for name, array in chunk.items()} for chunk in chunks]
         with tempfile.TemporaryDirectory(prefix="rollmesh-adapter-") as folder:
             save_adapter(Path(folder), self._model.local_folder(), self._model.adapter, renamed)
@@ -140,6 +153,11 @@ class VllmWeights:
                 raise _refusal(f"vLLM refuses the adapter ({str(error)[:300]})") from error
         if unused := sorted(itertools.chain(*self._engine.collective_rpc("unused_adapters", args=(number,)))):
             raise _refusal(f"{len(unused)} of the adapters match no layer in vLLM, such as {unused[0]}")
+
+    def _remove_adapter(self) -> None:
+        if self.lora:
+            self._engine.remove_lora(self.lora.lora_int_id)
+            self.lora = None
 
     def _stored_name(self, name: str) -> str:
         layer, mark, rest = name.partition(".lora_")

@@ -1,14 +1,41 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 
 from rollmesh.engines.runner import EngineRunner
 from rollmesh.errors import Disagreement, RunError
 from rollmesh.models.weights import to_chunks
-from rollmesh.types import Request
+from rollmesh.types import Completion, Request
 from tests.support.engines import largest_gap, make_engine
 from tests.support.local import LocalWeights
 from tests.support.models import load_model
+
+
+class Noting:
+    """A user's own engine, with only the methods that every engine must have."""
+
+    def __init__(self):
+        self.events, self._keys = [], []
+
+    def describe(self):
+        return "noting"
+
+    def add(self, key, request):
+        self._keys.append(key)
+
+    def step(self):
+        return {self._keys.pop(): Completion((1,), (0.0,))}
+
+    def load(self, chunks):
+        list(chunks)
+        self.events.append("load")
+
+    def sleep(self):
+        self.events.append("sleep")
+
+    def wake(self):
+        self.events.append("wake")
 
 
 @pytest.fixture
@@ -51,3 +78,27 @@ async def test_an_engine_that_cannot_start_says_why():
     with pytest.raises(RunError, match="the engine did not start: ZeroDivisionError"):
         await runner.ready()
     runner.stop()
+
+
+async def test_an_engine_that_can_only_sleep_and_wake_keeps_its_weights():
+    engine, weights = Noting(), LocalWeights()
+    weights.publish(0, [])
+    runner = EngineRunner(lambda: engine, weights)
+    for _ in range(2):
+        assert (await runner.sample(Request((5,), 1, 1.0, 0, min_version=0))).version == 0
+        await asyncio.gather(runner.sleep(), runner.sleep())
+    runner.close()
+    assert engine.events == ["load", "sleep", "wake", "sleep"]
+
+
+async def test_an_engine_without_weights_outlives_a_wake_that_was_refused(served, tiny):
+    runner, weights = served
+    model, request = load_model(tiny), Request((5, 6), 2, 1.0, 0)
+    await runner.sleep()
+    with pytest.raises(Disagreement, match="never published"):
+        await runner.sample(replace(request, min_version=0))
+    weights.publish(0, to_chunks(list(model.named_parameters())[:-1]))
+    with pytest.raises(Disagreement, match=r"lack model\.norm\.weight"):
+        await runner.sample(request)
+    weights.publish(1, to_chunks(model.named_parameters()))
+    assert largest_gap(model, [request], [await runner.sample(request)]) < 1e-4

@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not vllm_build(), reason="nee
 
 def check_private_parts():
     from vllm import LLMEngine
+    from vllm.device_allocator.cumem import CuMemAllocator
     from vllm.lora.model_manager import LoRAModelManager
     from vllm.lora.worker_manager import WorkerLoRAManager
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
@@ -42,6 +43,10 @@ def check_private_parts():
     assert {"loaded_weights", "kernel_tensors"} <= reloading.__dataclass_fields__.keys() and reloading.can_load
     assert "_adapter_manager" in WorkerLoRAManager.create_lora_manager.__code__.co_names
     assert {"modules", "lora_index_to_id"} <= set(LoRAModelManager.__init__.__code__.co_names)
+    # `_weights_pool` reads CUDA's allocator, for which test_sleep.py has a stand-in.
+    assert "pointer_to_data" in CuMemAllocator.__init__.__code__.co_names
+    assert "size_in_bytes = handle[1]" in inspect.getsource(CuMemAllocator.sleep)
+    assert "self.pointer_to_data[py_d_mem] = AllocationData(" in inspect.getsource(CuMemAllocator)
 
     # The replacement works only while vLLM looks the function up at each use, and then calls what that left behind.
     assert vllm_worker.WeightLoader is vllm_compat.WeightLoader
