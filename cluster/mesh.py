@@ -5,6 +5,7 @@ import logging
 import re
 import uuid
 from collections.abc import Awaitable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,7 +14,7 @@ import ray
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.policy_lock import BASE_KEY, Claim
-from rollmesh.actors.ray_compat import ping
+from rollmesh.actors.ray_compat import ActorDiedError, ping
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
 from rollmesh.cluster.connect import Cluster
@@ -210,7 +211,12 @@ class Mesh:
 
     async def _sleep_policy(self) -> None:
         limit = self._config.faults.sample_timeout
-        await asyncio.gather(*(reply_of("Policy", policy.sleep.remote(), limit) for policy in self._policies))
+        await asyncio.gather(*(reply_of("Policy", _put_to_sleep(policy), limit) for policy in self._policies))
+
+
+async def _put_to_sleep(policy: Any) -> None:
+    with suppress(ActorDiedError):  # then it holds no GPU, and the next replica waits for a request
+        await policy.sleep.remote()
 
 
 def _start(actor: Any, options: dict[str, Any], *args: Any) -> Any:

@@ -34,7 +34,11 @@ class ReplicaPlacement:
 
 
 class Policy(Batched):
-    """The engine loads in the background, so that a failure to load reaches the driver as a plain error."""
+    """The engine loads in the background, so that a failure to load reaches the driver as a plain error.
+
+    On the Learner's GPUs it loads only for `ready` or for a request, which come while the Learner is away. So a replica
+    that Serve restarts during an update takes none of the update's memory.
+    """
 
     def __init__(
         self,
@@ -52,7 +56,7 @@ class Policy(Batched):
         if not site.gpus:  # torch is imported later
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
         on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)
-        self._runner = EngineRunner(lambda: create_engine(config, model, on_gpu, shared), weights)
+        self._runner = EngineRunner(lambda: create_engine(config, model, on_gpu, shared), weights, lazy=shared)
         self._sample_or_abort = Abortable(self._sample)
 
     async def ready(self) -> str:

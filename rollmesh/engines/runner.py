@@ -50,9 +50,12 @@ class _Job:
 
 
 class EngineRunner:
-    """A `Sampler`. Once `failure` is set the engine's state is unknown, and it serves nothing more."""
+    """A `Sampler`. Once `failure` is set the engine's state is unknown, and it serves nothing more.
 
-    def __init__(self, create: Callable[[], Engine], weights: WeightSource) -> None:
+    A `lazy` one creates its engine only for `ready` or for a request, and until then counts as asleep.
+    """
+
+    def __init__(self, create: Callable[[], Engine], weights: WeightSource, lazy: bool = False) -> None:
         self.version = BASE_VERSION
         self.failure: Exception | None = None
         self._weights = self._loaded_from = weights
@@ -63,11 +66,12 @@ class EngineRunner:
         self._asleep = self._discarded = False
         self._busy_since: float | None = None
         self._created = threading.Event()
-        self._thread = threading.Thread(target=self._run, args=(create,), name="engine", daemon=True)
+        self._thread = threading.Thread(target=self._run, args=(create, lazy), name="engine", daemon=True)
         self._thread.start()
 
     async def ready(self) -> str:
         """Wait for the engine to load, and describe it."""
+        self._inbox.put([])
         await in_thread(self._created.wait)
         if self.failure:
             raise self.failure
@@ -109,16 +113,33 @@ class EngineRunner:
         arrivals, self._arrivals = self._arrivals, []
         self._inbox.put(arrivals)
 
-    def _run(self, create: Callable[[], Engine]) -> None:
+    def _first_demand(self) -> list[_Job] | None:
+        """The jobs that first need an engine: none, for `ready`. None if the runner stops before that."""
+        while jobs := self._inbox.get():
+            if any(job.request and not job.given_up for job in jobs):
+                break
+            for job in jobs:
+                job.resolve(None)
+        return jobs
+
+    def _start(self, create: Callable[[], Engine], for_requests: bool) -> None:
         try:
             with importing():
                 self._engine = create()
         except Exception as error:
             log.exception("the engine did not start")
-            known = isinstance(error, InputError)
-            self.failure = error if known else RunError(f"the engine did not start: {describe(error)}")
+            message = f"the engine did not start: {describe(error)}"
+            if for_requests:  # nobody asked whether it is ready, so it takes the place of one that did start
+                self.failure = Fault(message)
+            else:
+                self.failure = error if isinstance(error, InputError) else RunError(message)
         self._created.set()
-        waiting: list[_Job] = []
+
+    def _run(self, create: Callable[[], Engine], lazy: bool) -> None:
+        waiting = self._first_demand() if lazy else []
+        if waiting is None:
+            return
+        self._start(create, for_requests=bool(waiting))
         while True:
             while not (waiting or self._flying) or not self._inbox.empty():
                 if (jobs := self._inbox.get()) is None:
