@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ log = logging.getLogger(__name__)
 IMPLEMENTATION = "rollmesh_tree"
 BLOCK = 128
 _KEPT = 1024  # in a larger tree, each block's keys and mask are made again for the backward pass, and not kept
-_sdpa = AttentionInterface()["sdpa"]
+_RECOMPILES = 64
+_stock_sdpa = AttentionInterface()["sdpa"]
 
 
 def outline(
@@ -69,13 +71,14 @@ def block_mask(mask: torch.Tensor) -> BlockMask:
 def flex(query: Any, key: Any, value: Any, mask: BlockMask, scale: float | None = None) -> torch.Tensor:
     nodes = query.shape[2]
     padded = [pad(tensor, (0, 0, 0, -nodes % BLOCK)).contiguous() for tensor in (query, key, value)]
-    return _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)[:, :, :nodes]
+    with torch.compiler.config.patch(recompile_limit=_RECOMPILES):  # type: ignore[attr-defined]
+        return _compiled_flex()(*padded, block_mask=mask, scale=scale, enable_gqa=True)[:, :, :nodes]
 
 
 @cache
 def _compiled_flex() -> Callable[..., torch.Tensor]:
     # Uncompiled, it would build the whole score matrix. With `fullgraph`, torch raises rather than fall back to that.
-    return torch.compile(flex_attention, fullgraph=True, recompile_limit=64)  # type: ignore[call-overload]
+    return torch.compile(flex_attention, fullgraph=True)
 
 
 def flex_error(config: Any, device: torch.device, dtype: torch.dtype, window: int | None = None) -> float:
@@ -116,6 +119,23 @@ def flex_works(config: Any, device: torch.device, dtype: torch.dtype) -> bool:
     works = error <= (1e-4 if dtype == torch.float32 else 0.02)
     log.log(logging.INFO if works else logging.WARNING, "FlexAttention differs from a dense mask by %g", error)
     return works
+
+
+def _lacks_flash(device: torch.device, dtype: torch.dtype) -> bool:
+    return device.type == "cuda" and (dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0))
+
+
+def _sdpa(module: Any, query: Any, key: Any, value: Any, *arguments: Any, **options: Any) -> tuple[Any, None]:
+    """Transformers' SDPA, in linear memory.
+
+    Without a mask, it leaves heads that share keys to torch. On CUDA only two kernels take those: flash, and the one
+    that holds all scores at once. Where flash cannot run, each head gets its own keys, for the memory-efficient kernel.
+    """
+    groups = getattr(module, "num_key_value_groups", 1)
+    if groups > 1 and options.get("cache") is None and _lacks_flash(query.device, query.dtype):
+        key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        module = SimpleNamespace(is_causal=getattr(module, "is_causal", True))
+    return _stock_sdpa(module, query, key, value, *arguments, **options)
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, None]:
@@ -178,5 +198,6 @@ def _by_scores(query: Any, key: Any, value: Any, mask: torch.Tensor, options: di
     return (weights.reshape(*grouped.shape[:3], -1) @ value).view(rows, heads, nodes, -1).transpose(1, 2)
 
 
+AttentionInterface.register("sdpa", _sdpa)  # for the models that keep their own attention, such as recurrent ones
 AttentionInterface.register(IMPLEMENTATION, _attend)
 AttentionMaskInterface.register(IMPLEMENTATION, AttentionMaskInterface()["sdpa"])
