@@ -9,7 +9,7 @@ from typing import Any
 
 from rollmesh.actors.common import brief, log_to
 from rollmesh.config.schema import EngineConfig
-from rollmesh.engines import create_engine
+from rollmesh.engines import Engine, create_engine
 from rollmesh.engines.runner import EngineRunner, WeightSource
 from rollmesh.errors import Fault
 from rollmesh.models.info import ModelInfo
@@ -55,8 +55,7 @@ class Policy(Batched):
         use_cores(site.threads, site.oversubscribed)
         if not site.gpus:  # torch is imported later
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
-        on_gpu, shared = bool(site.gpus or site.devices), bool(site.devices)
-        self._runner = EngineRunner(lambda: create_engine(config, model, on_gpu, shared), weights, lazy=shared)
+        self._runner = EngineRunner(lambda: _create(config, model, site), weights, lazy=bool(site.devices))
         self._sample_or_abort = Abortable(self._sample)
 
     async def ready(self) -> str:
@@ -116,6 +115,21 @@ class PolicyClient:
     @cached_property
     def _relays(self) -> list[AbortingRpc]:
         return [AbortingRpc(BatchedRpc(streaming(replica), _lost)) for replica in self._replicas]
+
+
+def _create(config: EngineConfig, model: ModelInfo, site: ReplicaPlacement) -> Engine:
+    on_gpu = bool(site.gpus or site.devices)
+    if on_gpu and config.name != "scripted":
+        _leave_threads_to_the_engine()
+    return create_engine(config, model, on_gpu, bool(site.devices))
+
+
+def _leave_threads_to_the_engine() -> None:
+    """On a GPU vLLM serves on one thread, since idle ones spin; but not if it finds their number in the environment."""
+    import torch
+
+    if torch.cuda.is_available():  # Ray's GPUs may be merely logical
+        torch.set_num_threads(int(os.environ.pop("OMP_NUM_THREADS")))
 
 
 def _lost(error: BaseException) -> Fault:

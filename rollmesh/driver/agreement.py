@@ -14,6 +14,7 @@ from rollmesh.types import Request
 _REPLY = 16
 _SHORT = 24
 _BEYOND = 40
+TRIAL_IMAGE_SIDE = 128
 
 
 def trial_requests(model: ModelInfo, version: int) -> list[Request]:
@@ -30,7 +31,8 @@ def trial_requests(model: ModelInfo, version: int) -> list[Request]:
     requests = [Request(tuple(tokens[:end]), reply, 1.0, 0, version) for end in (length, min(_SHORT, length))]
     if model.image_token:
         squares = np.random.default_rng(0).integers(256, size=(3, 4, 3), dtype=np.uint8)
-        images, renderer = (prepare_image(squares.repeat(32, 0).repeat(32, 1), Images()),), Renderer(model)
+        side = TRIAL_IMAGE_SIDE // 4
+        images, renderer = (prepare_image(squares.repeat(side, 0).repeat(side, 1), Images()),), Renderer(model)
         prompt = renderer.render([Message("user", "Name the colours.", images=images)])
         if renderer.length(prompt, images) + reply <= model.context:
             requests.append(Request(prompt, reply, 1.0, 0, version, images=images))

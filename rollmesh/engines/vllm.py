@@ -2,12 +2,15 @@
 
 import copy
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from transformers import AutoConfig
 
 from rollmesh.config.schema import EngineConfig
+from rollmesh.engines.vllm_images import bounded_processor_kwargs
 from rollmesh.engines.vllm_requests import VllmRequests
 from rollmesh.engines.vllm_weights import VllmWeights
 from rollmesh.errors import InputError
@@ -27,11 +30,27 @@ def set_variables(device: torch.device) -> None:
         os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # else the sampler wants a C++ compiler, and time
 
 
+def _is_recurrent(model: ModelInfo) -> bool:
+    config = AutoConfig.from_pretrained(model.local_folder()).get_text_config()
+    return bool({"linear_attention", "mamba", "conv"} & set(getattr(config, "layer_types", None) or ()))
+
+
+@contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
 class VllmEngine:
     def __init__(self, config: EngineConfig, model: ModelInfo, device: torch.device, shared_gpu: bool = False) -> None:
         on_cpu = device.type == "cpu"
         set_variables(device)
         from vllm import EngineArgs, LLMEngine
+        from vllm.usage.usage_lib import UsageContext
 
         self._frozen, self._tower_unchanged = (
             model.freeze_vision,
@@ -53,7 +72,7 @@ class VllmEngine:
             "enable_sleep_mode": shared_gpu and not on_cpu,  # on CPUs, a sleep only pauses the scheduler
         }
         if model.image_token:
-            fixed["mm_processor_kwargs"] = model.processor_kwargs
+            fixed["mm_processor_kwargs"] = bounded_processor_kwargs(model)
         if config.deterministic:  # the compiler picks kernels by timing them, so each start may round differently
             fixed |= {"enable_prefix_caching": False, "enforce_eager": True}
         self._model, self._weights = model, VllmWeights(model, getattr(torch, dtype), device, shared_gpu)
@@ -66,9 +85,12 @@ class VllmEngine:
         # Else vLLM would prefer the second copy that Mistral's folders hold, under other names.
         tuned |= {"config_format": "hf", "load_format": "rollmesh_blank" if self._weights.blank else "safetensors"}
         if model.image_token:
-            tuned |= {"limit_mm_per_prompt": {"video": 0}, "skip_mm_profiling": on_cpu}
+            counts = {"video": 0, "image": model.max_images} if model.max_images else {"video": 0}
+            tuned |= {"limit_mm_per_prompt": counts, "skip_mm_profiling": on_cpu}
         else:
             tuned["language_model_only"] = True
+        if _is_recurrent(model):  # vLLM would refuse to start unless its cache holds a state for each of up to 1,024
+            tuned["max_num_seqs"] = 128
         if on_cpu:
             tuned |= {
                 "enforce_eager": True,
@@ -80,7 +102,9 @@ class VllmEngine:
             arguments = EngineArgs(**copy.deepcopy(tuned | config.vllm | fixed))  # vLLM may write into what it is given
         except TypeError as error:
             raise InputError(f"engine.vllm: {error}") from None
-        self._engine = LLMEngine.from_engine_args(arguments)
+        self._load_threads = torch.get_num_threads()  # on GPUs, vLLM goes down to one once it has its model
+        # Only for a known use does vLLM fit its batches to the card.
+        self._engine = LLMEngine.from_engine_args(arguments, UsageContext.OPENAI_API_SERVER)
         self._requests = VllmRequests(self._engine, model)
         self._weights.start(self._engine)
 
@@ -100,7 +124,8 @@ class VllmEngine:
         return self._requests.step()
 
     def load(self, chunks: Iterable[Chunk]) -> None:
-        self._weights.load(chunks)
+        with _threads(self._load_threads):
+            self._weights.load(chunks)
         if not self._tower_unchanged:
             self._engine.reset_encoder_cache()
         self._tower_unchanged = self._frozen

@@ -61,6 +61,7 @@ class ModelInfo:
     attention works differently, as with a sliding window. A learner publishes a `trained` model's weights,
     and those of another may come `from_checkpoint`. The folder of a `weightless` one has only the small files: the
     learner then builds the model and leaves its weights unset, so that its memory can be counted.
+    Where a run's tasks bound them, no picture is longer than `max_image_side`, and no call has more than `max_images`.
     """
 
     name: str
@@ -82,6 +83,8 @@ class ModelInfo:
     trained: bool = False
     from_checkpoint: bool = False
     weightless: bool = False
+    max_image_side: int | None = None
+    max_images: int | None = None
 
     def text_only(self, reason: str) -> "ModelInfo":
         return replace(self, image_token=None, why_text_only=reason)

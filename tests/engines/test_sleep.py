@@ -71,7 +71,7 @@ def child():
 @pytest.mark.parametrize(
     ("family", "setting"),
     [
-        ("Qwen2.5", LORA),
+        ("Qwen3-VL", LORA),  # its tower has tensors that are neither parameters nor buffers
         pytest.param("Qwen3", "engine.deterministic=true", marks=EXTENDED),
         pytest.param("Llama 3", NF4, marks=EXTENDED),
         pytest.param("Qwen3-MoE", LORA, marks=EXTENDED),

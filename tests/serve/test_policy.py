@@ -1,7 +1,9 @@
 import asyncio
+import os
 import threading
 
 import pytest
+import torch
 
 from rollmesh.config import load_config
 from rollmesh.engines.scripted import ScriptedEngine
@@ -70,3 +72,11 @@ async def test_an_engine_that_hangs_fails_the_health_check(make_replica, monkeyp
         await replica.check_health()
     released.set()
     await reply
+
+
+@pytest.mark.parametrize(("is_real", "expected"), [(True, None), (False, "1")])
+def test_on_a_real_gpu_the_engine_finds_no_number_of_threads_to_obey(monkeypatch, is_real, expected):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: is_real)
+    monkeypatch.setattr(policy, "create_engine", lambda *_: os.environ.get("OMP_NUM_THREADS"))
+    assert policy._create(load_config().engine, None, policy.ReplicaPlacement("Policy", 1, gpus=1)) == expected
