@@ -9,6 +9,7 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+import psutil
 import ray
 import ray.train
 import torch
@@ -21,6 +22,7 @@ from rollmesh.actors.common import log_to, this_node
 from rollmesh.actors.learner_link import Command, Done, WorkerStarted
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError
+from rollmesh.learner.budget import out_of_memory
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.device import pick_device
@@ -73,10 +75,7 @@ def _attempt(rank: int, label: str, action: Callable[[], Any]) -> Any:
         return error
     except torch.OutOfMemoryError:
         log.exception("out of memory")
-        return RunError(
-            "the Learner ran out of GPU memory; lower learner.token_budget, set "
-            "learner.gradient_checkpointing=true, add learner.workers, or train with LoRA (model.lora_rank)"
-        )
+        return out_of_memory(f"in {label}")
     except Exception as error:
         log.exception("%s failed", label)
         return RunError(f"Learner worker {rank} failed in {label}: {describe(error).splitlines()[0]}")
@@ -91,6 +90,10 @@ def _join_process_group(device: torch.device, timeout: float) -> None:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        # The workers vote over gloo, which by itself takes the host's name, and that may stand for the loopback.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(one.address == host for one in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=timeout)
     if rank == 0:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

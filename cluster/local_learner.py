@@ -5,12 +5,14 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from rollmesh.errors import InputError
+from rollmesh.learner.budget import out_of_memory
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.device import pick_device, pick_dtype
@@ -29,15 +31,21 @@ class ThreadTransport:
         self._exits = ExitStack()
 
     async def start(self, config: LearnerSettings, model: ModelInfo) -> str:
-        await asyncio.wrap_future(self._thread.submit(self._start, config, model))
+        await self._run("start", partial(self._start, config, model))
         return self._worker.describe()
 
     async def call(self, label: str, work: Callable[[LearnerWorker], T]) -> T:
-        return await asyncio.wrap_future(self._thread.submit(work, self._worker))
+        return await self._run(label, partial(work, self._worker))
 
     async def stop(self) -> None:
         await asyncio.wrap_future(self._thread.submit(self._exits.close))
         self._thread.shutdown()
+
+    async def _run(self, label: str, work: Callable[[], T]) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(work))
+        except torch.OutOfMemoryError as error:
+            raise out_of_memory(f"in {label}") from error
 
     def _start(self, config: LearnerSettings, model: ModelInfo) -> None:
         device = pick_device(0)

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
+from rollmesh.learner.lockstep import check_peers
 from rollmesh.learner.network import Network
 from rollmesh.models.transformers_compat import block_class_names
 
@@ -42,6 +43,10 @@ class Backend(ABC):
     def offload(self, away: bool) -> None:
         """Leave the GPU to the sampler, or come back."""
 
+    def abandon(self) -> None:
+        """Drop the gradients, and all that is left of a pass which an exception ended."""
+        raise NotImplementedError
+
     def shape(self, parameter: torch.Tensor) -> torch.Size:
         return parameter.shape
 
@@ -52,6 +57,7 @@ def rank_and_size() -> tuple[int, int]:
 
 def summed(values: torch.Tensor) -> torch.Tensor:
     if rank_and_size()[1] > 1:
+        check_peers()
         dist.all_reduce(values)
     return values
 

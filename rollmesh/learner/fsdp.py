@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rollmesh.learner.backend import Backend, blocks, rank_and_size, summed
+from rollmesh.learner.lockstep import check_before_collectives
 from rollmesh.learner.network import Network
+from rollmesh.models.torch_compat import reset_fsdp
 from rollmesh.models.weights import is_quantized
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
@@ -47,6 +49,12 @@ class Fsdp(Backend):
             self._move_moments(self._moments_home)
         self._optimizer.zero_grad()
         return norm
+
+    def abandon(self) -> None:
+        self.network.zero_grad()  # of the units that are gathered, which FSDP would add to the next pass's
+        if isinstance(self.network, FSDPModule):
+            reset_fsdp(self.network)
+            self.network.zero_grad()
 
     def full_tensor(self, parameter: torch.Tensor) -> torch.Tensor:
         tensor = parameter.detach()
@@ -101,6 +109,9 @@ def _shard(network: Network, device: torch.device, offload: bool) -> None:
     for block in reversed(blocks(network.model, network.model.get_decoder())):
         fully_shard(block, **options)
     fully_shard(network, **options)  # embeddings and head stay in one unit, so that tied ones stay tied
+    for module in network.modules():
+        if isinstance(module, FSDPModule):
+            check_before_collectives(module)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

@@ -118,6 +118,12 @@ class ModelSet:
             backend.offload(away)
         torch.cuda.empty_cache()
 
+    def abandon(self) -> None:
+        """After running out of memory."""
+        for backend in self._all:
+            backend.network.forget_features()
+            backend.abandon()
+
     def _owner(self, critic: bool) -> tuple[Backend, Parameters]:
         if not critic:
             return self.policy, self.policy.network.body()

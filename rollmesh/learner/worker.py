@@ -4,8 +4,9 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from rollmesh.config import Config
 from rollmesh.config.schema import is_users
 from rollmesh.errors import Disagreement
 from rollmesh.learner.backend import rank_and_size, summed
+from rollmesh.learner.budget import TokenBudget
 from rollmesh.learner.microbatches import DEFAULT_BUDGET, MicroBatch, plan_passes, split_minibatches
 from rollmesh.learner.model_set import ModelSet
 from rollmesh.learner.settings import LearnerSettings
@@ -28,10 +30,15 @@ from rollmesh.types import ForwardResult, Metrics, Sample
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Part:
-    passes: list[MicroBatch]
+    """`passes` were planned for `budget`. `old_logprobs` are those of all workers' tokens, for planning again."""
+
+    samples: Sequence[Sample]
     terms: LossInputs
+    passes: list[MicroBatch] = field(default_factory=list)
+    budget: int = 0
+    old_logprobs: torch.Tensor | None = None
 
 
 class _Scores(NamedTuple):
@@ -47,14 +54,17 @@ class _Tally:
     """Sums by name over this worker's tokens. All workers add the same names, so one collective totals them."""
 
     def __init__(self) -> None:
-        self._sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.tensor(0.0))
+        self.sums: dict[str, torch.Tensor] = defaultdict(lambda: torch.tensor(0.0))
 
     def add(self, **terms: torch.Tensor) -> None:
         for name, term in terms.items():
-            self._sums[name] = self._sums[name] + term.detach().sum().float()
+            self.sums[name] = self.sums[name] + term.detach().sum().float()
+
+    def merge(self, other: "_Tally") -> None:
+        self.add(**other.sums)
 
     def totals(self) -> dict[str, float]:
-        return dict(zip(self._sums, summed(torch.stack(list(self._sums.values()))).tolist(), strict=True))
+        return dict(zip(self.sums, summed(torch.stack(list(self.sums.values()))).tolist(), strict=True))
 
 
 class LearnerWorker:
@@ -64,6 +74,8 @@ class LearnerWorker:
         self.models = ModelSet(model, config, device)
         mode = config.algorithm.importance
         self._weighs_all = mode == "all" or (mode == "auto" and self.models.dtype != torch.float32)
+        tokens = config.learner.token_budget or DEFAULT_BUDGET[device.type]
+        self.budget = TokenBudget(tokens, self.models.abandon if config.learner.backend == "fsdp" else None)
         self._open_state: Iterator[Chunk] = iter(())
 
     def describe(self) -> str:
@@ -74,7 +86,11 @@ class LearnerWorker:
     @torch.no_grad()
     def forward(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         """The critic's values and the reference's log-probs, where the run has those."""
-        models, passes = self.models, self.plan(self.models.keyed(samples))
+        keyed = self.models.keyed(samples)
+        return self.budget.fit(partial(self.plan, keyed), partial(self._forward, samples))
+
+    def _forward(self, samples: Sequence[Sample], passes: Sequence[MicroBatch]) -> list[ForwardResult]:
+        models = self.models
         lengths = [len(sample.sampled) for sample in samples]
 
         def by_sample(measure: Callable[[MicroBatch], torch.Tensor]) -> list[tuple[float, ...]]:
@@ -98,9 +114,9 @@ class LearnerWorker:
         def logprobs(passes: Sequence[MicroBatch]) -> torch.Tensor:
             return self._by_token(passes, len(sampled), lambda one: one.through(policy.forward)[0])
 
-        own = logprobs(self.plan(samples))
+        own = self.budget.fit(partial(self.plan, samples), logprobs)
         with as_stock_model(policy.network):
-            stock = logprobs(plan_passes(samples, 1, False, *rank_and_size(), self.device))
+            stock = self.budget.fit(partial(plan_passes, samples, 1, False, *rank_and_size(), self.device), logprobs)
         length, precision = max(len(sample.context) for sample in samples), dtype_name(self.models.dtype)
         limit = getattr(self.config.learner.max_logprob_gap, precision)
         for who, found, remedy in (
@@ -127,25 +143,23 @@ class LearnerWorker:
         # Each token's log-prob before any optimizer step is its ratio's base, and is compared with the sampler's.
         # The first mini-batch gets that from its own training pass; the others need a pass beforehand.
         before, during = _Tally(), _Tally()
-        with torch.no_grad():
-            for part in minibatches[1:] + unmoved:
-                for microbatch in part.passes:
-                    self._score(microbatch, part.terms[microbatch.term_places], before)
+        for part in minibatches[1:] + unmoved:
+            self._run(self._score_only, part, before, during)
         norms: list[float] = []
         critic_norms: list[float] = []
         for part in minibatches * config.algorithm.epochs:
             if self._loss_spans_passes(moved=bool(norms)):
-                self._train_policy_at_once(part, before, during, seed + len(norms))
+                self._run(partial(self._train_policy_at_once, seed=seed + len(norms)), part, before, during)
             else:
-                self._train_policy(part, before, during)
+                self._run(self._train_policy, part, before, during)
             if not norms:
                 first = before.totals()
                 gap = first["gap"] / first["fresh"] if first["fresh"] else math.nan
                 self._check_gap(gap)
-            norms.append(models.policy.step([lr, head_lr]))
+            norms.append(self.budget.step(partial(models.policy.step, [lr, head_lr])))
             if models.critic and models.critic is not models.policy:
-                self._train_critic(part, during)
-                critic_norms.append(models.critic.step([critic_lr, head_lr]))
+                self._run(self._train_critic, part, before, during)
+                critic_norms.append(self.budget.step(partial(models.critic.step, [critic_lr, head_lr])))
 
         sums, tokens = during.totals(), first["tokens"]
         means: Metrics = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
@@ -159,12 +173,12 @@ class LearnerWorker:
             "train/logprob_gap": gap,
             "train/lr": lr,
             "train/tokens": int(tokens),
+            "train/token_budget": self.budget.tokens,
             "train/skipped_updates": sum(not math.isfinite(norm) for norm in norms + critic_norms),
         }
 
     def plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        budget = self.config.learner.token_budget or DEFAULT_BUDGET[self.device.type]
-        return plan_passes(samples, budget, self.models.branching, *rank_and_size(), self.device)
+        return plan_passes(samples, self.budget.tokens, self.models.branching, *rank_and_size(), self.device)
 
     def weights(self) -> Iterator[Chunk]:
         return self.models.weights()
@@ -215,12 +229,37 @@ class LearnerWorker:
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
             terms = LossInputs.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale)
-            return _Part(self.plan(own), replace(terms, weighed=terms.trained) if self._weighs_all else terms)
+            return _Part(own, replace(terms, weighed=terms.trained) if self._weighs_all else terms)
 
         wholes = split_minibatches(trained, count, seed)
         minibatches = [part([sample for sample in whole if sample.group in moving], whole) for whole in wholes]
         rest = [sample for sample in samples if sample.probe or sample.group not in moving]
         return minibatches, [part(rest, rest)] if rest else []
+
+    def _passes(self, part: _Part) -> list[MicroBatch]:
+        if part.budget != self.budget.tokens:
+            part.passes, part.budget = self.plan(part.samples), self.budget.tokens
+            if part.old_logprobs is not None:
+                for microbatch in part.passes:
+                    microbatch.old_logprobs = part.old_logprobs.to(self.device)[microbatch.term_places]
+        return part.passes
+
+    def _run(self, work: Callable[[_Part, _Tally, _Tally], None], part: _Part, before: _Tally, during: _Tally) -> None:
+        """Only the attempt that does not run out of memory counts."""
+
+        def attempt(passes: list[MicroBatch]) -> tuple[_Tally, _Tally, torch.Tensor]:
+            own_before, own_during = _Tally(), _Tally()
+            work(part, own_before, own_during)
+            return own_before, own_during, self._by_token(passes, len(part.terms.weight), attrgetter("old_logprobs"))
+
+        own_before, own_during, part.old_logprobs = self.budget.fit(partial(self._passes, part), attempt)
+        before.merge(own_before)
+        during.merge(own_during)
+
+    @torch.no_grad()
+    def _score_only(self, part: _Part, before: _Tally, during: _Tally) -> None:
+        for microbatch in part.passes:
+            self._score(microbatch, part.terms[microbatch.term_places], before)
 
     def _loss_spans_passes(self, moved: bool) -> bool:
         """Whether a token's loss may depend on other tokens. Until the weights have `moved`, GSPO's ratios are 1."""
@@ -268,7 +307,7 @@ class LearnerWorker:
             loss = loss + self.config.critic.coef * self._value_loss(values[0], one, terms, during)
         self.models.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
 
-    def _train_critic(self, part: _Part, during: _Tally) -> None:
+    def _train_critic(self, part: _Part, before: _Tally, during: _Tally) -> None:
         critic = self.models.critic
         assert critic
         for microbatch in part.passes:

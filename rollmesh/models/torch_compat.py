@@ -1,4 +1,7 @@
-"""The private parts of torch that rollmesh uses. `tests/models/test_torch_compat.py` fails when one changes."""
+"""The private parts of torch that rollmesh uses.
+
+`tests/models/test_torch_compat.py` fails when one changes; or, for FSDP's, `tests/learner/test_out_of_memory.py`.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,6 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 DispatchMode, flatten, unflatten = TorchDispatchMode, tree_flatten, tree_unflatten
+
+
+# The second names are those of torch 2.11, which the GPU check also runs on.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def onednn_linear(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -58,3 +66,27 @@ def imagined_workers(workers: int) -> Iterator[None]:
         yield
     finally:
         dist.destroy_process_group()
+
+
+def reset_fsdp(root: Any) -> None:
+    """Reshard all units and forget the pass that an exception ended. All its collectives must be able to finish."""
+    top = root._get_fsdp_state()
+    if not top._state_ctx.all_states:  # it has never run, and torch's own reset would fail
+        return
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()  # FSDP's other streams may still use the buffers that this frees
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState  # the rest is for torch 2.11
+
+    for state in top._state_ctx.all_states:
+        state._training_state = TrainingState.IDLE
+        if group := state._fsdp_param_group:
+            group._training_state = TrainingState.IDLE
+            group._all_gather_result = None
+            group._post_forward_indices.clear()
+            group.comm_ctx.post_forward_order.clear()
+            group.reshard()
+    top._state_ctx.iter_forward_root = None
+    top._state_ctx.post_backward_final_callback_queued = False

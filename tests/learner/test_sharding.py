@@ -1,7 +1,6 @@
 """Two workers over gloo, on each backend, against plain torch in one process."""
 
 import math
-from concurrent.futures import as_completed
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -32,29 +31,12 @@ from tests.support.objective import (
     moves_of_worker,
     read_and_differentiate,
 )
-from tests.support.remote import Child, join_group
 from tests.support.vision import load_eager, make_vision_model
 
 pytestmark = pytest.mark.slow
 
 FSDP, ZERO2, ZERO3 = "learner.backend=fsdp", *(f"learner={{backend: deepspeed, zero_stage: {n}}}" for n in (2, 3))
 on_each_backend = pytest.mark.parametrize("backend", [FSDP, ZERO2, ZERO3], ids=["fsdp", "zero2", "zero3"])
-
-
-@pytest.fixture(scope="module")
-def on_both(tmp_path_factory):
-    store = tmp_path_factory.mktemp("group") / "store"
-    with Child() as first, Child() as second:
-
-        def run(function, *args):
-            futures = [child.submit(function, *args) for child in (first, second)]
-            for future in as_completed(futures):  # one that fails leaves the other waiting
-                future.result()
-            return [future.result() for future in futures]
-
-        for future in [child.submit(join_group, store, rank) for rank, child in enumerate((first, second))]:
-            future.result()
-        yield run
 
 
 @pytest.fixture(scope="module", params=["tied", "untied"])
