@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +18,7 @@ from rollmesh.models.weights import is_quantized
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
     from rollmesh.config.schema import LearnerConfig, OptimConfig
+    from rollmesh.learner.slices import Slices
 
 _HOST = torch.device("cpu")
 
@@ -24,9 +26,17 @@ _HOST = torch.device("cpu")
 class Fsdp(Backend):
     """Offloading the parameters takes gradients and optimizer along: the step then runs on the host."""
 
-    def __init__(self, network: Network, config: "LearnerConfig", optim: "OptimConfig", device: torch.device) -> None:
+    def __init__(
+        self,
+        network: Network,
+        config: "LearnerConfig",
+        optim: "OptimConfig",
+        device: torch.device,
+        slices: "Slices | None" = None,
+    ) -> None:
         self.network, self._config, self._clip, self._device = network, config, optim.grad_clip, device
-        _shard(network, device, config.offload_parameters)
+        with slices.handed_over() if slices else nullcontext():
+            _shard(network, device, config.offload_parameters)
         self.forward = network
         groups = network.groups() or [{"params": []}]
         self._optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, optim.weight_decay, fused=True)
@@ -93,10 +103,15 @@ class Fsdp(Backend):
             state.update({key: value.to(device) for key, value in state.items()})
 
 
+def is_sharded(dtype: torch.dtype, device: torch.device, offload: bool) -> bool:
+    """With nothing to share out, to cast or to fetch, FSDP would only add copies."""
+    return rank_and_size()[1] > 1 or dtype != torch.float32 or (offload and device.type == "cuda")
+
+
 def _shard(network: Network, device: torch.device, offload: bool) -> None:
     _, workers = rank_and_size()
-    if workers == 1 and network.dtype == torch.float32 and not (offload and device.type == "cuda"):
-        network.to(device)  # nothing to share out, to cast or to fetch: FSDP would only add copies
+    if not is_sharded(network.dtype, device, offload):
+        network.to(device)
         return
     options: dict[str, Any] = {
         "mesh": init_device_mesh(device.type, (workers,)),

@@ -12,14 +12,12 @@ from rollmesh.errors import InputError
 from rollmesh.learner.backend import Backend, recompute_blocks
 from rollmesh.learner.deepspeed import DeepSpeedBackend
 from rollmesh.learner.fsdp import Fsdp
-from rollmesh.learner.network import Network
+from rollmesh.learner.loading import load_network
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.device import pick_dtype
 from rollmesh.models.info import ModelInfo, critic_model
-from rollmesh.models.lora import load_policy
 from rollmesh.models.old_checkpoints import current_name
 from rollmesh.models.peft_compat import adapters_disabled, check_adapters_can_be_disabled
-from rollmesh.models.vision import Vision
 from rollmesh.models.weights import Chunk, from_chunk, to_chunks
 from rollmesh.types import Sample
 
@@ -37,7 +35,7 @@ class ModelSet:
         self._all: list[Backend] = []
 
         def join(info: ModelInfo, trained: bool = True, head: str | None = None) -> Backend:
-            network = _load(info, device, self.dtype, trained)
+            network, slices = load_network(info, learner, device, self.dtype, trained)
             if learner.packing == "tree" and network.masking == "none":
                 raise InputError(f"learner.packing: {info.name} computes a tree differently from its rows; use flat")
             self.branching &= network.masking != "none"
@@ -45,8 +43,10 @@ class ModelSet:
                 network.add_value_head(keep_logits=head == "head")
             if learner.gradient_checkpointing and trained:
                 recompute_blocks(network.model)
-            backend = DeepSpeedBackend if trained and learner.backend == "deepspeed" else Fsdp
-            self._all.append(backend(network, learner, config.optim, device))
+            if trained and learner.backend == "deepspeed":
+                self._all.append(DeepSpeedBackend(network, learner, config.optim, device))
+            else:
+                self._all.append(Fsdp(network, learner, config.optim, device, slices))
             return self._all[-1]
 
         kind = config.critic.kind if config.algorithm.has_critic else None
@@ -130,28 +130,3 @@ class ModelSet:
         backend = self.critic or self.policy
         own = backend.network.head() | ({} if backend is self.policy else backend.network.body())
         return backend, {_CRITIC + name: parameter for name, parameter in own.items()}
-
-
-def _load(info: ModelInfo, device: torch.device, dtype: torch.dtype, trained: bool) -> Network:
-    """Weights that are not trained are held in `dtype`."""
-    adapted = info.adapter is not None
-    held = torch.float32 if trained and not adapted else dtype
-    if info.weightless:
-        from peft import inject_adapter_in_model
-        from transformers.initialization import no_init_weights
-
-        from rollmesh.models.info import _architecture
-        from rollmesh.models.lora import _lora_config
-
-        kind, config = _architecture(info.folder)
-        with no_init_weights():
-            model = kind.from_config(config, dtype=held).eval()
-        model.tie_weights()
-        if info.adapter:
-            inject_adapter_in_model(_lora_config(info.folder, info.adapter), model).eval()
-    else:
-        model = load_policy(info.local_folder(), held, info.adapter, device)
-    if not trained:
-        model.requires_grad_(False)
-    vision = Vision(info, model, info.freeze_vision or not trained) if info.image_token else None
-    return Network(model, device, dtype, adapted, vision)

@@ -1,5 +1,6 @@
 """A model as the learner runs it: a tree goes in, and scores, values or both come out."""
 
+import operator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,7 @@ from rollmesh.learner.chunked_logits import Scorer, slice_head
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.prefix_tree import Tree
 from rollmesh.models.tower import tower_names
-from rollmesh.models.tree_attention import choose_masking, tree_inputs
+from rollmesh.models.tree_attention import Judge, choose_masking, tree_inputs
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
     from rollmesh.models.vision import Vision
@@ -25,6 +26,7 @@ class Network(nn.Module):
         dtype: torch.dtype,
         adapted: bool = False,
         vision: "Vision | None" = None,
+        judge: Judge = operator.call,
     ) -> None:
         super().__init__()
         self.model, self.dtype, self.adapted, self.vision = model, dtype, adapted, vision
@@ -33,8 +35,8 @@ class Network(nn.Module):
                 model.get_parameter(name).requires_grad_(False)
         if device.type == "cpu":
             speed_up_linears(model)
-        self.masking = choose_masking(model, device, dtype)
-        self.sliced = slice_head(model)
+        self.masking = choose_masking(model, device, dtype, judge)
+        self.sliced = slice_head(model, judge)
         for parameter in model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()

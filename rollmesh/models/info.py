@@ -119,13 +119,13 @@ def packed_format(config: Any) -> str | None:
     return method if method in ("mxfp4", "fp8") else None
 
 
-def empty_model(folder: str) -> Any:
+def empty_model(folder: str, **options: Any) -> Any:
     """The model's layers, without weights."""
     import torch
 
     kind, config = _architecture(folder)
     with torch.device("meta"):
-        return kind.from_config(config)
+        return kind.from_config(config, **options)
 
 
 def _architecture(folder: str) -> tuple[Any, Any]:

@@ -6,13 +6,15 @@ Transformers renames many tensors as it loads them, and stacks experts. The lear
 import json
 from collections import defaultdict
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
 
+from rollmesh.errors import InputError
 from rollmesh.models.info import empty_model
 from rollmesh.models.tower import tower_names
-from rollmesh.models.transformers_compat import loaded_names, stored_form
+from rollmesh.models.transformers_compat import converted_rows, loaded_names, stored_form
 
 Tensors = dict[str, torch.Tensor]
 
@@ -26,6 +28,7 @@ class Layout:
 
     def __init__(self, folder: str) -> None:
         self._model = model = empty_model(folder)
+        self._state = model.state_dict()
         self._files = _files_by_key(Path(folder))
         self._keys: dict[str, list[str]] = defaultdict(list)
         self._converted: set[str] = set()
@@ -69,9 +72,45 @@ class Layout:
         with safe_open(self._files[key], "pt") as file:
             return file.get_tensor(key)
 
+    def has_rows(self) -> bool:
+        """Whether `read_rows` and `read_buffers` give all that `from_pretrained` would.
+
+        It also unties, splits what the files fuse, draws what they lack, and refuses what has the wrong shape.
+        """
+        names = [*self.names, *_stored_buffers(self._model)]
+        return not self.untied and all(map(self._fits, names))
+
+    def read_rows(self, name: str, rows: slice) -> torch.Tensor:
+        """Part of a parameter. It may be a view of the file."""
+        if name not in self._converted:
+            key = self._keys[name][0]
+            with safe_open(self._files[key], "pt") as file:
+                return file.get_slice(key)[rows]
+        tensor = converted_rows(self._model, name, self._keys[name], self.read, rows)
+        if tensor.shape != self._state[name][rows].shape:
+            raise InputError(f"model.path: the files' tensors for {name} do not have the shape that config.json gives")
+        return tensor
+
+    def read_buffers(self, model: Any) -> None:
+        for name in _stored_buffers(self._model):
+            stored = self.read_rows(name, slice(None)) if name in self._converted else self.read(self._keys[name][0])
+            model.get_buffer(name).copy_(stored)
+
+    def _fits(self, name: str) -> bool:
+        keys = self._keys[name]
+        if not keys or name in self._converted:
+            return bool(keys)
+        with safe_open(self._files[keys[0]], "pt") as file:
+            return file.get_slice(keys[0]).get_shape() == list(self._state[name].shape)
+
     def _differ(self, first: str, second: str) -> bool:
         one, other = self._keys[first], self._keys[second]
         return bool(one and other) and not torch.equal(self.read(one[0]), self.read(other[0]))
+
+
+def _stored_buffers(model: Any) -> list[str]:
+    stored = model.state_dict()
+    return [name for name, _ in model.named_buffers() if name in stored]
 
 
 def _files_by_key(folder: Path) -> dict[str, Path]:

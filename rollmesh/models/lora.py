@@ -10,6 +10,7 @@ from safetensors.torch import save_file
 
 from rollmesh.config.schema import Adapter
 from rollmesh.models.info import empty_model, load_pretrained
+from rollmesh.models.skeleton import replace_parameters
 from rollmesh.models.targets import expert_targets, lora_targets
 from rollmesh.models.weights import Chunk, from_chunk, is_quantized
 
@@ -18,12 +19,40 @@ def load_policy(folder: str, dtype: torch.dtype, adapter: Adapter | None, device
     """With an adapter, only that is trainable, and it starts as no change. `device` is where 4-bit weights are made."""
     if adapter is None:
         return load_pretrained(folder, dtype)
+    return add_adapter(load_base(folder, dtype, adapter, device), folder, adapter, device)
+
+
+def add_adapter(model: Any, folder: str, adapter: Adapter, device: torch.device) -> Any:
     from peft import inject_adapter_in_model
 
-    model = load_base(folder, dtype, adapter, device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.manual_seed(0)  # every worker must start from the same adapter
         return inject_adapter_in_model(_lora_config(folder, adapter), model).eval()
+
+
+def add_unset_adapter(model: Any, folder: str, adapter: Adapter, device: torch.device) -> None:
+    """For a model whose memory is only counted."""
+    from peft import inject_adapter_in_model
+
+    with torch.device("meta"):
+        inject_adapter_in_model(_lora_config(folder, adapter), model).eval()
+    replace_parameters(model, lambda _, old: torch.empty_like(old, device=device) if old.is_meta else None)
+
+
+def unset_4bit_layers(model: Any, dtype: torch.dtype, device: torch.device) -> None:
+    """Give a model whose memory is only counted the layers that `load_base` makes."""
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name in lora_targets(model, None):
+        plain = model.get_submodule(name)
+        shape = plain.weight.shape if isinstance(plain, torch.nn.Linear) else plain.weight.shape[::-1]
+        layer = Linear4bit(shape[1], shape[0], False, dtype, compress_statistics=False, quant_type="nf4", device="meta")
+        unset = torch.empty(shape, dtype=dtype, device=device)
+        layer.weight = Params4bit(unset, False, compress_statistics=False, quant_type="nf4", module=layer).to(device)
+        layer.bias = plain.bias
+        model.set_submodule(name, layer)
+    model.is_loaded_in_4bit = True  # PEFT looks for it
+    _keep_backward(model)
 
 
 def load_base(folder: str, dtype: torch.dtype, adapter: Adapter, device: torch.device) -> Any:
@@ -40,11 +69,15 @@ def load_base(folder: str, dtype: torch.dtype, adapter: Adapter, device: torch.d
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype, llm_int8_skip_modules=outside
     )
     model = load_pretrained(folder, dtype, quantization_config=settings, device_map={"": device})
+    _keep_backward(model)
+    return model
+
+
+def _keep_backward(model: Any) -> None:
+    """On some CPUs the first pass without gradients repacks 4-bit weights for a bfloat16 kernel with no backward."""
     for module in model.modules():
-        # On some CPUs the first pass without gradients repacks the weights for a bfloat16 kernel with no backward.
         if getattr(module, "support_avx512bf16_for_cpu", False):
             module.support_avx512bf16_for_cpu = False
-    return model
 
 
 def load_mergeable(folder: str, adapter: Adapter) -> Any:

@@ -3,6 +3,8 @@
 `tests/models/test_transformers_compat.py` fails when one changes.
 """
 
+import copy
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -50,6 +52,38 @@ def loaded_names(model: Any, keys: Sequence[str]) -> dict[str, tuple[str, bool]]
         names[key] = (key, False) if name not in state and key in state else (name, pattern is not None)
     model._weight_conversions = [conversion for conversion in conversions if conversion.was_used()]
     return names
+
+
+def converted_rows(
+    model: Any, name: str, keys: Sequence[str], read: Callable[[str], "torch.Tensor"], rows: slice
+) -> "torch.Tensor":
+    """Rows of the tensor that `from_pretrained` makes of these keys, after `loaded_names`.
+
+    Where it stacks a tensor for each expert, only those of the experts in `rows` are read.
+    """
+    from transformers import core_model_loading as loading
+
+    renamings = [one for one in model._weight_conversions if isinstance(one, loading.WeightRenaming)]
+    converters = [one for one in model._weight_conversions if isinstance(one, loading.WeightConverter)]
+    sources: dict[str, list[str]] = {}
+    for key in sorted(keys, key=loading.dot_natural_key):
+        sources.setdefault(loading.rename_source_key(key, renamings, converters)[1], []).append(key)
+    converter = copy.deepcopy(next(one for one in reversed(converters) if sources.keys() <= set(one.source_patterns)))
+    first, *later = converter.operations
+    stacks = isinstance(first, loading.MergeModulelist) and first.dim == 0
+    stacks = stacks and all(isinstance(one, loading.Concatenate) and one.dim > 0 for one in later)
+    for pattern, own in sources.items():
+        for key in own[rows] if stacks else own:
+            converter.add_tensor(name, key, pattern, read(key))
+    tensor = converter.convert(name, model=model, config=model.config)[name]
+    tensor = tensor[0] if isinstance(tensor, list) else tensor
+    return tensor if stacks else tensor[rows]
+
+
+def kept_in_float32(model: Any, dtype: "torch.dtype") -> set[str]:
+    """The tensors that `from_pretrained` reads as float32 when it is asked for `dtype`."""
+    patterns = [glob.replace("*", ".*") for glob in model._get_dtype_plan(dtype)]
+    return {name for name in model.state_dict() if any(re.search(pattern, name) for pattern in patterns)}
 
 
 def stored_form(model: Any, name: str, tensor: "torch.Tensor") -> dict[str, "torch.Tensor"]:

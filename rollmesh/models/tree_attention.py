@@ -1,6 +1,7 @@
 """Attention masks for tokens laid out as a tree, and the check that a model honours them."""
 
 import logging
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
@@ -16,6 +17,9 @@ log = logging.getLogger(__name__)
 
 Masking = Literal["flex", "blocks", "dense", "none"]
 """How a model is told a tree's shape. The first two need no nodes-by-nodes mask; with the last it reads only rows."""
+
+Judge = Callable[[Callable[[], bool]], bool]
+"""Says whether a probe holds: by running it, or also by asking the other workers."""
 
 _MASKABLE = {"full_attention", "sliding_attention"}
 
@@ -33,18 +37,19 @@ def keep_scores_exact(model: Any) -> bool:
     return True
 
 
-def choose_masking(model: Any, device: torch.device, dtype: torch.dtype) -> Masking:
+def choose_masking(model: Any, device: torch.device, dtype: torch.dtype, judge: Judge = operator.call) -> Masking:
     """The best that this model honours. Its attention function is replaced where that needs it."""
     config = model.config.get_text_config()
     if keep_scores_exact(model):
-        if takes_trees(model, "blocks"):
+        if takes_trees(model, "blocks", judge):
             return "blocks"
     elif attention_implementation(config) == "sdpa" and model.is_backend_compatible():
         set_attention_implementation(config, sparse_attention.IMPLEMENTATION)
-        if takes_trees(model, "blocks"):
-            return "flex" if device.type == "cuda" and sparse_attention.flex_works(config, device, dtype) else "blocks"
+        if takes_trees(model, "blocks", judge):
+            flex_works = partial(sparse_attention.flex_works, config, device, dtype)
+            return "flex" if device.type == "cuda" and judge(flex_works) else "blocks"
         set_attention_implementation(config, "sdpa")
-    return "dense" if takes_trees(model) else "none"
+    return "dense" if takes_trees(model, "dense", judge) else "none"
 
 
 def tree_masks(
@@ -89,11 +94,13 @@ def tree_inputs(
     return inputs | {"position_ids": depths[None], "attention_mask": masks}
 
 
-@torch.no_grad()
-def takes_trees(model: Any, masking: Masking = "dense") -> bool:
+def takes_trees(model: Any, masking: Masking = "dense", judge: Judge = operator.call) -> bool:
     """Whether a small tree gives the same logits as its sequences do alone. Recurrent layers, for one, do not."""
-    if not _windows(model.config).keys() <= _MASKABLE:
-        return False
+    return _windows(model.config).keys() <= _MASKABLE and judge(partial(_tree_equals_rows, model, masking))
+
+
+@torch.no_grad()
+def _tree_equals_rows(model: Any, masking: Masking) -> bool:
     vocabulary = model.config.get_text_config().vocab_size
     drawn = torch.randint(vocabulary, (5, 6), generator=torch.Generator().manual_seed(0)).tolist()
     sequences = [drawn[0] + drawn[1], drawn[0] + drawn[2], drawn[0] + drawn[2][:3] + drawn[3], drawn[4]]
@@ -105,6 +112,8 @@ def takes_trees(model: Any, masking: Masking = "dense") -> bool:
     (tree,) = pack(sequences, budget=64)
     try:
         together = logprobs(tree, masking)
+    except torch.OutOfMemoryError:
+        raise
     except (TypeError, ValueError, RuntimeError, AttributeError, IndexError):
         log.info("the model refuses a tree mask (%s)", masking, exc_info=True)
         return False

@@ -120,7 +120,7 @@ def test_logits_made_in_an_unknown_way_are_left_to_the_model(tiny, monkeypatch, 
     model.register_forward_hook(lambda _, __, output: type(output)(logits=output.logits * 1.01))
     assert not slice_head(model)
 
-    monkeypatch.setattr("rollmesh.learner.network.slice_head", lambda _: False)
+    monkeypatch.setattr("rollmesh.learner.network.slice_head", lambda *_: False)
     plain = Plain(tiny, [*EVERYTHING, f"critic.kind={critic}"])
     batch = plain.batch(prompt_lengths=(12,))
     assert (
