@@ -1,7 +1,7 @@
 """The FSDP2 backend. In float32 it also works in one process without a process group."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +14,7 @@ from rollmesh.learner.backend import Backend, blocks, rank_and_size, summed
 from rollmesh.learner.lockstep import check_before_collectives
 from rollmesh.learner.network import Network
 from rollmesh.models.torch_compat import reset_fsdp
+from rollmesh.models.tower import tower_modules
 from rollmesh.models.weights import is_quantized
 
 if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
@@ -103,6 +104,17 @@ class Fsdp(Backend):
             state.update({key: value.to(device) for key, value in state.items()})
 
 
+class _Tower(torch.nn.Module):
+    """Makes one unit of a tower's modules, which a worker without an image can enter with the others."""
+
+    def __init__(self, parts: list[torch.nn.Module]) -> None:
+        super().__init__()
+        self.parts = torch.nn.ModuleList(parts)
+
+    def forward(self, work: Callable[[], Any]) -> Any:
+        return work()
+
+
 def is_sharded(dtype: torch.dtype, device: torch.device, offload: bool) -> bool:
     """With nothing to share out, to cast or to fetch, FSDP would only add copies."""
     return rank_and_size()[1] > 1 or dtype != torch.float32 or (offload and device.type == "cuda")
@@ -120,9 +132,17 @@ def _shard(network: Network, device: torch.device, offload: bool) -> None:
         "ignored_params": set(filter(is_quantized, network.parameters())),  # each worker keeps those whole
         **({"offload_policy": CPUOffloadPolicy(pin_memory=device.type == "cuda")} if offload else {}),
     }
-    # A vision tower stays in the root unit, which every pass gathers, with an image or without.
-    for block in reversed(blocks(network.model, network.model.get_decoder())):
+    layers, tower = blocks(network.model, network.model.get_decoder()), _Tower(tower_modules(network.model))
+    for block in reversed(layers):
         fully_shard(block, **options)
+    if tower.parts:
+        network.add_module("tower", tower)
+        fully_shard(tower, **options)
+        options["ignored_params"] = {*options["ignored_params"], *tower.parameters()}  # the model holds them too
+        if network.vision:
+            network.vision.with_tower = tower
+        for first in layers[:1]:  # or it would fetch the tower for the backward pass, even a frozen one
+            first.set_modules_to_backward_prefetch([first])
     fully_shard(network, **options)  # embeddings and head stay in one unit, so that tied ones stay tied
     for module in network.modules():
         if isinstance(module, FSDPModule):

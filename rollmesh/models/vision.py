@@ -4,8 +4,9 @@ Each place in a sequence gets a key: a token's id, or else a number that names o
 and caches merge by key, so equal images are shared and different ones never are. The model takes keys as `input_ids`.
 """
 
+import operator
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -37,7 +38,11 @@ class _Layout:
 
 
 class Vision:
-    """Takes over the base model's `forward`. The features of a `frozen` tower are cached until `forget_features`."""
+    """Takes over the base model's `forward`. The features of a `frozen` tower are cached until `forget_features`.
+
+    All that needs the tower's weights is a function that `with_tower` calls: once in each pass while there are images,
+    whether or not that pass has one. A backend may replace it, to gather the weights on all workers together.
+    """
 
     def __init__(self, info: ModelInfo, model: Any, frozen: bool) -> None:
         self._model, self._frozen = model, frozen
@@ -51,10 +56,11 @@ class Vision:
         self._images: dict[int, Image] = {}
         self._features: OrderedDict[str, torch.Tensor] = OrderedDict()
 
+        self.with_tower: Callable[[Callable[[], Any]], Any] = operator.call
         self._tower = tower_names(model)
         for name in self._tower:
             model.get_parameter(name).requires_grad_(not frozen)
-        # Inside `forward`, since only there has FSDP gathered the embeddings and the tower.
+        # Inside `forward`, since only there has FSDP gathered the embeddings.
         model.model.forward = partial(self._forward, model.model.forward)
 
     def keys(self, ids: Sequence[int], images: Sequence[Image]) -> tuple[int, ...]:
@@ -109,13 +115,13 @@ class Vision:
     def _forward(self, forward: Any, input_ids: torch.Tensor, **inputs: Any) -> Any:
         is_feature = input_ids >> _SHIFT > 0
         embeddings = self._model.get_input_embeddings()(input_ids.masked_fill(is_feature, 0))
-        if self._images and not self._frozen and torch.is_grad_enabled():
-            # FSDP's workers must reduce the same gradients, also when only others got the batch's images. A batch
-            # without any leaves the tower without gradients, and so without Adam's state and weight decay.
-            embeddings = embeddings + 0 * sum(self._model.get_parameter(name).flatten()[0] for name in self._tower)
-        if not is_feature.any():
+        see = partial(self._see, input_ids[is_feature])
+        levels, zero = self.with_tower(see) if self._images else see()
+        if zero is not None:
+            embeddings = embeddings + zero
+        if levels is None:
             return forward(**inputs | {"inputs_embeds": embeddings})
-        features, *deeper = self._look_up(input_ids[is_feature]).to(embeddings.dtype)
+        features, *deeper = levels.to(embeddings.dtype)
         inputs["inputs_embeds"] = embeddings.masked_scatter(is_feature[..., None], features)
         if not deeper:
             return forward(**inputs)
@@ -125,8 +131,18 @@ class Vision:
         with decoder.register_forward_pre_hook(lambda _, args, given: (args, given | extra), with_kwargs=True):
             return forward(**inputs)
 
+    def _see(self, keys: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+        """The features that these keys name, and a zero that gives all of a trained tower a gradient.
+
+        FSDP's workers must reduce the same gradients, also when only others got the batch's images. A batch without any
+        leaves the tower without gradients, and so without Adam's state and weight decay.
+        """
+        zero = None
+        if self._images and not self._frozen and torch.is_grad_enabled():
+            zero = 0 * sum(self._model.get_parameter(name).flatten()[0] for name in self._tower)
+        return self._look_up(keys) if len(keys) else None, zero
+
     def _look_up(self, keys: torch.Tensor) -> torch.Tensor:
-        """The features that these keys name."""
         numbers, owners = (keys >> _SHIFT).unique(return_inverse=True)
         encoded = [self._encode(self._images[number]) for number in numbers.tolist()]
         starts = torch.tensor([0, *(features.shape[1] for features in encoded)], device=keys.device).cumsum(0)

@@ -40,8 +40,12 @@ def fail(*_):
     raise torch.OutOfMemoryError("CUDA out of memory")
 
 
-def sabotage(backend, where, *numbers):
-    """In the middle of the first block, in these of its forward or backward passes."""
+def in_first_block(backend):
+    return backend.network.model.get_decoder().layers[0].post_attention_layernorm
+
+
+def sabotage(layer, where, *numbers):
+    """In these of its forward or backward passes."""
     calls = itertools.count(1)
 
     def count(*_):
@@ -54,7 +58,7 @@ def sabotage(backend, where, *numbers):
         elif output.requires_grad:
             output.register_hook(count)
 
-    backend.network.model.get_decoder().layers[0].post_attention_layernorm.register_forward_hook(watch)
+    layer.register_forward_hook(watch)
 
 
 class FailingAllocation(TorchDispatchMode):
@@ -90,7 +94,7 @@ def learn(worker, batch, during=None):
 def clean_and_troubled(folder, batch, settings, model, where, numbers, ranks=(1,)):
     worker = start(folder, settings)
     if rank_and_size()[0] in ranks:
-        sabotage(getattr(worker.models, model), where, *numbers)
+        sabotage(in_first_block(getattr(worker.models, model)), where, *numbers)
     return learn(start(folder, settings), batch), learn(worker, batch)
 
 
@@ -148,7 +152,7 @@ def test_any_allocation_may_fail(on_both, tiny, batch):
 
 def test_a_lone_worker_tries_again_and_keeps_the_smaller_budget(tiny, batch, caplog):
     worker = start(tiny, [])
-    sabotage(worker.models.policy, "backward", 2)
+    sabotage(in_first_block(worker.models.policy), "backward", 2)
     assert_same(learn(start(tiny, []), batch), learn(worker, batch))
     assert "the token budget is 64 from now on" in caplog.text
     assert max(len(one.tree) for one in worker.plan(batch)) <= 64
@@ -157,7 +161,7 @@ def test_a_lone_worker_tries_again_and_keeps_the_smaller_budget(tiny, batch, cap
 def test_a_budget_that_no_pass_reaches_is_halved_until_it_splits_one(tiny, batch):
     worker = start(tiny, ["learner.token_budget=65536"])
     (whole,) = worker.plan(batch)
-    sabotage(worker.models.policy, "forward", 1)
+    sabotage(in_first_block(worker.models.policy), "forward", 1)
     assert len(whole.tree) / 2 <= learn(worker, batch)[2]["train/token_budget"] < len(whole.tree)
 
 
@@ -169,7 +173,7 @@ def test_the_failed_pass_is_freed_before_the_next_try(tiny, batch):
         outputs.append(weakref.ref(output))
 
     worker.models.policy.network.model.get_input_embeddings().register_forward_hook(watch)
-    sabotage(worker.models.policy, "forward", 1)
+    sabotage(in_first_block(worker.models.policy), "forward", 1)
     learn(worker, batch)
     assert alive[:2] == [0, 0]
 
@@ -179,7 +183,7 @@ def error_of(folder, batch, where):
     if rank_and_size()[0] == 1 and where == "step":
         worker.models.policy._optimizer.register_step_pre_hook(fail)
     elif rank_and_size()[0] == 1:
-        sabotage(worker.models.policy, where, *range(100))
+        sabotage(in_first_block(worker.models.policy), where, *range(100))
     with pytest.raises(RunError, match=REMEDIES) as raised:
         learn(worker, batch)
     return str(raised.value)
@@ -195,7 +199,7 @@ def test_where_halving_cannot_help_both_workers_say_what_can(on_both, tiny, batc
 
 def error_under_deepspeed(folder, batch):
     worker = start(folder, ["learner={backend: deepspeed, zero_stage: 2}"])
-    sabotage(worker.models.policy, "forward", 1)
+    sabotage(in_first_block(worker.models.policy), "forward", 1)
     with pytest.raises(RunError) as raised:
         learn(worker, batch)
     return str(raised.value)
