@@ -41,11 +41,11 @@ class TokenBudget:
                 return self._together(partial(work, passes))
             except _Failed:
                 pass  # until this block ends, the traceback holds the activations
-            self._halve(passes)
             assert self._abandon
-            self._abandon()
+            self._abandon()  # also if the run ends here, since it may still save a checkpoint
             gc.collect()
             torch.cuda.empty_cache()
+            self._halve(passes)
 
     def step(self, step: Callable[[], T]) -> T:
         """An optimizer's step takes the same memory under any budget, and may have moved some weights already."""

@@ -184,8 +184,11 @@ def error_of(folder, batch, where):
         worker.models.policy._optimizer.register_step_pre_hook(fail)
     elif rank_and_size()[0] == 1:
         sabotage(in_first_block(worker.models.policy), where, *range(100))
+    weights = tensors(worker.state("model"))
     with pytest.raises(RunError, match=REMEDIES) as raised:
         learn(worker, batch)
+    if where != "step":
+        assert distance(tensors(worker.state("model")), weights) == 0
     return str(raised.value)
 
 
