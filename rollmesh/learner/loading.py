@@ -6,14 +6,13 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-from transformers import AutoConfig
 
 from rollmesh.config.schema import LearnerConfig
 from rollmesh.learner.fsdp import is_sharded
 from rollmesh.learner.lockstep import greatest
 from rollmesh.learner.network import Network
 from rollmesh.learner.slices import Slices
-from rollmesh.models.info import ModelInfo, packed_format
+from rollmesh.models.info import ModelInfo
 from rollmesh.models.layout import Layout
 from rollmesh.models.lora import add_adapter, add_unset_adapter, load_policy, unset_4bit_layers
 from rollmesh.models.skeleton import replace_parameters, skeleton
@@ -48,12 +47,10 @@ def _load_slices(
     folder = info.local_folder()
     if _is_4bit(info):
         return None
-    layout = None
-    if not info.weightless:
-        layout = None if packed_format(AutoConfig.from_pretrained(folder)) else Layout(folder)
-        if layout is None or not layout.has_rows():
-            log.info("the files of %s cannot be read in slices, so each worker loads the whole model", info.name)
-            return None
+    layout = None if info.weightless else Layout(folder)
+    if layout and not layout.has_rows():
+        log.info("the files of %s cannot be read in slices, so each worker loads the whole model", info.name)
+        return None
     model = skeleton(folder, dtype, device)
     if layout:
         layout.read_buffers(model)

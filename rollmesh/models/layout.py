@@ -75,8 +75,11 @@ class Layout:
     def has_rows(self) -> bool:
         """Whether `read_rows` and `read_buffers` give all that `from_pretrained` would.
 
-        It also unties, splits what the files fuse, draws what they lack, and refuses what has the wrong shape.
+        It also unpacks, unties, splits what the files fuse, draws what they lack, and refuses a wrong shape.
         """
+        config = self._model.config
+        if any(getattr(one, "quantization_config", None) for one in (config, config.get_text_config())):
+            return False
         names = [*self.names, *_stored_buffers(self._model)]
         return not self.untied and all(map(self._fits, names))
 

@@ -1,5 +1,6 @@
 """Workers that read only their slices of the files hold the model that they would have loaded whole."""
 
+import json
 import shutil
 from contextlib import nullcontext
 from dataclasses import replace
@@ -12,6 +13,7 @@ from safetensors.torch import load_file, save_file
 
 from rollmesh.config import load_config
 from rollmesh.learner.backend import rank_and_size
+from rollmesh.learner.slices import Slices
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.info import inspect_model, load_pretrained
 from rollmesh.models.layout import Layout
@@ -105,15 +107,27 @@ def test_a_probe_that_fails_on_one_worker_fails_on_all(on_both, tiny):
     assert on_both(choices_where_one_worker_disagrees, tiny) == ["none", "none"]
 
 
-def masking_in_bfloat16(folder):
-    return make_worker(folder, BFLOAT16).models.policy.network.masking
+@torch.no_grad()
+def logits_from_slices(folder, ids):
+    """And the most numbers that a parameter holds afterwards."""
+    model = skeleton(folder, torch.float32, CPU)
+    with Slices(model, Layout(folder).read_rows, CPU).gathered_on_use():
+        logits = model(ids).logits
+    return logits, max(one.untyped_storage().nbytes() // one.itemsize for one in model.parameters())
 
 
 @pytest.mark.slow
-def test_the_probes_see_the_real_weights(on_both, tmp_path):
-    """This model takes positions from the mask's columns, which only its weights can show."""
-    folder = make_model(tmp_path, "mpt", d_model=64, n_heads=2, n_layers=2)
-    assert on_both(masking_in_bfloat16, folder) == ["none", "none"]
+def test_the_probes_compute_with_the_whole_weights_and_keep_none(on_both, tiny):
+    ids = torch.arange(8)[None]
+    for logits, kept in on_both(logits_from_slices, tiny, ids):
+        torch.testing.assert_close(logits, load_model(tiny)(ids).logits)
+        assert kept == 1
+
+
+def test_quantized_files_are_left_to_transformers_even_if_their_shapes_fit(tiny, tmp_path):
+    file = Path(shutil.copytree(tiny, tmp_path / "model")) / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    assert not Layout(str(file.parent)).has_rows()
 
 
 def test_only_a_workers_own_experts_are_read(tmp_path):
@@ -153,10 +167,10 @@ def test_a_skeleton_has_the_dtypes_of_a_loaded_model_and_one_number_for_each_par
 
 def outline(worker):
     network = worker.models.policy.network
-    parameters = [
-        (name, type(one), one.shape, one.dtype, one.device, one.requires_grad, one.is_contiguous())
+    parameters = {
+        name: (type(one), one.shape, one.dtype, one.device, one.requires_grad, one.is_contiguous())
         for name, one in network.named_parameters()
-    ]
+    }
     return network.masking, network.sliced, parameters, [type(one).__name__ for one in network.modules()]
 
 
