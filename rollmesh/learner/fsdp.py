@@ -17,7 +17,7 @@ from rollmesh.models.torch_compat import reset_fsdp
 from rollmesh.models.tower import tower_modules
 from rollmesh.models.weights import is_quantized
 
-if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
+if TYPE_CHECKING:
     from rollmesh.config.schema import LearnerConfig, OptimConfig
     from rollmesh.learner.slices import Slices
 

@@ -12,7 +12,7 @@ from rollmesh.models.prefix_tree import Tree
 from rollmesh.models.tower import tower_names
 from rollmesh.models.tree_attention import Judge, choose_masking, tree_inputs
 
-if TYPE_CHECKING:  # benchmarks/gpu_learner.py runs this module with only torch and Transformers installed
+if TYPE_CHECKING:
     from rollmesh.models.vision import Vision
 
 

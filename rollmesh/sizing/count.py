@@ -105,7 +105,6 @@ def _record(job: Job, config: Any, layers: int, dtype: str, tokens: int) -> _Rec
             "learner.offload_parameters": False,
             "learner.packing": "auto",
             "learner.token_budget": tokens,
-            "model.quantization": "none",
             "algorithm.epochs": 1,
             "algorithm.minibatches": 1,
             "algorithm.minibatch_episodes": None,

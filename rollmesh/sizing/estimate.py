@@ -7,7 +7,7 @@ from rollmesh.sizing.count import Count
 from rollmesh.sizing.hardware import GIB, Hardware
 from rollmesh.sizing.job import Job
 from rollmesh.sizing.sampler import CONTEXT, Sampler, sampler_of
-from rollmesh.sizing.shape import Shape, shape_of
+from rollmesh.sizing.shape import NF4_BYTES, Shape, shape_of
 
 SPARE = 0.1
 """The share of each memory that should stay free, for fragmentation and for what is only estimated."""
@@ -17,7 +17,6 @@ _PROCESS = 3 * GIB  # on the host, with torch and CUDA's libraries
 _RAY = 3 * GIB  # its daemons, the driver and the run's small actors
 _STORE_SHARE = 0.3  # of a node's memory; what exceeds it is spilled to disk
 _PINNED = 1.5  # torch rounds pinned memory up to powers of two
-_NF4 = 4.5 / 8
 
 
 @dataclass(frozen=True)
@@ -122,38 +121,40 @@ class _Held:
 
     @classmethod
     def of(cls, job: Job, shape: Shape, count: Count, width: int) -> "_Held":
-        learner, adapter = job.settings.learner, job.model.adapter
-        weights, whole = count.weights, 0  # sharded, and on every worker
-        if adapter and adapter.quantization != "none":
-            weights, whole = weights - width * shape.linear // job.workers, round(_NF4 * shape.linear)
-        state = weights + count.gradients + count.moments
-        loading = (width if adapter else 4) * shape.parameters
-
-        def plus(peaks: dict[str, int], more: int) -> dict[str, int]:
-            return {section: peak + more for section, peak in peaks.items()}
-
-        if learner.backend == "deepspeed":  # it keeps a copy to compute with, and never leaves the GPU
-            copy = width * shape.parameters
-            own = 0 if learner.offload_parameters else copy // (job.workers if learner.zero_stage == 3 else 1)
-            trained = 2 * count.gradients + count.moments
-            on_host = round(
-                _PINNED * trained * learner.offload_optimizer + copy * learner.offload_parameters / job.workers
-            )
-            rest = own + trained * (not learner.offload_optimizer) + (0 if adapter else weights - count.gradients)
-            peaks = plus(count.without_state, rest)
-            return cls(peaks, peaks["passes"], max(copy, rest), rest, rest, loading + on_host, on_host, on_host)
+        learner = job.settings.learner
+        if learner.backend == "deepspeed":
+            return cls._under_deepspeed(job, shape, count, width)
+        weights, moments, is_4bit = count.weights, count.moments, job.settings.model.quantization != "none"
+        is_sharded = job.workers > 1 or width == 2 or learner.offload_parameters
+        loading = 4 * shape.largest if is_sharded and not (is_4bit or shape.packed) else _whole_model(job, shape, width)
+        gathered = count.without_state["saving"]  # the start-up checks hold one layer whole, as saving does
         if learner.offload_parameters:
-            peaks = plus(count.without_state, whole)
-            on_host = round(_PINNED * (state - count.moments)) + count.moments
-            return cls(peaks, peaks["passes"], whole, whole, whole, loading + weights, on_host, on_host)
-        change = weights + whole - count.weights
-        lean, peaks = plus(count.without_moments, change), plus(count.whole, change)
-        first, resident = max(lean["passes"], peaks["step"]), weights + whole
-        on_host = count.moments * learner.offload_optimizer
+            stay = round(NF4_BYTES * shape.linear) * is_4bit
+            peaks = {section: peak + stay for section, peak in count.without_state.items()}
+            on_host = round(_PINNED * (weights + count.gradients)) + moments
+            return cls(peaks, peaks["passes"], stay + gathered, stay, stay, loading + 2 * weights, on_host, on_host)
+        peaks, lean = count.whole, count.without_moments
+        first, on_host = max(lean["passes"], peaks["step"]), moments * learner.offload_optimizer
         if learner.offload_optimizer:  # the step fetches them
             peaks = lean | {"step": peaks["step"]}
-        at_rest = resident + count.moments - on_host
-        return cls(peaks, first, resident, at_rest, 0, loading, on_host, resident + count.moments)
+        return cls(
+            peaks, first, weights + gathered, weights + moments - on_host, 0, loading, on_host, weights + moments
+        )
+
+    @classmethod
+    def _under_deepspeed(cls, job: Job, shape: Shape, count: Count, width: int) -> "_Held":
+        """FSDP's passes stand in for its own. It keeps a copy of the weights to compute with, and never leaves the GPU."""
+        learner, copy = job.settings.learner, width * shape.parameters
+        own_copy, trained = copy // (job.workers if learner.zero_stage == 3 else 1), 2 * count.gradients + count.moments
+        on_host = own_copy * learner.offload_parameters + trained * learner.offload_optimizer
+        rest = own_copy + trained - on_host
+        peaks = {section: peak + rest for section, peak in count.without_state.items()}
+        on_host, loading = round(_PINNED * on_host), _whole_model(job, shape, width)
+        return cls(peaks, peaks["passes"], max(copy, rest), rest, rest, loading + on_host, on_host, on_host)
+
+
+def _whole_model(job: Job, shape: Shape, width: int) -> int:
+    return (width if job.model.adapter else 4) * shape.parameters
 
 
 def _on_fullest_node(job: Job, hardware: Hardware) -> tuple[int, int]:

@@ -162,7 +162,9 @@ def _finite(result: Any) -> Any:
 
 
 def _is_large(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.untyped_storage().nbytes() >= _LARGE
+    """Bytes count as floats: they are 4-bit weights, or FSDP's buffers for several types."""
+    is_data = isinstance(value, torch.Tensor) and (value.is_floating_point() or value.dtype == torch.uint8)
+    return is_data and value.untyped_storage().nbytes() >= _LARGE
 
 
 def _is_hollow(value: Any) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from rollmesh.sizing.hardware import GIB, Card
 from rollmesh.sizing.job import Job
-from rollmesh.sizing.shape import shape_of
+from rollmesh.sizing.shape import NF4_BYTES, shape_of
 
 CONTEXT = GIB // 2
 """CUDA's own, in each process that uses a GPU."""
@@ -39,11 +39,13 @@ def sampler_of(job: Job, card: Card, width: int) -> Sampler:
     if engine.name == "transformers" or (job.model.adapter and width == 4):
         room = max(round(engine.cache_gib * GIB), episode)
         working = max(tower, width * shape.activations(job.model.context))
-        return Sampler("Transformers", CONTEXT + weights + room + working, room, episode, CONTEXT, weights)
+        is_4bit = job.settings.model.quantization != "none"  # those it keeps while it sleeps
+        weights -= round((width - NF4_BYTES) * shape.linear) if is_4bit else 0
+        return Sampler("Transformers", CONTEXT + weights + room + working, room, episode, CONTEXT, weights * is_4bit)
 
     is_large = card.reported >= 70 * GIB and "A100" not in card.name  # as vLLM decides it
     tokens = engine.vllm.get("max_num_batched_tokens") or (8192 if is_large else 2048)
-    sequences = engine.vllm.get("max_num_seqs") or (1024 if is_large else 256)
+    sequences = engine.vllm.get("max_num_seqs") or (128 if shape.recurrent else 1024 if is_large else 256)
     working = width * shape.activations(tokens) // parts + _LOGIT_BYTES * sequences * shape.text.vocab_size
     share = round(engine.vllm.get("gpu_memory_utilization", engine.gpu_memory_utilization) * card.bytes)
     room = share - weights // parts - working - tower - _GRAPHS

@@ -9,6 +9,9 @@ from rollmesh.models.info import empty_model
 from rollmesh.models.targets import expert_targets, lora_targets
 from rollmesh.models.tower import tower_names
 
+NF4_BYTES = 4.5 / 8  # with the scale of each block of 64
+_RECURRENT = {"linear_attention", "mamba", "conv"}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -20,6 +23,11 @@ class Shape:
     adapters: int
     largest: int
     text: Any
+    packed: bool  # whether its files are quantized
+
+    @property
+    def recurrent(self) -> bool:
+        return bool(_RECURRENT & set(getattr(self.text, "layer_types", None) or ()))
 
     def cached(self, tokens: int) -> int:
         """The numbers in the KV cache of a sequence. The state of a recurrent layer is small, and left out."""
@@ -28,7 +36,7 @@ class Shape:
         width = 2 * heads * (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
         kinds = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
         window = getattr(text, "sliding_window", None) or tokens
-        lengths = {"sliding_attention": min(window, tokens), "linear_attention": 0, "mamba": 0, "conv": 0}
+        lengths = {"sliding_attention": min(window, tokens), **dict.fromkeys(_RECURRENT, 0)}
         return width * sum(lengths.get(kind, tokens) for kind in kinds)
 
     def activations(self, tokens: int) -> int:
@@ -52,4 +60,5 @@ def shape_of(folder: str, adapter: Adapter | None) -> Shape:
         sides = sum(map(sum, layers)) + sum(experts * (rows + columns) for experts, rows, columns in stacks)
         adapters = adapter.rank * sides
     tower = sum(sizes[name] for name in tower_names(model))
-    return Shape(sum(sizes.values()), tower, linear, adapters, max(sizes.values()), model.config.get_text_config())
+    text, packed = model.config.get_text_config(), bool(getattr(model.config, "quantization_config", None))
+    return Shape(sum(sizes.values()), tower, linear, adapters, max(sizes.values()), text, packed)
