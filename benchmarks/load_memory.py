@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from importlib import import_module
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def load(folder: Path, settings: list[str], store: Path, rank: int, workers: int
     config = load_config([], [f"model.path={folder}", *settings])
     model = inspect_model(config.model)
     empty_model(str(folder))  # an idle process has imported the model's code
+    if model.adapter:
+        import_module("peft")
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     idle, start = resident("VmRSS"), time.monotonic()
     LearnerWorker(model, config, torch.device("cpu"))
