@@ -139,7 +139,7 @@ class Vision:
         """
         zero = None
         if self._images and not self._frozen and torch.is_grad_enabled():
-            zero = 0 * sum(self._model.get_parameter(name).flatten()[0] for name in self._tower)
+            zero = 0 * torch.stack([self._model.get_parameter(name).flatten()[0] for name in self._tower]).sum()
         return self._look_up(keys) if len(keys) else None, zero
 
     def _look_up(self, keys: torch.Tensor) -> torch.Tensor:

@@ -85,6 +85,8 @@ def gradient_after_a_failure_in_the_tower(folder, batch, where):
 @pytest.mark.parametrize("where", ["forward", "backward"])
 def test_running_out_of_memory_in_the_tower(on_both, seeing, where):
     model = load_model(seeing)
+    if model.config.model_type.startswith("qwen3_5"):
+        pytest.skip("recurrent layers get one call a pass, which no budget can split")
     batch = [*make_vision_batch(model)[:5], *make_batch(model, (12, 20, 9), members=3)]
     for found, budget in on_both(gradient_after_a_failure_in_the_tower, seeing, batch, where):
         assert budget < 4096
