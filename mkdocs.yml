@@ -26,6 +26,7 @@ nav:
       - guides/python.md
       - guides/algorithms.md
       - guides/models.md
+      - guides/memory.md
       - guides/clusters.md
       - guides/sweeps.md
       - guides/monitoring.md

@@ -120,7 +120,7 @@ learner:
   offload_parameters: false  # keep the weights there too
   workers: 1                 # training processes, one for each GPU
   packing: auto              # tree | flat | auto; auto is tree where the start-up check finds it exact
-  token_budget: null         # tokens in a forward pass; null is 8192 on GPUs and 768 on CPUs. Lower it to save memory
+  token_budget: null         # tokens in a forward pass; null is the most that fits on GPUs, by `rollmesh plan`, and 768 on CPUs
   gradient_checkpointing: false  # save memory by computing activations again in the backward pass
   max_logprob_gap:           # the run stops when sampler and learner differ by more, on average per token
     float32: 1.0e-3          # the limit where model.dtype is float32

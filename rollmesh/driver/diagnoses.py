@@ -42,9 +42,10 @@ _REMEDIES = {
     "algorithm.entropy_coef or kl.coef.",
     "growing_logprob_gap": "Lower optim.lr, take any quantization out of engine.vllm, or set model.dtype=float32. Past "
     "learner.max_logprob_gap the run stops.",
-    "out_of_memory": "For the Learner, lower learner.token_budget, set learner.gradient_checkpointing=true, add "
-    "learner.workers or use LoRA (model.lora_rank). For the Policy, change engine.gpu_memory_utilization or "
-    "engine.cache_gib, or lower model.max_context. For a host, lower a task's max_concurrent or images.max_side.",
+    "out_of_memory": "`rollmesh plan` prints the settings that fit. For the Learner, set "
+    "learner.gradient_checkpointing=true, add learner.workers or use LoRA (model.lora_rank). For the Policy, change "
+    "engine.gpu_memory_utilization or engine.cache_gib, or lower model.max_context. For a host, lower a task's "
+    "max_concurrent or images.max_side.",
     "time_waiting": "Add machines or raise the task's max_concurrent; or let other jobs that share them finish.",
     "time_environment": "Set rollout.max_staleness=1 or more to train while environments work, and play more episodes "
     "at once. `rollmesh trace` shows which calls are slow.",

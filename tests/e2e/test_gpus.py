@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.commands import LOOPBACK, Cluster, head_variables, ray_scratch, rows_of
 from tests.support.local import tiny_run
+from tests.support.processes import titled
 from tests.support.remote import Child
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -35,6 +36,19 @@ def test_training_on_one_node(tiny, tmp_path, gpus, replicas, workers, said):
             assert child.submit(gpus_in_use, cluster.address).result() == 0
         assert said in command.output
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")[1:]) < 1e-4
+
+
+def test_a_colocated_replica_that_dies_comes_back(tiny, tmp_path):
+    settings = *tiny_run(tiny, tmp_path), "engine.name=transformers", "run.steps=100000", "eval.every=0"
+    with Cluster().started(gpus=1) as cluster, cluster.train(*settings) as command:
+        command.wait_to_say("taking turns")
+        command.wait_until((tmp_path / "run/metrics.jsonl").exists)
+        for _ in range(2):
+            (replica,) = titled(cluster.processes(), ":Policy")
+            replica.kill()
+            later = len(rows_of(tmp_path / "run")) + 3
+            command.wait_until(lambda later=later: len(rows_of(tmp_path / "run")) >= later)
+    assert max(row.get("train/logprob_gap", 0) for row in rows_of(tmp_path / "run")) < 1e-4
 
 
 def start_two_nodes(scratch):
