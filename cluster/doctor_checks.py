@@ -40,7 +40,7 @@ async def _check(parent: Parent, address: str | None, config: Config, gpus: int,
             parent.tell(_unserved(config.engine.attach))
         nodes = [Node(os.cpu_count() or 1, gpus)]
         parent.tell(_plan(config, nodes))
-        return _check_memory(parent, config, nodes, this_host())
+        return _check_memory(parent, config, nodes, this_host(config.cluster.local))
     remedy = "Look at `ray status`. With RAY_ADDRESS=local a run starts a private cluster instead."
     parent.begin(Stage("Ray", _CLUSTER_SECONDS + _LOCK_SECONDS * len(machines), remedy))
     logging.disable(logging.INFO)
@@ -86,8 +86,12 @@ def _check_memory(parent: Parent, config: Config, nodes: Sequence["Node"], hardw
         report = check_memory(Job.of(config, outline_model(config.model), placement), hardware)
     except (InputError, RunError) as error:
         return parent.tell(Finding(Verdict.SKIPPED, "memory", str(error)))
-    verdict = Verdict.NOTE if report.tight else Verdict.OK if report.fits else Verdict.FAILED
-    parent.tell(Finding(verdict, "memory", report.verdict, " ".join(report.remedy.splitlines())))
+    verdict, detail = Verdict.NOTE if report.remedy else Verdict.OK, report.verdict
+    if report.hopeless or (config.model.max_context and not (report.fits or hardware.mixed)):
+        verdict = Verdict.FAILED
+    elif report.remedy and not config.model.max_context:
+        detail += " That is for the model's whole context, which episodes seldom reach."
+    parent.tell(Finding(verdict, "memory", detail, " ".join(report.remedy.splitlines())))
 
 
 def _served(name: str) -> Finding:

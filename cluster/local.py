@@ -80,7 +80,7 @@ class LocalMesh:
             self._exits.push_async_callback(found.server.close)
         elif not config.dry_run:
             self._find_gpu()
-        hardware = this_host() if self._gpu and self._trains else None
+        hardware = this_host(local=True) if self._gpu and self._trains else None
         settings = await in_thread(lambda: fitted_settings(config, found.model, "local", hardware, self._run.console))
         sampler = found.server or await self._start_engine()
         if self._trains:  # after the engine, since Transformers cannot load two models at once in one process

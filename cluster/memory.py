@@ -8,7 +8,7 @@ from rollmesh.cluster.plan import Node, make_plan
 from rollmesh.config import Config
 from rollmesh.errors import InputError, RunError
 from rollmesh.sizing.hardware import Hardware
-from rollmesh.sizing.host import this_host
+from rollmesh.sizing.host import cards_here
 
 _SECONDS = 30
 
@@ -24,18 +24,19 @@ def placement_on(config: Config, hardware: Hardware) -> str:
 
 
 def cluster_hardware() -> Hardware | None:
-    """Its smallest card and GPU host. None while no GPU node is up, or where GPUs are only logical."""
+    """By its smallest card and GPU host. None while no GPU node is up, or where GPUs are only logical."""
     nodes = {node["NodeID"]: node["Resources"] for node in ray_compat.nodes() if node["Alive"]}
     nodes = {name: resources for name, resources in nodes.items() if resources.get("GPU")}
-    ask = ray.remote(num_cpus=0, max_retries=0)(this_host)
+    ask = ray.remote(num_cpus=0, max_retries=0)(cards_here)
     try:
-        hosts = ray.get([ask.options(**on_node(name)).remote(visible_only=False) for name in nodes], timeout=_SECONDS)
+        listed = ray.get([ask.options(**on_node(name)).remote(visible_only=False) for name in nodes], timeout=_SECONDS)
     except ray.exceptions.RayError:
         return None
-    if not (hosts and all(hosts)):
-        return None
+    # Where Ray has only some of a node's cards, they are taken to be the largest.
+    cards = [
+        sorted(found, key=lambda card: -card.reported)[: int(own["GPU"])]
+        for found, own in zip(listed, nodes.values(), strict=True)
+    ]
     # Ray's two amounts follow a container's limit.
-    host = min(own.get("memory", 0) + own.get("object_store_memory", 0) for own in nodes.values())
-    gpus = max(int(own["GPU"]) for own in nodes.values())
-    card = min((found.card for found in hosts), key=lambda card: card.reported)
-    return Hardware(card, gpus, len(nodes), round(host))
+    host = min((own.get("memory", 0) + own.get("object_store_memory", 0) for own in nodes.values()), default=0)
+    return Hardware.of_nodes(cards, round(host))

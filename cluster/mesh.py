@@ -32,6 +32,7 @@ from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_runtime_env
 from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
 from rollmesh.sizing.check import fitted_settings
+from rollmesh.sizing.host import this_host
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
 from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
@@ -159,7 +160,8 @@ class Mesh:
         return await (self._served.unless_gone(work) if self._served else work)
 
     def _fitted_settings(self) -> LearnerSettings:
-        return fitted_settings(self._config, self._model, self._plan.placement, cluster_hardware(), self._run.console)
+        hardware = this_host() if self._cluster.private else cluster_hardware()
+        return fitted_settings(self._config, self._model, self._plan.placement, hardware, self._run.console)
 
     async def _start_parts(self) -> None:
         plan = self._plan

@@ -130,6 +130,8 @@ def _written(config: Config) -> dict[str, Any]:
     for name, task in config.tasks.items():
         if "max_turns" not in task.model_fields_set:  # written out, it would override the environment's own limit
             del raw["tasks"][name]["max_turns"]
+        if task.max_concurrent == config.rollout.max_concurrent:  # so that it goes on following that key
+            del raw["tasks"][name]["max_concurrent"]
     for side, entries in raw["data"].items():
         entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
         raw["data"][side] = [entry["task"] if len(entry) == 1 else entry for entry in entries]

@@ -7,14 +7,13 @@ from tokenizers import Tokenizer
 
 from rollmesh.config.schema import Images
 from rollmesh.harness.images import prepare_image
-from rollmesh.models.info import ModelInfo
+from rollmesh.models.info import TRIAL_IMAGE_SIDE, ModelInfo
 from rollmesh.rollout.render import Message, Renderer
 from rollmesh.types import Request
 
 _REPLY = 16
 _SHORT = 24
 _BEYOND = 40
-TRIAL_IMAGE_SIDE = 128
 
 
 def trial_requests(model: ModelInfo, version: int) -> list[Request]:

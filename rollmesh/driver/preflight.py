@@ -1,7 +1,6 @@
 """Everything that can be refused before Ray starts, cheapest first."""
 
 import io
-from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -10,7 +9,6 @@ from rollmesh.algorithms import registry
 from rollmesh.config import Config, Task, load_config
 from rollmesh.config.schema import Machine
 from rollmesh.data.stamps import Stamps, stamps_of
-from rollmesh.driver.agreement import TRIAL_IMAGE_SIDE
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.driver.lineage import Origin, read_lineage
 from rollmesh.driver.prompt_lengths import limit_prompts
@@ -94,7 +92,7 @@ def run_preflight(
         console.warn(f"model.max_context is {config.model.max_context}, but {model.name} takes {model.context} at most")
     if training and not config.dry_run:
         model = replace(check_models(config, model), trained=True)
-    model = _with_image_bounds(model, tasks.values())
+    model = model.shown_by(tasks.values())
     with_tools = [name for name, task in tasks.items() if reads_calls(name, task)]
     agents = [name for name, task in tasks.items() if find_env(task.env).prompts_itself]
     if config.dry_run and (with_tools or agents):
@@ -141,16 +139,6 @@ def check_fits(checkpoint: Checkpoint, config: Config) -> None:
         raise InputError(
             f"{checkpoint.path} was trained with {settings}; set that, or export it and give the folder as model.path"
         )
-
-
-def _with_image_bounds(model: ModelInfo, tasks: Collection[Task]) -> ModelInfo:
-    """A task that sets no bound may show any picture, or any number of them."""
-    sides, counts = [task.images.max_side or 0 for task in tasks], [task.images.keep or 0 for task in tasks]
-    return replace(
-        model,
-        max_image_side=max(*sides, TRIAL_IMAGE_SIDE) if all(sides) else None,
-        max_images=max(counts) if all(counts) else None,
-    )
 
 
 def _row_keys(name: str, task: Task, size: int) -> np.ndarray:

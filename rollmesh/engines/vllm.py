@@ -32,7 +32,7 @@ def set_variables(device: torch.device) -> None:
 
 def _is_recurrent(model: ModelInfo) -> bool:
     config = AutoConfig.from_pretrained(model.local_folder()).get_text_config()
-    return bool({"linear_attention", "mamba", "conv"} & set(getattr(config, "layer_types", None) or ()))
+    return bool({"linear_attention", "mamba", "conv", "hybrid"} & set(getattr(config, "layer_types", None) or ()))
 
 
 @contextmanager

@@ -10,6 +10,8 @@ from rollmesh.models.image_processor import Processor, decoded
 from rollmesh.models.info import ModelInfo
 from rollmesh.types import Request
 
+_SIZE_KEYS = "size", "min_pixels", "max_pixels"
+
 
 def bounded_processor_kwargs(model: ModelInfo) -> dict[str, Any]:
     """vLLM profiles the largest picture that the processor lets through, which for Qwen's is 16,384 tokens.
@@ -17,19 +19,25 @@ def bounded_processor_kwargs(model: ModelInfo) -> dict[str, Any]:
     These settings let through no more than the run can show, and treat each of its pictures as the learner's do. vLLM's
     own `width` and `height` would shrink the picture that it profiles, but not the budget that the picture stands for.
     """
-    given = dict(model.processor_kwargs)
+    if not (model.max_image_side and (pixels := pixel_range(model))):
+        return dict(model.processor_kwargs)
+    others = {key: value for key, value in model.processor_kwargs.items() if key not in _SIZE_KEYS}
+    return others | {"size": {"shortest_edge": pixels[0], "longest_edge": pixels[1]}}
+
+
+def pixel_range(model: ModelInfo) -> tuple[int, int] | None:
+    """The fewest and the most pixels that the tower gets; None if every picture is brought to one size."""
+    processor, given = AutoProcessor.from_pretrained(model.local_folder()).image_processor, model.processor_kwargs
+    if not hasattr(processor, "merge_size"):
+        return None
+    size = dict(processor.size) | dict(given.get("size") or {})
+    least, most = given.get("min_pixels") or size["shortest_edge"], given.get("max_pixels") or size["longest_edge"]
     if not model.max_image_side:
-        return given
-    processor = AutoProcessor.from_pretrained(model.local_folder()).image_processor
-    if not hasattr(processor, "merge_size"):  # the others bring every picture to one size
-        return given
-    size = dict(processor.size) | dict(given.pop("size", None) or {})
-    least = given.pop("min_pixels", None) or size["shortest_edge"]
-    most = given.pop("max_pixels", None) or size["longest_edge"]
+        return least, most
     unit = processor.patch_size * processor.merge_size
     side = math.ceil(model.max_image_side / unit) * unit
     needed = max(side**2, 2 * least)  # a small picture is enlarged, and its sides are then rounded up
-    return given | {"size": {"shortest_edge": least, "longest_edge": min(most, needed)}}
+    return least, min(most, needed)
 
 
 def prompt_with_images(engine: Any, processor: Processor, request: Request) -> dict[str, Any]:

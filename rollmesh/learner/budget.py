@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 import torch
+import torch.distributed as dist
 
 from rollmesh.errors import RunError
 from rollmesh.learner.lockstep import PeerOutOfMemory, check_peers, greatest, stop_peers
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+_OUTSIDE_TORCH = "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory", "[CUDA]: out of memory"
 _REMEDIES = (
     "set learner.offload_optimizer=true or learner.offload_parameters=true, lower model.max_context, set "
     "learner.gradient_checkpointing=true, add learner.workers, or train with LoRA (model.lora_rank). "
@@ -61,7 +63,9 @@ class TokenBudget:
             check_peers()
         except PeerOutOfMemory as error:
             raise _Failed from error
-        except torch.OutOfMemoryError as error:
+        except RuntimeError as error:
+            if not _lacks_memory(error):
+                raise
             if not self._abandon:  # the others may be inside one of DeepSpeed's collectives
                 raise RunError(
                     "the Learner ran out of GPU memory, and only learner.backend=fsdp tries again with smaller passes; "
@@ -85,6 +89,12 @@ class TokenBudget:
             largest,
             self.tokens,
         )
+
+
+def _lacks_memory(error: RuntimeError) -> bool:
+    """cuBLAS and the loading of a kernel allocate outside torch. A collective that has failed cannot be tried again."""
+    outside = any(words in str(error) for words in _OUTSIDE_TORCH) and not isinstance(error, dist.DistError)
+    return outside or isinstance(error, torch.OutOfMemoryError)
 
 
 class _Failed(Exception):

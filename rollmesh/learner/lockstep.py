@@ -6,6 +6,7 @@ needs this: a collective that one worker misses can be ended only by destroying 
 """
 
 from collections.abc import Sequence
+from datetime import timedelta
 from functools import lru_cache
 from typing import Any
 
@@ -46,7 +47,8 @@ def check_before_collectives(unit: Any) -> None:
 
 @lru_cache(maxsize=1)
 def _on_hosts(world: Any) -> Any:
-    return dist.new_group(backend="gloo") if dist.get_backend(world) == "nccl" else world
+    """The driver bounds each wait, by faults.learner_timeout, which may be longer than gloo's own limit."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=1)) if dist.get_backend(world) == "nccl" else world
 
 
 class _Collective:

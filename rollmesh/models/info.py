@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import sys
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rollmesh.config.explain import nearest
-from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig
+from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig, Task
 from rollmesh.errors import InputError
 from rollmesh.models.chat_template import as_one, ends_of_replies, read_template
 from rollmesh.models.positions import longest_context
@@ -23,6 +24,7 @@ from rollmesh.utils.process_tuning import without_torch
 from rollmesh.utils.redaction import describe
 
 _FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+TRIAL_IMAGE_SIDE = 128  # of the picture in the start-up comparison
 _UNSTATED_CONTEXT = 8192
 # The models whose use of image features `models/vision.py` knows. The values are defaults for the processor: splitting
 # would enlarge even a small picture to 17 tiles.
@@ -88,6 +90,15 @@ class ModelInfo:
 
     def text_only(self, reason: str) -> "ModelInfo":
         return replace(self, image_token=None, why_text_only=reason)
+
+    def shown_by(self, tasks: Collection[Task]) -> "ModelInfo":
+        """A task that sets no bound may show any picture, or any number of them."""
+        sides, counts = [task.images.max_side or 0 for task in tasks], [task.images.keep or 0 for task in tasks]
+        return replace(
+            self,
+            max_image_side=max(*sides, TRIAL_IMAGE_SIDE) if all(sides) else None,
+            max_images=max(counts) if all(counts) else None,
+        )
 
     def local_folder(self) -> str:
         """The model's files on this node. Another node downloads the same revision."""

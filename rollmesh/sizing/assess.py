@@ -25,12 +25,12 @@ def assess(job: Job, hardware: Hardware) -> Report:
         verdict = f"It fits, with {SPARE:.0%} or more to spare."
     remedy = _advice(planner, job) if scarce else ""
     hopeless = bool(missing) and _is_hopeless(planner, job, hardware)
-    return Report(_lines(found, budget), verdict, remedy, not missing, bool(scarce and not missing), hopeless, budget)
+    return Report(_lines(found, budget), verdict, remedy, not missing, hopeless, budget)
 
 
 def _is_hopeless(planner: Planner, job: Job, hardware: Hardware) -> bool:
     """By counted tensors alone, since a run is refused for it."""
-    if job.settings.learner.backend != "fsdp":
+    if job.settings.learner.backend != "fsdp" or hardware.mixed:
         return False
     return max(phase.tensors for phase in planner.estimate(job, 16).phases) > hardware.card.reported
 
@@ -72,6 +72,8 @@ def _lines(found: Estimate, budget: int) -> list[str]:
         f"disk: {job.checkpoints} checkpoints take {job.checkpoints * found.checkpoint / GIB:.1f} GiB, and the model's "
         f"own files about {2 * found.parameters / GIB:.1f} on each node",
     ]
+    if sampler and sampler.engine == "vLLM" and job.takes_turns and job.settings.model.quantization != "none":
+        lines[-1] += ", and as much again in TMPDIR for each replica"
     return lines
 
 

@@ -143,7 +143,7 @@ class _Held:
 
     @classmethod
     def _under_deepspeed(cls, job: Job, shape: Shape, count: Count, width: int) -> "_Held":
-        """FSDP's passes stand in for its own. It keeps a copy of the weights to compute with, and never leaves the GPU."""
+        """FSDP's passes stand in for its own. It computes with a copy of the weights, and never leaves the GPU."""
         learner, copy = job.settings.learner, width * shape.parameters
         own_copy, trained = copy // (job.workers if learner.zero_stage == 3 else 1), 2 * count.gradients + count.moments
         on_host = own_copy * learner.offload_parameters + trained * learner.offload_optimizer

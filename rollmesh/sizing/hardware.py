@@ -1,6 +1,7 @@
 """GPUs and hosts: those that a user names, and those that are here."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollmesh.config.explain import nearest
@@ -45,12 +46,26 @@ class Card:
 
 @dataclass(frozen=True)
 class Hardware:
-    """`nodes` alike, each with `gpus` cards and, where that is known, `host_bytes` of memory."""
+    """`nodes` alike, each with `gpus` cards and, where that is known, `host_bytes` of memory.
+
+    Where the cards are `mixed`, `card` is the smallest, which a run need not get.
+    """
 
     card: Card
     gpus: int
     nodes: int = 1
     host_bytes: int | None = None
+    mixed: bool = False
+
+    @classmethod
+    def of_nodes(cls, cards: Sequence[Sequence[Card]], host_bytes: int) -> "Hardware | None":
+        """From each node's cards. None unless the memory of all is known."""
+        every = [card for node in cards for card in node]
+        if not (cards and all(cards) and all(card.reported for card in every)):
+            return None
+        smallest = min(every, key=lambda card: card.reported)
+        mixed = any(card.reported > smallest.reported for card in every)
+        return cls(smallest, max(map(len, cards)), len(cards), host_bytes, mixed)
 
     @classmethod
     def named(cls, gpus: str, nodes: int = 1, host_gib: float | None = None) -> "Hardware":

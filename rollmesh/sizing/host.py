@@ -22,13 +22,16 @@ def listed_cards(output: str, visible_only: bool = True) -> list[Card]:
     ]
 
 
-def this_host(visible_only: bool = True) -> Hardware | None:
-    """By its smallest card. None if it has none whose memory is known."""
+def cards_here(visible_only: bool = True) -> list[Card]:
     with suppress(OSError, ValueError, subprocess.SubprocessError):
-        cards = listed_cards(subprocess.check_output(QUERY, text=True, errors="replace", timeout=30), visible_only)
-        if cards and (card := min(cards, key=lambda card: card.reported)).reported:
-            return Hardware(card, len(cards), 1, psutil.virtual_memory().total)
-    return None
+        return listed_cards(subprocess.check_output(QUERY, text=True, errors="replace", timeout=30), visible_only)
+    return []
+
+
+def this_host(local: bool = False) -> Hardware | None:
+    """With the GPUs that a run here would see. Local mode uses one, and CUDA puts the fastest first."""
+    cards = sorted(cards_here(), key=lambda card: -card.reported)
+    return Hardware.of_nodes([cards[:1] if local else cards], psutil.virtual_memory().total)
 
 
 def _visible(index: str, uuid: str) -> bool:

@@ -11,13 +11,15 @@ from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.info import ModelInfo
 
 _SCREEN = 1920, 1080  # assumed where a task does not bound its pictures
+_ONE_SIZE = 1024**2  # the most pixels of the towers that take a single size
 
 
 @dataclass(frozen=True)
 class Job:
     """`placement` is "apart", "colocated", or "local" for one process. A call shows at most `pictures`, by their sizes.
 
-    With a served Policy there are no `replicas`. `episodes` is how many are played at once.
+    With a served Policy there are no `replicas`. `episodes` is how many are played at once. vLLM sets memory aside for
+    a picture of `profiled_pixels`.
     """
 
     model: ModelInfo
@@ -27,6 +29,7 @@ class Job:
     pictures: tuple[tuple[int, int], ...]
     episodes: int
     checkpoints: int
+    profiled_pixels: int
 
     @classmethod
     def of(cls, config: Config, model: ModelInfo, placement: str) -> "Job":
@@ -38,7 +41,8 @@ class Job:
         replicas = 1 if placement == "local" else 0 if config.engine.attach else config.engine.replicas
         # The oldest checkpoint goes only once a new one is whole.
         checkpoints = config.run.keep + (config.run.keep_best and config.eval.every > 0) + 1
-        return cls(model, settings, placement, replicas, _pictures(config, model), _episodes(config), checkpoints)
+        pictures, profiled = _pictures(config, model), _profiled_pixels(model.shown_by(config.tasks.values()))
+        return cls(model, settings, placement, replicas, pictures, _episodes(config), checkpoints, profiled)
 
     @property
     def workers(self) -> int:
@@ -78,6 +82,15 @@ def _pictures(config: Config, model: ModelInfo) -> tuple[tuple[int, int], ...]:
     sizes = [(task.images.max_side,) * 2 if task.images.max_side else _SCREEN for task in tasks]
     width, height = max(sizes, key=lambda size: size[0] * size[1])
     return ((width, height),) * max(task.images.keep or task.max_turns for task in tasks)
+
+
+def _profiled_pixels(model: ModelInfo) -> int:
+    if not model.image_token:
+        return 0
+    from rollmesh.engines.vllm_images import pixel_range
+
+    pixels = pixel_range(model)
+    return pixels[1] if pixels else _ONE_SIZE
 
 
 def _episodes(config: Config) -> int:

@@ -51,7 +51,8 @@ class Planner:
 
         usual = BUDGETS.index(DEFAULT_BUDGET["cuda"])
         if fits(BUDGETS[usual]):
-            return next(filter(fits, BUDGETS[: usual + 1]))
+            retries = job.settings.learner.backend == "fsdp"
+            return next(filter(fits, BUDGETS[: usual + 1])) if retries else BUDGETS[usual]
         return next(filter(fits, BUDGETS[usual + 1 : -1]), BUDGETS[-1])
 
     def remedy(self, job: Job) -> Changes | None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Report:
-    """`lines` are for the terminal. A run that is `tight` fits with less than a tenth to spare.
+    """`lines` are for the terminal. A run with less than a tenth to spare has a `remedy`.
 
     A `hopeless` one cannot make an update, however short its episodes are.
     """
@@ -14,6 +14,5 @@ class Report:
     verdict: str
     remedy: str
     fits: bool
-    tight: bool
     hopeless: bool
     budget: int

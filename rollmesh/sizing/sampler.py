@@ -35,9 +35,9 @@ def sampler_of(job: Job, card: Card, width: int) -> Sampler:
     parts = engine.tensor_parallel
     weights = width * (shape.parameters + shape.adapters)
     episode = width * shape.cached(job.model.context) // parts
-    tower = _TOWER_BYTES_A_PIXEL * job.pictures[0][0] * job.pictures[0][1] if job.pictures else 0
     if engine.name == "transformers" or (job.model.adapter and width == 4):
         room = max(round(engine.cache_gib * GIB), episode)
+        tower = _TOWER_BYTES_A_PIXEL * job.pictures[0][0] * job.pictures[0][1] if job.pictures else 0
         working = max(tower, width * shape.activations(job.model.context))
         is_4bit = job.settings.model.quantization != "none"  # those it keeps while it sleeps
         weights -= round((width - NF4_BYTES) * shape.linear) if is_4bit else 0
@@ -48,5 +48,6 @@ def sampler_of(job: Job, card: Card, width: int) -> Sampler:
     sequences = engine.vllm.get("max_num_seqs") or (128 if shape.recurrent else 1024 if is_large else 256)
     working = width * shape.activations(tokens) // parts + _LOGIT_BYTES * sequences * shape.text.vocab_size
     share = round(engine.vllm.get("gpu_memory_utilization", engine.gpu_memory_utilization) * card.bytes)
-    room = share - weights // parts - working - tower - _GRAPHS
-    return Sampler("vLLM", CONTEXT + share, room, episode, CONTEXT + _GRAPHS, 0)
+    room = share - weights // parts - working - _TOWER_BYTES_A_PIXEL * job.profiled_pixels - _GRAPHS
+    kept = weights // parts if engine.vllm.get("quantization") or shape.packed else 0
+    return Sampler("vLLM", CONTEXT + share, room, episode, CONTEXT + _GRAPHS, kept)

@@ -27,7 +27,7 @@ class Shape:
 
     @property
     def recurrent(self) -> bool:
-        return bool(_RECURRENT & set(getattr(self.text, "layer_types", None) or ()))
+        return bool({*_RECURRENT, "hybrid"} & set(getattr(self.text, "layer_types", None) or ()))
 
     def cached(self, tokens: int) -> int:
         """The numbers in the KV cache of a sequence. The state of a recurrent layer is small, and left out."""

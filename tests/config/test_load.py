@@ -109,3 +109,15 @@ def test_environment_settings_merge_deeply_and_stay_text():
         "note": None,
         "mode": {"y": 2},
     }
+
+
+def test_a_task_plays_as_many_at_once_as_the_run_unless_it_says_otherwise(write):
+    tasks = "tasks={a: {env: maze}, b: {env: maze, max_concurrent: 64}}"
+    config = load_config([], [tasks, "rollout.max_concurrent=200"])
+    assert [task.max_concurrent for task in config.tasks.values()] == [200, 64]
+    stored = write("stored.yaml", dump_config(config))
+    assert load_config([stored]) == config
+    assert [task.max_concurrent for task in load_config([stored], ["rollout.max_concurrent=8"]).tasks.values()] == [
+        8,
+        64,
+    ]

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support.cards import path_with_cards
 from tests.support.commands import LOOPBACK, Cluster, head_variables, ray_scratch, rows_of
 from tests.support.local import tiny_run
 from tests.support.processes import titled
@@ -36,6 +37,15 @@ def test_training_on_one_node(tiny, tmp_path, gpus, replicas, workers, said):
             assert child.submit(gpus_in_use, cluster.address).result() == 0
         assert said in command.output
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")[1:]) < 1e-4
+
+
+def test_the_learner_gets_the_budget_that_fits_the_clusters_card(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", path_with_cards(tmp_path, {"Display": 4096, "NVIDIA A10G": 23028}))
+    settings = *tiny_run(tiny, tmp_path), "engine.name=transformers", "run.steps=1", "learner.token_budget=null"
+    with Cluster().started(gpus=1) as cluster, cluster.train(*settings) as command:
+        command.wait_to_say("memory checked on 1 x NVIDIA A10G (22.0 GiB usable)")
+        assert command.status() == 0
+    assert rows_of(tmp_path / "run")[-1]["train/token_budget"] == 32768
 
 
 def test_a_colocated_replica_that_dies_comes_back(tiny, tmp_path):

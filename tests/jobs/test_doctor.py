@@ -7,6 +7,7 @@ import pytest
 
 from rollmesh.config.schema import Machine
 from rollmesh.harness.host_lock import HostLock
+from tests.support.cards import path_with_cards
 from tests.support.commands import DRY, ROOT
 from tests.support.desktop import practice_desktop
 from tests.support.terminal import rollmesh
@@ -132,3 +133,18 @@ def test_a_groups_scoring_is_tried_too(doctor):
 def test_what_train_refuses_at_its_start_fails_here_too(doctor, tiny):
     status, out, _ = doctor(f"model.path={tiny}", f"run.init_from={tiny}")
     assert status == 1 and f"FAIL  start-up checks: {tiny} is neither a checkpoint nor a run folder" in out
+
+
+@pytest.mark.slow
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("mib", "settings", "line"),
+    [
+        (23028, [], "ok    memory: It fits"),
+        (1024, [], "note  memory: It does not fit"),
+        (1024, ["model.max_context=256"], "FAIL  memory: It does not fit"),
+    ],
+)
+def test_the_plan_is_made_for_the_card_that_is_here(doctor, tiny, tmp_path, mib, settings, line):
+    _, out, _ = doctor(f"model.path={tiny}", *settings, PATH=path_with_cards(tmp_path, {"NVIDIA A10G": mib}))
+    assert has(out, line)

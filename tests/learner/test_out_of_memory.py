@@ -220,3 +220,21 @@ async def test_local_mode_says_what_helps_outside_an_update(tiny):
     with pytest.raises(RunError, match=f"out of GPU memory in publish.*{REMEDIES}"):
         await transport.call("publish", fail)
     await transport.stop()
+
+
+def test_an_allocation_outside_torch_is_tried_again_and_other_errors_are_not(tiny, batch):
+    def failing_once(error):
+        worker, errors = start(tiny, []), [error]
+
+        def hook(*_):
+            if errors:
+                raise errors.pop()
+
+        in_first_block(worker.models.policy).register_forward_hook(hook)
+        return learn(worker, batch)
+
+    cublas = RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+    assert_same(learn(start(tiny, []), batch), failing_once(cublas))
+    for error in (RuntimeError("device-side assert"), torch.distributed.DistBackendError("CUDA error: out of memory")):
+        with pytest.raises(type(error), match=str(error)):
+            failing_once(error)

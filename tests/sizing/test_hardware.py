@@ -2,6 +2,8 @@ import pytest
 
 from rollmesh.errors import InputError
 from rollmesh.sizing.hardware import GIB, Card, Hardware
+from rollmesh.sizing.host import this_host
+from tests.support.cards import path_with_cards
 
 
 @pytest.mark.parametrize(
@@ -48,3 +50,13 @@ def test_cards_before_ampere_have_no_bfloat16():
     old = ["Tesla T4", "Tesla V100-SXM2-16GB", "NVIDIA GeForce RTX 2080 Ti", "Quadro RTX 6000"]
     new = ["NVIDIA A10G", "NVIDIA L4", "NVIDIA GeForce RTX 3060", "NVIDIA RTX 2000 Ada Generation", "24 GB"]
     assert [name for name in old + new if Card(name, 0).has_bfloat16] == new
+
+
+@pytest.mark.parametrize(
+    ("visible", "local", "name", "mixed"),
+    [("1", False, "A100", False), ("0,1", True, "A100", False), ("0,1", False, "Display", True)],
+)
+def test_a_card_that_a_run_does_not_use_does_not_count(tmp_path, monkeypatch, visible, local, name, mixed):
+    monkeypatch.setenv("PATH", path_with_cards(tmp_path, {"Display": 4096, "A100": 81920}))
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert (this_host(local).card.name, this_host(local).mixed) == (name, mixed)

@@ -1,6 +1,7 @@
 import io
 import re
 import shlex
+from dataclasses import replace
 
 import pytest
 import yaml
@@ -99,18 +100,26 @@ def test_the_remedy_is_the_least_that_fits(call, folder_of, model, gpus, host, s
 def test_training_gets_a_budget_and_is_refused_only_if_no_update_could_fit(call, folder_of, monkeypatch):
     monkeypatch.setattr(check, "check_memory", lambda *arguments: call(assess, *arguments))
 
-    def fitted(model, gpus, *settings):
+    def fitted(model, gpus, *settings, mixed=False):
         config, said = load_config([], [f"model.path={folder_of(model)}", *settings]), io.StringIO()
-        found = check.fitted_settings(
-            config, outline_model(config.model), "colocated", Hardware.named(gpus), Console(said)
-        )
+        hardware = replace(Hardware.named(gpus), mixed=mixed)
+        found = check.fitted_settings(config, outline_model(config.model), "colocated", hardware, Console(said))
         return found.learner.token_budget, "warning" in said.getvalue()
 
     assert fitted(SMALL, "A10G") == (4096, True)
     assert fitted(SMALL, "H100", "model.max_context=2048") == (32768, False)
     assert fitted(SMALL, "H100", "model.max_context=2048", "learner.token_budget=100") == (100, False)
+    assert fitted(SMALL, "H100", "model.max_context=2048", "learner.backend=deepspeed") == (8192, False)
     with pytest.raises(InputError, match="does not fit"):
         fitted(LARGE, "A10G")
+    assert fitted(LARGE, "A10G", mixed=True) == (1024, True)
+
+
+def test_one_task_without_a_bound_makes_vllm_profile_the_processors_largest_picture(folder_of):
+    folder, hardware = folder_of("Qwen/Qwen2.5-VL-3B-Instruct"), Hardware.named("A10G")
+    bounded = "tasks.a={env: maze, images: {max_side: 560}}"
+    assert job_of(folder, hardware, bounded).profiled_pixels == 560 * 560
+    assert job_of(folder, hardware, bounded, "tasks.b={env: maze}").profiled_pixels == 12845056
 
 
 def test_the_command_says_why_a_run_does_not_fit_and_what_would(folder_of, tmp_path):
