@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
-DispatchMode, flatten, unflatten = TorchDispatchMode, tree_flatten, tree_unflatten
+DispatchMode = TorchDispatchMode
+flatten, unflatten = tree_flatten, tree_unflatten
 
 
 # The second names are those of torch 2.11, which the GPU check also runs on.

@@ -73,8 +73,10 @@ def count(job: Job, dtype: str, tokens: int, all_layers: bool = False) -> Count:
     config = AutoConfig.from_pretrained(job.model.folder)
     depth = config.get_text_config().num_hidden_layers
     shallow = None if all_layers or job.settings.critic.path else few_layers(config)
-    records = [_record(job, config, layers, dtype, tokens) for layers in shallow or [depth]]
-    record = _extended(*records, (depth - shallow[0]) / (shallow[1] - shallow[0])) if shallow else records[0]
+    record = _record(job, config, shallow[0] if shallow else depth, dtype, tokens)
+    if shallow:
+        deeper = _record(job, config, shallow[1], dtype, tokens)
+        record = _extended(record, deeper, (depth - shallow[0]) / (shallow[1] - shallow[0]))
     whole, without_moments, without_state = (
         {name: max((held for (section, *_), held in peaks.items() if section == name), default=0) for name in SECTIONS}
         for peaks in record.peaks

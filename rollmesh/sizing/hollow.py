@@ -101,7 +101,7 @@ class _Hollow(DispatchMode):
         kwargs = kwargs or {}
         if is_symbolic():
             return operation(*args, **kwargs)
-        if set(types) - {torch.Tensor, torch.nn.Parameter}:
+        if any(kind is not torch.Tensor and not issubclass(kind, torch.nn.Parameter) for kind in types):
             return NotImplemented  # a sharded tensor comes back here with its local part
         if operation.is_view:
             return operation(*args, **kwargs)
