@@ -1,11 +1,13 @@
 """`rollmesh plan`."""
 
+import os
 from typing import Annotated
 
 import typer
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.jobs.cli.options import Files, Overrides, PrintConfig, Terminal, resolve
+from rollmesh.utils.redaction import describe
 
 
 def plan(
@@ -23,13 +25,18 @@ def plan(
     resolved = resolve(config, overrides, print_config, training=True, plays=False)
     if resolved.dry_run:
         raise InputError("engine.name=scripted loads no model, so there is nothing to plan")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
     from rollmesh.cluster.memory import placement_on
     from rollmesh.models.info import outline_model
-    from rollmesh.sizing.check import check_memory
+    from rollmesh.sizing.assess import assess
     from rollmesh.sizing.job import Job
 
     placement = placement_on(resolved, hardware)
-    report = check_memory(Job.of(resolved, outline_model(resolved.model), placement), hardware)
+    job = Job.of(resolved, outline_model(resolved.model), placement)
+    try:
+        report = assess(job, hardware)
+    except Exception as error:
+        raise RunError(f"this model's memory could not be counted: {describe(error):.300}") from None
     for line in [*report.lines, "", report.verdict, *report.remedy.splitlines()]:
         Terminal.say(line)
     if not report.fits:

@@ -1,4 +1,4 @@
-"""Works a plan out and puts it into words. `rollmesh.sizing.check` runs this in a process of its own."""
+"""Works a plan out and puts it into words. The process is of no use for training afterwards."""
 
 import gc
 
@@ -32,6 +32,9 @@ def _is_hopeless(planner: Planner, job: Job, hardware: Hardware) -> bool:
     """By counted tensors alone, since a run is refused for it."""
     if job.settings.learner.backend != "fsdp" or hardware.mixed:
         return False
+    at_rest = (phase.tensors for phase in planner.estimate(job).phases if "update" not in phase.name)
+    if max(at_rest) > hardware.card.reported:  # which saves a count
+        return True
     return max(phase.tensors for phase in planner.estimate(job, 16).phases) > hardware.card.reported
 
 

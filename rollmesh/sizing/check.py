@@ -1,4 +1,4 @@
-"""The check that `plan`, `doctor` and `train` share. Its caller need not import torch."""
+"""The plan as `doctor` and `train` make it. Its caller need not import torch."""
 
 import os
 import pickle

@@ -106,7 +106,7 @@ class _Hollow(DispatchMode):
         if operation.is_view:
             return operation(*args, **kwargs)
         result = _carry_out(operation, args, kwargs)
-        for tensor in flatten(result)[0]:
+        for tensor in [result] if isinstance(result, torch.Tensor) else flatten(result)[0]:
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
                 self._ledger.enter(tensor.untyped_storage(), str(operation))
         return result

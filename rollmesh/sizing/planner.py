@@ -69,7 +69,7 @@ class Planner:
         return None
 
     def _can_fit(self, job: Job, changes: Changes) -> bool:
-        return any(self._fitting(job, changes | way) for way in self._ways(job, thrifty=True))
+        return any(self._fitting(job, changes | way) for way in reversed([*self._ways(job, thrifty=True)]))
 
     def _cheapest(self, job: Job, changes: Changes) -> Changes | None:
         tries = (self._fitting(job, changes | way) for way in self._ways(job, thrifty=False))
@@ -128,4 +128,4 @@ class Planner:
         least = 16 * (shape.parameters - shape.tower) if not job.model.adapter else shape.parameters // 2
         if learner.offload_parameters or learner.backend == "deepspeed":
             return bool(hardware.host_bytes) and least > hardware.nodes * (hardware.host_bytes or 0)
-        return least > job.workers * hardware.card.bytes
+        return least > (1 - SPARE) * job.workers * hardware.card.bytes
