@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollmesh.learner.microbatches import DEFAULT_BUDGET
-from rollmesh.sizing.count import Count, count
+from rollmesh.sizing.count import SECTIONS, Count, count
 from rollmesh.sizing.estimate import SPARE, Estimate, dtype_on, estimate
 from rollmesh.sizing.hardware import Hardware
 from rollmesh.sizing.job import Job
@@ -15,6 +15,7 @@ Changes = dict[str, Any]
 
 BUDGETS = 32768, 16384, 8192, 4096, 2048, 1024
 _CONTEXTS = 16384, 8192, 4096, 2048
+_NOTHING = Count(0, 0, 0, *[dict.fromkeys(SECTIONS, 0)] * 3)
 _LORA = {"model.lora_rank": 16}
 _OFFLOADS: list[Changes] = [
     {},
@@ -103,7 +104,7 @@ class Planner:
             return None
         for engine in self._engines(job):
             changed = job.changed(changes | engine)
-            if self._has_gpus_for(changed) and not self.estimate(changed).shortages(SPARE):
+            if self._may_fit(changed) and not self.estimate(changed).shortages(SPARE):
                 return {key: value for key, value in (changes | engine).items() if value != job.value(key)}
         return None
 
@@ -118,9 +119,11 @@ class Planner:
             if wider and not heads % parts and job.replicas:
                 yield from ({"engine.tensor_parallel": parts} | share for share in [{}, *shares])
 
-    def _has_gpus_for(self, job: Job) -> bool:
+    def _may_fit(self, job: Job) -> bool:
+        """Whether it would if the learner held nothing. That takes no count."""
         gpus, engines = self._hardware.gpus * self._hardware.nodes, job.replicas * job.settings.engine.tensor_parallel
-        return engines <= job.workers if job.takes_turns else engines + job.workers <= gpus
+        has_gpus = engines <= job.workers if job.takes_turns else engines + job.workers <= gpus
+        return has_gpus and not estimate(job, self._hardware, _NOTHING, 0).shortages(SPARE)
 
     def state_alone_overflows(self, job: Job) -> bool:
         """Saves a count where the answer is plain."""
