@@ -27,12 +27,13 @@ def test_the_state_is_shared_among_the_workers(call, tmp_path):
     assert found.moments == pytest.approx(2 * found.weights, rel=1e-5)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "settings",
     [
         ["learner.workers=3", "learner.gradient_checkpointing=true"],
-        pytest.param(["model.lora_rank=8"], marks=pytest.mark.extended),
-        pytest.param(["algorithm.name=ppo", "critic.kind=separate", "kl.coef=0.1"], marks=pytest.mark.extended),
+        ["model.lora_rank=8"],
+        ["algorithm.name=ppo", "critic.kind=separate", "kl.coef=0.1"],
     ],
 )
 def test_two_shallow_models_tell_what_the_whole_one_holds(call, tmp_path, settings):
@@ -62,7 +63,10 @@ def allocated(folder, settings, tokens):
 
 @pytest.mark.parametrize(
     ("dtype", "settings"),
-    [("float32", ["model.lora_rank=8"]), ("bfloat16", ["learner.gradient_checkpointing=true"])],
+    [
+        ("float32", ["model.lora_rank=8"]),
+        pytest.param("bfloat16", ["learner.gradient_checkpointing=true"], marks=pytest.mark.extended),
+    ],
 )
 def test_the_count_is_what_torch_allocates_in_a_real_update(call, tmp_path, dtype, settings):
     sizes = {"hidden_size": 224, "intermediate_size": 512, "num_hidden_layers": 8, "vocab_size": 4096}

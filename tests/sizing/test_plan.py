@@ -24,6 +24,7 @@ from tests.support.terminal import rollmesh
 
 pytestmark = pytest.mark.slow
 SMALL, LARGE = "Qwen/Qwen2.5-0.5B-Instruct", "Qwen/Qwen2.5-7B-Instruct"
+IN_CI = "waa_1gpu", "waa_4gpu", "incident_grpo"
 ON_GPUS = sorted(path.stem for path in RECIPES.glob("*.yaml") if "path: Qwen/" in path.read_text())
 
 
@@ -48,7 +49,9 @@ def estimated(job, hardware):
     return Planner(hardware).estimate(job)
 
 
-@pytest.mark.parametrize("recipe", ON_GPUS)
+@pytest.mark.parametrize(
+    "recipe", [name if name in IN_CI else pytest.param(name, marks=pytest.mark.extended) for name in ON_GPUS]
+)
 def test_a_recipe_fits_what_it_names_at_its_longest_episode_with_a_tenth_to_spare(call, folder_of, recipe):
     config, hardware = load_config([recipe]), named_by(recipe)
     found = call(estimated, job_of(folder_of(config.model.path), hardware, recipes=[recipe]), hardware)
