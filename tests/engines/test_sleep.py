@@ -67,19 +67,20 @@ def child():
 
 
 @pytest.mark.slow
+@EXTENDED
 @needs_cpu_vllm
 @pytest.mark.parametrize(
     ("family", "setting"),
     [
         ("Qwen3-VL", LORA),  # its tower has tensors that are neither parameters nor buffers
-        pytest.param("Qwen3", "engine.deterministic=true", marks=EXTENDED),
-        pytest.param("Llama 3", NF4, marks=EXTENDED),
-        pytest.param("Qwen3-MoE", LORA, marks=EXTENDED),
-        pytest.param("Mixtral", NF4, marks=EXTENDED),
-        pytest.param("Qwen2.5-VL", LORA, marks=EXTENDED),
-        pytest.param("Qwen3-VL", "model.lora_rank=0", marks=EXTENDED),
-        pytest.param("Gemma 2", LORA, marks=EXTENDED),
-        pytest.param("Gemma 4", "model.lora_rank=0", marks=EXTENDED),
+        ("Qwen3", "engine.deterministic=true"),
+        ("Llama 3", NF4),
+        ("Qwen3-MoE", LORA),
+        ("Mixtral", NF4),
+        ("Qwen2.5-VL", LORA),
+        ("Qwen3-VL", "model.lora_rank=0"),
+        ("Gemma 2", LORA),
+        ("Gemma 4", "model.lora_rank=0"),
     ],
 )
 def test_vllm_comes_back_from_poisoned_memory(child, tmp_path, family, setting):

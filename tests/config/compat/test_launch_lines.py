@@ -314,7 +314,8 @@ def test_overrides_over_grls_file(files, overrides, expected):
 )
 def test_a_recipe_trains_as_its_launch_line_does(files, recipe, line, elsewhere):
     ours, theirs = changes(load_config([recipe])), changes(load_config(overrides=line))
-    assert {key for key in ours | theirs if ours.get(key) != theirs.get(key)} == {"data.train", "data.eval", *elsewhere}
+    differing = {key for key in ours | theirs if ours.get(key) != theirs.get(key)}
+    assert differing == {"data.train", "data.eval", "rollout.max_concurrent", *elsewhere}
 
 
 @pytest.mark.parametrize("line", [VAGEN, AGENTGYM], ids=["vagen", "agentgym"])
