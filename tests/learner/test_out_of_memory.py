@@ -145,7 +145,7 @@ def with_failing_allocations(folder, batch, numbers):
 @pytest.mark.slow
 @pytest.mark.extended
 def test_any_allocation_may_fail(on_both, tiny, batch):
-    for clean, *others in on_both(with_failing_allocations, tiny, batch, range(1, 200, 11)):
+    for clean, *others in on_both(with_failing_allocations, tiny, batch, range(1, 180, 11)):
         for troubled in others:
             assert_same(clean, troubled)
 

@@ -19,6 +19,7 @@ from tests.support.learning import (
     tensors,
 )
 from tests.support.models import load_model
+from tests.support.remote import Child, join_group
 
 pytestmark = pytest.mark.slow
 
@@ -64,12 +65,17 @@ def after_steps(folder, batches, settings):
     ("setting", "limit"),
     [("model.freeze_vision=false", 1e-4), ("model.freeze_vision=true", 1e-4), ("model.dtype=bfloat16", 0.1)],
 )
-def test_images_that_come_and_go_over_passes_and_steps(on_both, seeing, setting, limit):
+def test_images_that_come_and_go_over_passes_and_steps(on_both, seeing, tmp_path, setting, limit):
     model = load_model(seeing)
     batches = [make_vision_batch(model), make_batch(model, (12,), members=2), make_vision_batch(model)[::5]]
     settings = ["learner={token_budget: 1, gradient_checkpointing: true}", "algorithm.minibatches=2", "kl.coef=0.1"]
     settings += ["algorithm.importance=stale"]  # in either precision
-    expected = after_steps(seeing, batches, settings if "dtype" in setting else [*settings, setting])
+    if "dtype" in setting and "moe" in model.config.model_type:  # with experts, a lone worker too is far from float32
+        with Child() as lone:
+            lone.submit(join_group, tmp_path / "store", 0, 1).result()
+            expected, limit = lone.submit(after_steps, seeing, batches, [*settings, setting]).result(), 0.01
+    else:
+        expected = after_steps(seeing, batches, settings if "dtype" in setting else [*settings, setting])
     for found in on_both(after_steps, seeing, batches, [*settings, setting]):
         assert distance(found, expected) < limit
 

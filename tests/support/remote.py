@@ -41,9 +41,9 @@ def _call(method, args):
     return getattr(_held["object"], method)(*args)
 
 
-def join_group(store, rank):
+def join_group(store, rank, workers=2):
     import torch
 
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     limit = timedelta(seconds=60)
-    torch.distributed.init_process_group("gloo", f"file://{store}", limit, world_size=2, rank=rank)
+    torch.distributed.init_process_group("gloo", f"file://{store}", limit, world_size=workers, rank=rank)
