@@ -11,7 +11,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from rollmesh.config import Task
 from rollmesh.errors import EnvTimeout, Fault, RunError, SessionLost
 from rollmesh.rollout.chat import Chat, Sampler
-from rollmesh.rollout.crashes import Failure, crashed_again, is_own_doing, scored_as_failure, with_crashes_last
+from rollmesh.rollout.crashes import Failure, is_own_doing, is_settled, scored_as_failure, with_crashes_last
 from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.openai_chat import OpenAIChat
 from rollmesh.rollout.openai_client import OpenAIClient
@@ -151,7 +151,7 @@ class Collection:
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # Its traceback holds this frame, and the cycle would keep the attempts' images.
                 failures.append(Failure(attempt, fault.with_traceback(None), isolated))
-                if attempt.actions and crashed_again(failures):
+                if attempt.actions and is_settled(failures):
                     break
                 isolated = isolated or isinstance(fault, EnvTimeout | SessionLost)
         return failures

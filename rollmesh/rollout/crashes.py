@@ -30,6 +30,12 @@ def crashed_again(failures: Sequence[Failure]) -> bool:
     return last.is_crash and any(isinstance(failure.fault, EnvCrash | SessionLost) for failure in alike)
 
 
+def is_settled(failures: Sequence[Failure]) -> bool:
+    """Whether a further attempt would tell nothing. After a death in a shared process, one crash is not enough."""
+    *earlier, last = failures
+    return crashed_again([*(failure for failure in earlier if failure.is_crash), last])
+
+
 def is_own_doing(failures: Sequence[Failure], finished: Sequence[Episode]) -> bool:
     """Whether it failed repeatedly at the same replies, while others of its group finished with different ones."""
     replies = failures[-1].attempt.suspects

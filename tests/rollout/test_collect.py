@@ -7,6 +7,7 @@ import pytest
 
 from rollmesh import EnvFault, Observation, Outcome
 from rollmesh.errors import Fault, SessionLost
+from rollmesh.harness.guard import GuardedEnv
 from rollmesh.types import Stop
 from tests.support.rig import Rig, configure, first, hang
 
@@ -88,6 +89,18 @@ async def test_a_crash_that_no_action_explains_is_never_scored(phase, calls):
 async def test_a_lost_session_is_retried_in_a_process_of_its_own():
     rig = Rig(configure()).trouble("open", SessionLost("gone"), first(1))
     assert ((await rig.episode()).reward, rig.isolated) == (2.5, [False, True])
+
+
+async def test_a_death_in_a_shared_process_and_one_crash_leave_the_last_retry(monkeypatch):
+    rig, step = Rig(configure("tasks.walk.on_crash=fail", "faults.retries=2")), GuardedEnv.step
+
+    async def dying_twice(*arguments):
+        if len(rig.isolated) <= 2:
+            raise SessionLost("gone")
+        return await step(*arguments)
+
+    monkeypatch.setattr(GuardedEnv, "step", dying_twice)
+    assert ((await rig.episode()).reward, rig.isolated) == (2.5, [False, True, True])
 
 
 @pytest.mark.parametrize("rate", [0.1, 0.3, 1.0])
