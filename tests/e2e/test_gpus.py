@@ -52,7 +52,7 @@ def test_a_colocated_replica_that_dies_comes_back(tiny, tmp_path):
     settings = *tiny_run(tiny, tmp_path), "engine.name=transformers", "run.steps=100000", "eval.every=0"
     with Cluster().started(gpus=1) as cluster, cluster.train(*settings) as command:
         command.wait_to_say("taking turns")
-        command.wait_to_say("step 1/")
+        command.wait_to_say(" 1/100000")
         for _ in range(2):
             (replica,) = titled(cluster.processes(), ":Policy")
             replica.kill()
