@@ -73,7 +73,7 @@ def test_images_that_come_and_go_over_passes_and_steps(on_both, seeing, tmp_path
     if "dtype" in setting and "moe" in model.config.model_type:  # with experts, a lone worker too is far from float32
         with Child() as lone:
             lone.submit(join_group, tmp_path / "store", 0, 1).result()
-            expected, limit = lone.submit(after_steps, seeing, batches, [*settings, setting]).result(), 0.01
+            expected = lone.submit(after_steps, seeing, batches, [*settings, setting]).result()
     else:
         expected = after_steps(seeing, batches, settings if "dtype" in setting else [*settings, setting])
     for found in on_both(after_steps, seeing, batches, [*settings, setting]):
