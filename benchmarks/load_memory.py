@@ -7,7 +7,6 @@ that are mapped. It exits with 1 unless the median is under 0.7 times the whole 
 
 import argparse
 import os
-import re
 import statistics
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from benchmarks.workers import resident
 from rollmesh.config import load_config
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.info import empty_model, inspect_model, load_pretrained
@@ -36,10 +36,6 @@ def write_model(folder: Path, vocabulary: int) -> None:
         make_model(folder)  # for its tokenizer
         make_model(scratch, vocab_size=vocabulary, **SHAPE, **HEADS)
         load_pretrained(scratch, torch.bfloat16).save_pretrained(folder)
-
-
-def resident(field: str) -> int:
-    return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
 def load(folder: Path, settings: list[str], store: Path, rank: int, workers: int) -> tuple[int, float]:

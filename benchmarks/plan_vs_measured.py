@@ -8,7 +8,6 @@ import argparse
 import gc
 import os
 import random
-import re
 import sys
 import tempfile
 from dataclasses import replace
@@ -17,7 +16,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.shapes import group
-from benchmarks.workers import TINY, config_for, in_new_process, start_worker, write_model
+from benchmarks.workers import TINY, config_for, in_new_process, resident, start_worker, write_model
 from rollmesh.config import Config
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.device import dtype_name, pick_device, pick_dtype
@@ -60,13 +59,13 @@ def _measured(config: Config, tokens: int, cap: int | None) -> int:
         tiny = config.model.model_copy(update={"path": write_model(Path(scratch), MODELS[-1], **TINY)})
         _update(start_worker(config.model_copy(update={"model": tiny})), 256)
     gc.collect()
-    before = torch.cuda.memory_allocated() if on_gpu else _resident("VmRSS")
+    before = torch.cuda.memory_allocated() if on_gpu else resident("VmRSS")
     worker = start_worker(config)
     _update(worker, 4)
     torch.cuda.reset_peak_memory_stats() if on_gpu else Path("/proc/self/clear_refs").write_text("5")
     if _update(worker, tokens).get("train/token_budget", tokens) < tokens:
         raise torch.OutOfMemoryError("the learner had to lower its budget")
-    return (torch.cuda.max_memory_allocated() if on_gpu else _resident("VmHWM")) - before
+    return (torch.cuda.max_memory_allocated() if on_gpu else resident("VmHWM")) - before
 
 
 def _update(worker: LearnerWorker, tokens: int) -> dict[str, float]:
@@ -74,10 +73,6 @@ def _update(worker: LearnerWorker, tokens: int) -> dict[str, float]:
     draw = random.Random(0)
     samples = [replace(group(draw, 2, tokens - 1, members=1)[0], group=number) for number in range(2)]
     return worker.update(samples, lr=1e-6, seed=0)
-
-
-def _resident(field: str) -> int:
-    return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
 
 
 def main() -> None:

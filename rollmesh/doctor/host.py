@@ -18,7 +18,7 @@ from rollmesh.doctor.findings import Finding, Verdict
 from rollmesh.engines import vllm_build
 from rollmesh.errors import InputError, RunError
 from rollmesh.models.info import ModelInfo, empty_model
-from rollmesh.models.targets import expert_targets, lora_targets
+from rollmesh.models.targets import adapter_parameters
 from rollmesh.sizing.host import QUERY, listed_cards
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import run_dir, with_absolute_paths
@@ -50,11 +50,7 @@ class Size:
                 counts |= {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
         total = sum(counts.values())
         if adapter := model.adapter:
-            empty = empty_model(model.folder)
-            shapes = (empty.get_submodule(name).weight.shape for name in lora_targets(empty, adapter.targets))
-            stacks = (empty.get_parameter(name).shape for name in expert_targets(empty, adapter.targets))
-            sides = sum(map(sum, shapes)) + sum(experts * (rows + columns) for experts, rows, columns in stacks)
-            return cls(total, adapter.rank * sides, added=True)
+            return cls(total, adapter_parameters(empty_model(model.folder), adapter.rank, adapter.targets), added=True)
         tower = sum(n for name, n in counts.items() if {"visual", "vision_model", "vision_tower"} & {*name.split(".")})
         return cls(total, total - tower * model.freeze_vision)
 

@@ -42,3 +42,10 @@ def _in_blocks(model: Any) -> list[tuple[str, Any]]:
     decoder, blocks = model.get_decoder(), block_class_names(model)
     inside = {layer for block in decoder.modules() if type(block).__name__ in blocks for layer in block.modules()}
     return [(name, module) for name, module in model.named_modules() if module in inside]
+
+
+def adapter_parameters(model: Any, rank: int, targets: Any) -> int:
+    """How many numbers LoRA adds to the model."""
+    layers = (model.get_submodule(name).weight.shape for name in lora_targets(model, targets))
+    stacks = (model.get_parameter(name).shape for name in expert_targets(model, targets))
+    return rank * (sum(map(sum, layers)) + sum(experts * (rows + columns) for experts, rows, columns in stacks))

@@ -6,7 +6,7 @@ from typing import Any
 
 from rollmesh.config.schema import Adapter
 from rollmesh.models.info import empty_model
-from rollmesh.models.targets import expert_targets, lora_targets
+from rollmesh.models.targets import adapter_parameters, lora_targets
 from rollmesh.models.tower import tower_names
 
 NF4_BYTES = 4.5 / 8  # with the scale of each block of 64
@@ -55,10 +55,7 @@ def shape_of(folder: str, adapter: Adapter | None) -> Shape:
     linear = adapters = 0
     if adapter:
         linear = sum(sizes[f"{name}.weight"] for name in lora_targets(model, None))
-        layers = (model.get_submodule(name).weight.shape for name in lora_targets(model, adapter.targets))
-        stacks = (model.get_parameter(name).shape for name in expert_targets(model, adapter.targets))
-        sides = sum(map(sum, layers)) + sum(experts * (rows + columns) for experts, rows, columns in stacks)
-        adapters = adapter.rank * sides
+        adapters = adapter_parameters(model, adapter.rank, adapter.targets)
     tower = sum(sizes[name] for name in tower_names(model))
     text, packed = model.config.get_text_config(), bool(getattr(model.config, "quantization_config", None))
     return Shape(sum(sizes.values()), tower, linear, adapters, max(sizes.values()), text, packed)
