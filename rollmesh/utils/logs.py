@@ -26,6 +26,8 @@ class BoundedLog:
 
     def __init__(self, path: Path) -> None:
         self._path, self._unseen = path, 0
+        self._cutting = threading.RLock()  # a writer waits for this process's own cut, or it would outrun it
+        os.register_at_fork(after_in_child=self._forget_cut)
 
     def watch(self, *streams: TextIO) -> None:
         """For as long as the process lives. Native code and children write past the streams, so a thread looks too."""
@@ -42,7 +44,7 @@ class BoundedLog:
         return text if len(text) <= LAST_BYTES else f"[rollmesh has left out {len(text):,} characters]\n"
 
     def cut(self) -> None:
-        with suppress(OSError), self._path.open("a+b") as file:
+        with self._cutting, suppress(OSError), self._path.open("a+b") as file:
             if file.tell() <= MOST_BYTES or not lock_descriptor(file.fileno(), blocking=False):
                 return
             # At the ends of lines, since half of a secret would no longer be found and masked.
@@ -52,6 +54,9 @@ class BoundedLog:
             if size > MOST_BYTES:
                 file.truncate(len(first))
                 file.write(_GAP + last)
+
+    def _forget_cut(self) -> None:
+        self._cutting = threading.RLock()
 
     def _keep_looking(self) -> None:
         while self._path.exists():

@@ -1,10 +1,13 @@
 import logging
+import os
 import subprocess
 import sys
+import threading
+import time
 
 import pytest
 
-from rollmesh.utils.logs import MOST_BYTES, logging_to
+from rollmesh.utils.logs import MOST_BYTES, BoundedLog, logging_to
 
 PRINTER = """
 import pathlib, subprocess, sys, time
@@ -28,6 +31,24 @@ def test_a_log_keeps_its_start_and_its_end_whoever_floods_it(tmp_path):
     subprocess.run([sys.executable, "-c", PRINTER, tmp_path / "log", str(MOST_BYTES)], check=True, timeout=120)
     lines = (tmp_path / "log").read_text().splitlines()
     assert lines[0] == "first" and "[rollmesh has cut the middle out of this log]" in lines
+
+
+def test_a_writer_waits_for_a_cut_that_another_thread_has_begun(tmp_path, monkeypatch):
+    (path := tmp_path / "log").write_bytes(b"line\n" * MOST_BYTES)
+    log, begun, read = BoundedLog(path), threading.Event(), os.pread
+
+    def read_slowly(*arguments):
+        begun.set()
+        time.sleep(0.1)
+        return read(*arguments)
+
+    monkeypatch.setattr(os, "pread", read_slowly)
+    (other := threading.Thread(target=log.cut)).start()
+    begun.wait()
+    log.note("x" * 2**20)
+    size = path.stat().st_size
+    other.join()
+    assert size < MOST_BYTES
 
 
 @pytest.mark.slow
