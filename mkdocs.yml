@@ -32,6 +32,7 @@ nav:
       - guides/monitoring.md
       - guides/evaluation.md
       - guides/checkpoints.md
+      - guides/recovery.md
       - guides/text-tasks.md
       - guides/terminal.md
       - guides/desktop.md

@@ -1,6 +1,7 @@
 """The actor that plays the episodes."""
 
-from collections.abc import Mapping, Sequence
+import asyncio
+from collections.abc import AsyncIterator, Mapping, Sequence
 
 import ray
 
@@ -11,10 +12,14 @@ from rollmesh.models.info import ModelInfo
 from rollmesh.rollout.chat import Sampler
 from rollmesh.rollout.collect import Collection, Sessions
 from rollmesh.rollout.openai_client import OpenAIClient
+from rollmesh.rollout.patient_sampler import PatientSampler
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Completion, Group, GroupSpec, Request
+from rollmesh.types import Completion, Entry, Group, GroupSpec, OpenGroup, Request
 from rollmesh.utils import tracing
 from rollmesh.utils.process_tuning import collect_rarely
+
+GATHER_SECONDS = 0.02
+"""An episode that has ended waits so long for others, to travel to the driver with them."""
 
 
 class _Counting:
@@ -44,11 +49,13 @@ class Collector:
         self._tasks, self._renderer, self._retries = tasks, Renderer(model), retries
         self._meter = Meter(app)
         self._counting: _Counting | None = None
+        self._patient: PatientSampler | None = None
 
     async def connect(self, sessions: Sessions, sampler: Sampler | OpenAIClient) -> None:
         """Apart from the constructor, so that this process starts while the Serve app does."""
         if not isinstance(sampler, OpenAIClient):
-            sampler = self._counting = _Counting(sampler)
+            self._patient = PatientSampler(sampler)
+            sampler = self._counting = _Counting(self._patient)
         self._collection = Collection(self._tasks, sessions, sampler, self._renderer, self._retries)
         self._reporting = keep_reporting(self._report)
 
@@ -56,6 +63,38 @@ class Collector:
         with tracing.span("batch", version=version, groups=len(specs)):
             groups = await self._collection.collect(specs, version)
         return groups, tracing.drain()
+
+    async def play(
+        self, groups: Sequence[OpenGroup], version: int
+    ) -> AsyncIterator[tuple[list[tuple[int, Entry]], list[tracing.Event]]]:
+        """Yields entries as they come, each with the place of its group."""
+        entries: list[tuple[int, Entry]] = []
+        news = asyncio.Event()
+
+        def report(place: int, entry: Entry) -> None:
+            entries.append((place, entry))
+            news.set()
+
+        async def play_all() -> None:
+            with tracing.span("batch", version=version, groups=len(groups)):
+                await self._collection.play(groups, version, report)
+
+        playing = asyncio.create_task(play_all())
+        playing.add_done_callback(lambda _: news.set())
+        try:
+            while entries or not playing.done():
+                await news.wait()
+                await asyncio.wait([playing], timeout=GATHER_SECONDS)
+                news.clear()
+                taken, entries = entries, []
+                yield taken, tracing.drain()
+            playing.result()
+        finally:
+            playing.cancel()
+
+    async def hold(self, held: bool) -> None:
+        if self._patient:
+            self._patient.hold(held)
 
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         return await self._collection.probe(request, replicas)

@@ -10,7 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from rollmesh.errors import InputError, RunError
+from rollmesh.errors import InputError, Lost, RunError
 from rollmesh.utils import tracing
 from rollmesh.utils.console import divert_output, guard_output
 from rollmesh.utils.process import LocalProcess
@@ -42,16 +42,21 @@ def brief(error: BaseException) -> str:
 
 
 async def reply_of(part: str, call: Awaitable[Any], limit: float | None = None) -> Any:
-    """Await a remote call that the run cannot do without. rollmesh's own errors arrive as themselves."""
+    """Await a remote call that the run cannot do without. rollmesh's own errors arrive as themselves.
+
+    A part that has died or does not answer is `Lost`.
+    """
     try:
         async with asyncio.timeout(limit):
             return await call
-    except RayError as error:
-        if isinstance(error, RayTaskError) and isinstance(error.cause, InputError | RunError):
+    except RayTaskError as error:
+        if isinstance(error.cause, InputError | RunError):
             raise error.cause from None
         raise RunError(f"the {part} failed: {brief(error)}") from error
+    except RayError as error:
+        raise Lost(f"the {part} failed: {brief(error)}") from error
     except TimeoutError:
-        raise RunError(f"the {part} gave no answer within {limit:g} s") from None
+        raise Lost(f"the {part} gave no answer within {limit:g} s") from None
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,17 @@ class LearnerLink:
         self._commands: dict[int, Command | None] = {}
         self._replies: dict[int, dict[int, Any]] = defaultdict(dict)
         self._changed = asyncio.Condition()
+        self._reservation: Any = None
+
+    async def note_reservation(self, reservation: Any) -> None:
+        async with self._changed:
+            self._reservation = reservation
+            self._changed.notify_all()
+
+    async def reservation(self) -> Any:
+        """The workers' placement group, once one of them runs."""
+        async with self._changed:
+            return await self._changed.wait_for(lambda: self._reservation)
 
     async def ask(self, number: int, command: Command | None) -> tuple[list[Any], list[tracing.Event]]:
         """Every worker's reply, by rank; or the first exception alone, since the others may now wait for ever."""

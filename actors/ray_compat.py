@@ -12,6 +12,7 @@ from typing import Any
 
 DEVELOPER_API = {
     "ActorDiedError": "ray.exceptions",
+    "ActorUnavailableError": "ray.exceptions",
     "available_resources": "ray",
     "available_resources_per_node": "ray._private.state",
     "nodes": "ray",

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
-from rollmesh.actors.common import brief
-from rollmesh.errors import RunError
+from rollmesh.actors.common import Process, brief
+from rollmesh.errors import Lost, RunError
 from rollmesh.models.weights import Chunk
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import BASE_VERSION
@@ -18,24 +18,39 @@ _CHUNK_SECONDS = 600
 
 @ray.remote
 class WeightStore:
-    """Holds the newest complete version, and the one that is being written."""
+    """Holds the newest complete version, and the one that is being written. Restarted, it has neither."""
 
     def __init__(self) -> None:
         self._version = BASE_VERSION
         self._chunks: list[Any] = []
-        self._incoming: list[Any] = []
+        self._incoming: list[Any] | None = None
+        self._filled = not ray.get_runtime_context().was_current_actor_reconstructed
 
     def begin(self) -> None:
         self._incoming = []
 
     def add(self, chunk: Chunk) -> None:
-        self._incoming.append(ray.put(chunk))  # put again, to own it: an object dies with its owner
+        self._begun().append(ray.put(chunk))  # put again, to own it: an object dies with its owner
 
     def commit(self, version: int) -> None:
-        self._version, self._chunks, self._incoming = version, self._incoming, []
+        self._version, self._chunks, self._incoming = version, self._begun(), None
+        self._filled = True
 
     def latest(self) -> tuple[int, list[Any]]:
+        if not self._filled:
+            raise Lost("the WeightStore has been restarted, and has no weights yet")
         return self._version, self._chunks
+
+    def is_filled(self) -> bool:
+        return self._filled
+
+    def process(self) -> Process:
+        return Process.current()
+
+    def _begun(self) -> list[Any]:
+        if self._incoming is None:
+            raise Lost("it has been restarted")
+        return self._incoming
 
 
 class StoredWeights:
@@ -52,7 +67,8 @@ class StoredWeights:
                 del chunk  # or it would stay while the next is made
             _get(self.store.commit.remote(version))
         except RayError as error:
-            raise RunError(f"the WeightStore failed: {brief(error)}") from error
+            restarted = isinstance(error, RayTaskError) and isinstance(error.cause, Lost)
+            raise (Lost if restarted else RunError)(f"the WeightStore failed: {brief(error)}") from error
 
     def publish_checkpoint(self, checkpoint: Checkpoint) -> str:
         """Returns a key for its weights, by content: a resumed run may save others under the same path."""

@@ -1,4 +1,4 @@
-"""The faults of `benchmarks.survive`. Each lands in a request, an update or a save, and is seen to have hit."""
+"""The faults of `benchmarks.survive`. Each lands in a request, an update, a save or a recovery, and is seen to hit."""
 
 import errno
 import random
@@ -15,19 +15,16 @@ from tests.support.machine import Work
 from tests.support.processes import running, titled, wait_for
 
 SETTLE = 1.0
-LIGHT = ["kill Session", "kill EnvProxy", "hang environment", "block environment"]
-SLOW = ["kill Policy", "break engine"]
-FATAL = {
-    "kill Collector": "Collector",
-    "kill WeightStore": "WeightStore",
-    "kill Train worker": "Learner",
-    "kill node": "Learner",
-    "fill disk": "No space left",
-}
-"""These end the command, whose message must then hold the given words."""
+OF_AN_EPISODE = ["kill Session", "kill EnvProxy", "hang environment", "block environment"]
+LIGHT = [*OF_AN_EPISODE, "kill Collector", "kill WeightStore", "drop link", "fill disk"]
+SLOW = ["kill Policy", "break engine", "freeze Collector", "freeze WeightStore"]
+OF_THE_LEARNER = ["kill Train worker", "freeze Train worker", "kill node", "cut link"]
+IN_A_RECOVERY = ["kill Collector", "kill WeightStore", "kill Train worker", "kill node", "drop link"]
+BRIEF_SECONDS = 5
+"""That a dropped link or a full disk lasts. A link that is cut stays so, and its host is replaced."""
 
 Round = tuple[str, ...]
-"""Faults that strike together."""
+"""A fault, and any that strikes while the run recovers from it."""
 
 _TITLES = {
     "EnvProxy": ":EnvProxy",
@@ -39,14 +36,17 @@ _TITLES = {
 
 
 class FaultInjector:
-    """`struck` are the attempts that a fault has cut off, of which none may be scored."""
+    """`struck` are the attempts that a fault has cut off, of which none may be scored.
+
+    Its methods return when the fault hit, by the monotonic clock.
+    """
 
     def __init__(self, bed: Testbed, chance: random.Random) -> None:
         self.struck: set[str] = set()
         self._bed, self._chance = bed, chance
 
-    def strike(self, faults: Round, command: Command, owner: str) -> float:
-        """Returns when they hit, by the monotonic clock."""
+    def strike(self, fault: str, command: Command, owner: str) -> float:
+        """During a request to an environment's server."""
         server = self._chance.choice([one for own in self._bed.servers.values() for one in own])
         operation = self._chance.choice(["reset", "step", "score"])
         pick, late = self._chance.random(), self._chance.random()
@@ -54,21 +54,21 @@ class FaultInjector:
 
         def spring(work: Work) -> str | None:
             try:
-                doomed = self._inject_all(faults, work, pick)
+                doomed = self._inject(fault, work, pick)
                 hit.set_result((time.monotonic(), doomed))
             except Exception as error:
                 hit.set_exception(error)
-            if set(faults) & {*LIGHT, "kill Collector"}:
+            if fault in (*OF_AN_EPISODE, "kill Collector"):
                 self.struck.add(work.episode)
             time.sleep(0.8 * SETTLE * late)  # a machine goes on with a request whose sender has died
-            return next((fault.partition(" ")[0] for fault in faults if fault.endswith("environment")), None)
+            return fault.partition(" ")[0] if fault.endswith("environment") else None
 
         server.trap(operation, owner, spring)
         command.wait_until(hit.done)
-        return self._seen(faults, *hit.result())
+        return self._seen(fault, *hit.result())
 
-    def interrupt(self, faults: Round, command: Command, under_way: Callable[[], bool]) -> float:
-        """As `strike`, for fatal faults. The driver is held still meanwhile, as a tiny model's phases are so short."""
+    def interrupt(self, fault: str, command: Command, under_way: Callable[[], bool]) -> float:
+        """During a phase of the driver's, which is held still meanwhile, as a tiny model's phases are so short."""
         driver = psutil.Process(command.process.pid)
 
         def caught() -> bool:
@@ -82,23 +82,28 @@ class FaultInjector:
 
         command.spin_until(caught)
         try:
-            doomed = self._inject_all(faults, None, self._chance.random())
+            doomed = self._inject(fault, None, self._chance.random())
         finally:
             driver.resume()
-        return self._seen(faults, time.monotonic(), doomed)
+        return self._seen(fault, time.monotonic(), doomed)
 
-    def _inject_all(self, faults: Round, work: Work | None, pick: float) -> list[psutil.Process]:
-        ordered = sorted(faults, key="kill node".__eq__)  # a Train worker could not be found after its node
-        return [one for fault in ordered for one in self._inject(fault, work, pick)]
+    def now(self, fault: str) -> float:
+        """As soon as its part is there."""
+        doomed = self._inject(fault, None, self._chance.random())
+        return self._seen(fault, time.monotonic(), doomed)
 
-    def _seen(self, faults: Round, when: float, doomed: Sequence[psutil.Process]) -> float:
-        wait_for(lambda: not running(doomed), 120)
-        if "kill node" in faults:
-            self._bed.add_node()
+    def _seen(self, fault: str, when: float, doomed: Sequence[psutil.Process]) -> float:
+        bed = self._bed
+        if fault in ("drop link", "fill disk"):
+            time.sleep(BRIEF_SECONDS)
+            bed.host.set_link(up=True)
+            (bed.disk / "ballast").unlink(missing_ok=True)
+        if fault == "cut link":
+            wait_for(bed.host_is_given_up, 180)
+        wait_for(lambda: not running(doomed), 180)
+        if fault in ("kill node", "cut link"):
+            bed.replace_host()
         return when
-
-    def repair(self) -> None:
-        (self._bed.disk / "ballast").unlink(missing_ok=True)
 
     def _inject(self, fault: str, work: Work | None, pick: float) -> Sequence[psutil.Process]:
         """Returns the processes that must now end: those that it killed, or those that rollmesh has to replace."""
@@ -107,20 +112,22 @@ class FaultInjector:
             return []
         if fault == "fill disk":
             return self._fill()
+        if part == "link":
+            self._bed.host.set_link(up=False)
+            return []
         if fault == "break engine":
             return [psutil.Process(_break_engine(pick))]
         if part in ("Session", "environment"):
             victims = [psutil.Process(work.pid)]
         elif part == "node":
-            victims = running(self._bed.node.family())
-            assert titled(victims, _TITLES["Policy"])
+            victims = running(self._bed.host.command.family())
         else:
-            found = titled(self._bed.processes(), _TITLES[part])
+            found = wait_for(lambda: titled(self._bed.processes(), _TITLES[part]))
             victims = [found[int(pick * len(found))]]
-        assert running(victims)
-        for victim in victims if action == "kill" else ():
+        assert victims
+        for victim in victims if action != "block" else ():
             with suppress(psutil.NoSuchProcess):  # a node's processes may be quick to follow its raylet
-                victim.kill()
+                (victim.kill if action == "kill" else victim.suspend)()
         return victims
 
     def _fill(self) -> Sequence[psutil.Process]:

@@ -23,15 +23,18 @@ from tests.support.repeats import content, differences, last_checkpoint, not_res
 
 AIMS = "saving", "starting", "training", "saving", "starting"
 MOST_STEPS = 5
-"""Before a kill is aimed. With fewer than two saves' worth, no start would ever have a checkpoint to resume from."""
+"""Before a kill is aimed. One that is aimed at a save waits for the next."""
+STEPS_A_KILL = 10
+AT_ONCE = 3
 SETTINGS = [
-    "tasks.parity={env: tests.support.repeats:Dawdling, max_turns: 2}",
+    f"tasks.parity={{env: tests.support.repeats:Dawdling, max_turns: 2, max_concurrent: {AT_ONCE}}}",
     "rollout={n: 4, groups: 2, max_tokens: 4}",
     "engine={name: transformers, deterministic: true, cache_gib: 0.05}",
     "optim={lr: 1.0e-3, warmup_steps: 4, decay: cosine}",
     "algorithm.minibatches=2",
     "eval={every: 3, episodes: 4}",
-    "run.save_every=2",
+    "run.save_every=10",
+    "run.keep_best=false",
 ]
 
 
@@ -63,33 +66,37 @@ class Killer:
 
 
 def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Iterator[str]:
-    unbroken, broken, steps = root / "unbroken", root / "broken", MOST_STEPS * options.kills
+    unbroken, broken, steps = root / "unbroken", root / "broken", STEPS_A_KILL * options.kills
     settings = [*SETTINGS, f"model.path={make_model(root / 'model')}", f"run.steps={steps}", *options.settings]
     began = time.monotonic()
-    with cluster.train(*settings, f"run.dir={unbroken}", f"run.keep={steps}") as command:
+    with cluster.train(*settings, f"run.dir={unbroken}", f"run.keep={steps}", TALLY=f"{root}/needed") as command:
         command.wait_to_say("Learner ready")
         start_seconds = time.monotonic() - began
         assert command.status() == 0, command.output
     expected, killer, hits = content(unbroken), Killer(broken, unbroken, start_seconds, options.seed), Counter()
-    saved, resumes = None, 0
+    saved, resumes, wasted = None, 0, 0
 
     def unlike(found: Mapping[tuple[str, str], Any]) -> list[str]:
         return differences({key: found[key] for key in found if key[0] == "tasks" or not options.tasks_only}, expected)
 
     for number, aim in enumerate(killer.aims(options.kills), 1):
-        with cluster.train(*settings, f"run.dir={broken}") as command:
+        with cluster.train(*settings, f"run.dir={broken}", TALLY=f"{root}/begun") as command:
             hit = killer.kill(command, aim)
             if "joining Ray" in command.output:  # else it was killed before it could say
                 resumes += bool(saved)
                 yield from not_resumed(command.output, saved)
         hits[hit] += 1
+        cluster.wait_until_clean()
+        if (lost := (_tally(root, "begun") - _finished(broken)) - wasted) > AT_ONCE:
+            yield f"kill {number} cost {lost} episodes, and at most {AT_ONCE} were under way"
+        wasted += lost
         saved = last_checkpoint(broken)
         say(f"kill {number:2}: while {hit:8}  steps recorded {max(_steps(broken), default=0):2}  checkpoint {saved}")
         yield from (f"after kill {number}, {one}" for one in unlike(content(broken))[:1])
         if time.monotonic() > options.deadline:
             break
 
-    with cluster.train(*settings, f"run.dir={broken}") as command:
+    with cluster.train(*settings, f"run.dir={broken}", TALLY=f"{root}/begun") as command:
         assert command.status() == 0, command.output
         resumes += bool(saved)
         yield from not_resumed(command.output, saved)
@@ -104,6 +111,10 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
     say(
         f"after {steps} steps, {equal} of {len(expected[last])} tensors are equal bit for bit, the optimizer's included"
     )
+    again = _tally(root, "begun") - _tally(root, "needed")
+    say(f"{again} episodes were begun again, beside the run's {_tally(root, 'needed')}; {wasted} had been under way")
+    if again > wasted:
+        yield "a finished episode was played again"
     yield from unlike(found)[:5]
     if same["tasks"] != batches or _steps(broken) != list(range(steps + 1)):
         yield "a step is missing or recorded twice"
@@ -112,6 +123,19 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
     if not (hits["saving"] and resumes):
         yield "no kill hit a save, or none came after one"
     yield from (f"{path} was left" for path in [*broken.glob("checkpoints/.*"), *broken.rglob("*.partial")])
+
+
+def _tally(root: Path, name: str) -> int:
+    return (root / name).stat().st_size if (root / name).exists() else 0
+
+
+def _finished(folder: Path) -> int:
+    """The episodes that the folder has, in its results or only in its log."""
+    logged = Counter[str]()
+    for path in folder.glob("episode-log/*"):
+        logged[path.name.partition(".")[0]] += sum("episode" in line for line in read_lines(path))
+    stored = {path.stem: len(read_lines(path)) for path in folder.glob("episodes/[te]*.jsonl")}
+    return (logged | Counter(stored)).total()
 
 
 def _steps(folder: Path) -> list[int]:

@@ -1,4 +1,4 @@
-"""Where `benchmarks.survive` runs its job: a head and a worker node, a small disk, and the environments' servers."""
+"""Where `benchmarks.survive` runs its job: a head and a worker host, a small disk, and the environments' servers."""
 
 import os
 import subprocess
@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 from rollmesh.cluster.connect import connected
+from tests.support import hosts
 from tests.support.commands import Cluster
 from tests.support.machine import FakeMachine
 from tests.support.processes import running, titled
@@ -20,11 +21,11 @@ _LASTING = [f"ray::{title}" for title in (*_RAYS_OWN, "MachineLock")]
 
 
 class Testbed:
-    """The head has no CPUs, so that the Policy and the Learner lie on the worker node."""
+    """The head has no CPUs, so that the Policy and the Learner lie on the worker host."""
 
     def __init__(self, folder: Path, stack: ExitStack) -> None:
         os.environ["ROLLMESH_LOCK_DIR"] = str(folder / "locks")
-        self._stack, self.disk = stack, folder / "disk"
+        self.disk = folder / "disk"
         self._told: set[str] = set()
         self.disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=128m", "tmpfs", self.disk], check=True)
@@ -32,8 +33,10 @@ class Testbed:
             task: [stack.enter_context(FakeMachine.started(step_seconds=0.02)) for _ in range(count)]
             for task, count in (("desk", 2), ("pool", 1))
         }
-        self.cluster = stack.enter_context(Cluster().started(cpus=0))
-        self.add_node()
+        hosts.make_network()
+        self.cluster = stack.enter_context(Cluster(hosts.HEAD).started(cpus=0))
+        self._hosting = stack.enter_context(ExitStack())
+        self.replace_host()
         stack.enter_context(connected(self.cluster.address))
 
     @classmethod
@@ -43,11 +46,19 @@ class Testbed:
         with ExitStack() as stack:
             yield cls(folder, stack)
 
-    def add_node(self) -> None:
-        self.node = self._stack.enter_context(self.cluster.worker_node())
+    def replace_host(self) -> None:
+        """As an autoscaler would, with one of two logical GPUs."""
+        self._hosting.close()
+        hidden = self.disk, self.cluster.scratch
+        self.host = self._hosting.enter_context(hosts.Host().started(self.cluster, hidden, gpus=2))
+
+    def host_is_given_up(self) -> bool:
+        from rollmesh.actors import ray_compat
+
+        return not any(node["Alive"] and node["NodeManagerAddress"] == self.host.address for node in ray_compat.nodes())
 
     def processes(self) -> list[psutil.Process]:
-        return [*self.cluster.processes(), *self.node.family()]
+        return [*self.cluster.processes(), *self.host.command.family()]
 
     def leftovers(self) -> list[str]:
         """What is still there of a run, some time after its command has ended. Each is told once."""

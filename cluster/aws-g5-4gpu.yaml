@@ -44,6 +44,9 @@ available_node_types:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3, DeleteOnTermination: true}
 
+# A job that starts with `sh /tmp/resubmit.sh` is run again if its driver dies. Run `ray up` from the clone's root.
+file_mounts: {/tmp/resubmit.sh: cluster/resubmit.sh}
+
 # The image has everything. Left out, these would be Ray's own, which install packages.
 setup_commands: []
 head_setup_commands: []

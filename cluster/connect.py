@@ -1,21 +1,27 @@
 """Joins the running Ray cluster, or starts a private one. Ray reads its settings on import, so that comes last."""
 
+import logging
 import os
 import re
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from rollmesh.actors import ray_compat
 from rollmesh.cluster.watchdog import start_watchdog
-from rollmesh.errors import InputError
-from rollmesh.utils.redaction import redact
+from rollmesh.errors import InputError, RunError
+from rollmesh.utils.redaction import describe, redact
 from rollmesh.utils.shutdown import threads_at_work
 
+log = logging.getLogger(__name__)
+
 ADDRESS = "address"
+START_TRIES = 3
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "VLLM_NO_USAGE_STATS": "1",
@@ -100,7 +106,9 @@ def make_policy_folder(name: str) -> Path:
 
 
 @contextmanager
-def connected(address: str | None, name: str | None = None, dashboard: bool = False) -> Iterator[Cluster]:
+def connected(
+    address: str | None, name: str | None = None, dashboard: bool = False, warn: Callable[[str], None] = log.warning
+) -> Iterator[Cluster]:
     """Call this on the main thread: a private cluster's processes die with the thread that started them.
 
     `name` is the job's, and `dashboard` is for a private cluster.
@@ -117,7 +125,7 @@ def connected(address: str | None, name: str | None = None, dashboard: bool = Fa
     title = redact(f"rollmesh {name or ' '.join(sys.argv[1:])}")  # what the dashboard lists the job by
     watchdog = None
     if address is None:
-        dashboard_url = ray_compat.start_cluster(title, dashboard)
+        dashboard_url = _start_private(title, dashboard, warn)
         watchdog = start_watchdog(ray_compat.started_pids())
     else:
         try:
@@ -138,6 +146,31 @@ def connected(address: str | None, name: str | None = None, dashboard: bool = Fa
             ray.shutdown()
             if watchdog:
                 watchdog.communicate(timeout=30)
+
+
+def _start_private(title: str, dashboard: bool, warn: Callable[[str], None]) -> str | None:
+    """Ray gives its agents a fixed 15 s to start, which a busy host can miss."""
+    import ray
+
+    earlier = set(psutil.Process().children(recursive=True))
+    for tries in range(1, START_TRIES + 1):
+        try:
+            return ray_compat.start_cluster(title, dashboard)
+        except Exception as error:
+            if not re.search("timed out|timeout", str(error), re.IGNORECASE):
+                raise
+            log.exception("Ray did not start")
+            cause, load = describe(error).partition(". ")[0], f"{os.getloadavg()[0]:.1f} on {os.cpu_count()} core(s)"
+        ray.shutdown()
+        for process in set(psutil.Process().children(recursive=True)) - earlier:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        if tries < START_TRIES:
+            warn(f"Ray did not start in time, with this host's load at {load}. Try {tries + 1} of {START_TRIES}")
+    raise RunError(
+        f"Ray did not start in {START_TRIES} tries ({cause}). This host's load is {load}: let other work end, join a "
+        f"cluster that is up, or set cluster.local=true. Ray's logs are in {_temporary()}/ray/session_latest/logs"
+    )
 
 
 def _session_folder() -> str:

@@ -6,13 +6,10 @@ metadata:
   name: rollmesh
 spec:
   entrypoint: rollmesh train run.dir=s3://your-bucket/runs/maze engine.name=vllm cluster.placement=apart
-  # A lost Learner ends the run. Each retry gets a new Ray cluster, and resumes from the bucket.
+  # For a dead driver or head. Each retry gets a new Ray cluster, and resumes from the bucket.
   backoffLimit: 5
   shutdownAfterJobFinishes: true
   ttlSecondsAfterFinished: 60
-  # Time to save and send a checkpoint when the job is stopped.
-  runtimeEnvYAML: |
-    env_vars: {RAY_JOB_STOP_WAIT_TIME_S: "300"}
   # Were the submitter lost with a spot node, that would count as a failed try.
   submitterPodTemplate:
     spec:

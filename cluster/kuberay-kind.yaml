@@ -15,6 +15,8 @@ metadata:
   name: rollmesh
 spec:
   entrypoint: rollmesh train run.dir=/runs/maze
+  # For a dead driver or head. Each retry gets a new Ray cluster, and resumes from the volume.
+  backoffLimit: 5
   # The pods stay, so that the results can be copied from the head.
   shutdownAfterJobFinishes: false
   rayClusterSpec:

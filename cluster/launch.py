@@ -18,6 +18,7 @@ from rollmesh.errors import InputError, Interrupted
 from rollmesh.loggers.driver import logged
 from rollmesh.loop import Training
 from rollmesh.rollout import pass_rates
+from rollmesh.store.episode_log import BatchId
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.names import run_name
 from rollmesh.store.paths import run_dir, unused, with_absolute_paths
@@ -57,12 +58,11 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, ma
         resume = folder.checkpoints.latest(console.warn)
         run = Run(config, found.schedule, folder, console)
         folder.load_rows()
-        if not resume and folder.rows and (lost := folder.rows[-1]["step"]):
-            console.warn(f"the run ended at step {lost}, before its first checkpoint, so it starts again from step 0")
+        reached = folder.last_step
         training = Training(run, resume, start_from, found.model)
         console.say(f"run folder: {folder.name}")
         if not training.finished:
-            if resume and (changes := changed_settings(folder.path / "config.yaml", config)):
+            if (resume or reached) and (changes := changed_settings(folder.path / "config.yaml", config)):
                 console.warn("\n  ".join(["the run resumes with other settings:", *changes]))
             write_splits(folder.path, found.schedule.splits.records)
             folder.write_config(config)
@@ -72,6 +72,13 @@ def train(config: Config, console: Console, on_logs: OnLogs = lambda _: None, ma
                 return folder.path
             if origin := resume or start_from:
                 console.say(f"{'resuming' if resume else 'starting'} from {shown(origin.path)}")
+            if folder.last_step > training.step:
+                console.say(f"steps {training.step + 1} to {folder.last_step} are redone from the episode log")
+            if reached > folder.last_step:
+                console.warn(
+                    f"steps {folder.last_step + 1} to {reached} came after the last checkpoint, and cannot be redone "
+                    "as they were. They are taken again, with those of their episodes that still apply"
+                )
             _on_mesh(run, found, address, lambda mesh: training.train(mesh, mesh.learner), may_exit)
     console.say(f"finished {training.step} steps")
     return folder.path
@@ -113,6 +120,7 @@ def evaluate(
         pass_rates.write_pass_rates(
             path / pass_rates.FILE, groups, config.tasks, found.schedule.sizes, found.schedule.keys
         )
+        folder.episode_log.remove(BatchId("eval", max(version, 0)))
         console.say(f"pass rates by item: {folder.name}/{pass_rates.FILE}")
 
     with folder.claimed("eval", config):
@@ -186,7 +194,7 @@ def _on_ray(run: Run, found: Findings, address: str | None) -> Iterator[MakeMesh
     else:
         run.console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     title = f"{'train' if run.training else 'eval'} {run_name(config.run.name, run.folder.path)}"
-    with connected(address, title, config.cluster.dashboard) as cluster:
+    with connected(address, title, config.cluster.dashboard, run.console.warn) as cluster:
         if config.cluster.dashboard:
             run.console.say(cluster.describe_dashboard())
         from rollmesh.cluster.mesh import Mesh

@@ -7,6 +7,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
+from rollmesh.errors import LearnerLost, Lost
 from rollmesh.models.weights import Chunk, WeightSink
 from rollmesh.types import ForwardResult, Metrics, Sample
 
@@ -14,6 +15,7 @@ if TYPE_CHECKING:  # the driver does without torch
     from rollmesh.learner.worker import LearnerWorker
 
 T = TypeVar("T")
+_PUBLISH_TRIES = 3
 
 
 class Transport(Protocol):
@@ -32,25 +34,40 @@ class LearnerClient:
     def __init__(self, weights: WeightSink, sleep_sampler: Callable[[], Awaitable[None]] | None = None) -> None:
         self._weights, self._sleep_sampler = weights, sleep_sampler
         self._has_gpus = True
-        self._releasing = asyncio.Lock()  # whoever samples must wait until the GPUs are free
+        self._turn = asyncio.Lock()  # whoever samples must wait until the GPUs are free
+        self._version: int | None = None  # that under which the present weights have been published
 
     def connect(self, transport: Transport) -> None:
-        self._transport = transport
+        self._transport, self._has_gpus, self._version = transport, True, None
 
     async def read(self, samples: Sequence[Sample]) -> list[ForwardResult]:
         return await self._call("read", lambda worker: worker.forward(samples))
 
     async def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
+        self._version = None
         return await self._call("update", lambda worker: worker.update(samples, lr, seed, critic_only))
 
     async def compare_with_stock(self, samples: Sequence[Sample]) -> None:
         await self._call("compare", lambda worker: worker.compare_with_stock(samples))
 
     async def publish(self, version: int) -> None:
-        weights = self._weights  # or the whole client would be pickled
-        await self._call("publish", lambda worker: worker.publish(weights, version))
+        async with self._turn:
+            await self._take_gpus()
+            await self._publish(version)
+            self._version = version
+
+    async def publish_again(self) -> None:
+        """For a store that has lost them. Weights that have changed since are left to the `publish` that follows."""
+        async with self._turn:
+            if (version := self._version) is not None:
+                had_gpus = self._has_gpus
+                await self._take_gpus()
+                await self._publish(version)
+                if not had_gpus:
+                    await self._leave_gpus()
 
     async def restore(self, chunk: Chunk) -> None:
+        self._version = None
         await self._call("restore", lambda worker: worker.restore(chunk))
 
     async def state(self, part: str) -> AsyncIterator[Chunk]:
@@ -63,14 +80,31 @@ class LearnerClient:
 
     async def release_gpus(self) -> None:
         """Before sampling. The sampler wakes by itself, at its next request."""
-        async with self._releasing:
-            if self._sleep_sampler and self._has_gpus:
-                self._has_gpus = False
-                await self.offload(away=True)
+        if self._sleep_sampler:
+            async with self._turn:
+                await self._leave_gpus()
 
     async def _call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
+        async with self._turn:
+            await self._take_gpus()
+            return await self._transport.call(label, work)
+
+    async def _publish(self, version: int) -> None:
+        weights = self._weights  # or the whole client would be pickled
+        for tries in range(1, _PUBLISH_TRIES + 1):
+            try:
+                return await self._transport.call("publish", lambda worker: worker.publish(weights, version))
+            except Lost as lost:  # the store may have been restarted half way
+                if isinstance(lost, LearnerLost) or tries == _PUBLISH_TRIES:
+                    raise
+
+    async def _leave_gpus(self) -> None:
+        if self._sleep_sampler and self._has_gpus:
+            self._has_gpus = False
+            await self.offload(away=True)
+
+    async def _take_gpus(self) -> None:
         if self._sleep_sampler and not self._has_gpus:
             await self._sleep_sampler()
             self._has_gpus = True
             await self.offload(away=False)
-        return await self._transport.call(label, work)

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 import socket
 from collections.abc import Callable
 from datetime import timedelta
@@ -14,14 +15,14 @@ import ray
 import ray.train
 import torch
 import torch.distributed as dist
-from ray.exceptions import RayActorError
+from ray.exceptions import RayActorError, RayError
 from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import get_device
 
 from rollmesh.actors.common import log_to, this_node
 from rollmesh.actors.learner_link import Command, Done, WorkerStarted
 from rollmesh.config import Config
-from rollmesh.errors import InputError, RunError
+from rollmesh.errors import InputError, LearnerLost, RunError
 from rollmesh.learner.budget import out_of_memory
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.learner.worker import LearnerWorker
@@ -31,6 +32,9 @@ from rollmesh.utils import tracing
 from rollmesh.utils.redaction import describe
 
 log = logging.getLogger(__name__)
+
+# torch has no class for these: a peer that has gone, or a card that has failed.
+_LOST = re.compile(r"gloo|NCCL|CUDA error|Connection (closed|reset)")
 
 
 def serve_commands(config: LearnerSettings | Config, model: ModelInfo, threads: int, link: Any, logs: str) -> None:
@@ -78,7 +82,12 @@ def _attempt(rank: int, label: str, action: Callable[[], Any]) -> Any:
         return out_of_memory(f"in {label}")
     except Exception as error:
         log.exception("%s failed", label)
-        return RunError(f"Learner worker {rank} failed in {label}: {describe(error).splitlines()[0]}")
+        lost = isinstance(error, RayError | dist.DistError) or (
+            isinstance(error, RuntimeError) and _LOST.search(str(error))
+        )
+        return (LearnerLost if lost else RunError)(
+            f"Learner worker {rank} failed in {label}: {describe(error).splitlines()[0]}"
+        )
 
 
 def _join_process_group(device: torch.device, timeout: float) -> None:

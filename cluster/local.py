@@ -23,7 +23,7 @@ from rollmesh.serve import viewer
 from rollmesh.sizing.check import fitted_settings
 from rollmesh.sizing.host import this_host
 from rollmesh.store.checkpoints import Checkpoint
-from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
+from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, OpenGroup, Report, Request
 from rollmesh.utils.shutdown import in_thread
 
 
@@ -100,6 +100,11 @@ class LocalMesh:
         if self._learner:
             await self._learner.release_gpus()
         return await self._collection.collect(specs, version)
+
+    async def play(self, groups: Sequence[OpenGroup], version: int, report: Report) -> None:
+        if self._learner:
+            await self._learner.release_gpus()
+        await self._collection.play(groups, version, report)
 
     async def probe(self, request: Request) -> list[Completion]:
         if self._learner:

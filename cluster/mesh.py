@@ -1,11 +1,10 @@
-"""Wires one run's parts together on the connected cluster, and takes them down again."""
+"""Wires one run's parts together on the connected cluster, replaces those that are lost, and takes them down again."""
 
 import asyncio
 import logging
 import re
 import uuid
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+from collections.abc import Awaitable, Coroutine, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,17 +13,21 @@ import ray
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.policy_lock import BASE_KEY, Claim
-from rollmesh.actors.ray_compat import ActorDiedError, ping
+from rollmesh.actors.ray_compat import ActorDiedError, ActorUnavailableError
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
+from rollmesh.cluster.collector_client import CollectorClient
 from rollmesh.cluster.connect import Cluster
 from rollmesh.cluster.learner_client import LearnerClient
 from rollmesh.cluster.memory import cluster_hardware
 from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.cluster.policy_server.client import Attachment
+from rollmesh.cluster.room import await_room
 from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
+from rollmesh.cluster.watching import watch_replicas, watch_weights
 from rollmesh.driver.preflight import Findings
 from rollmesh.driver.run import Run
+from rollmesh.errors import InputError, LearnerLost, Lost
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.loop import Learner
 from rollmesh.serve import viewer
@@ -35,9 +38,9 @@ from rollmesh.sizing.check import fitted_settings
 from rollmesh.sizing.host import this_host
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.names import run_name
-from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, Request
-from rollmesh.utils import tracing
+from rollmesh.types import BASE_VERSION, Completion, Group, GroupSpec, OpenGroup, Report, Request
 from rollmesh.utils.shutdown import in_thread
+from rollmesh.utils.waiting import reminding, unless_failed
 
 if TYPE_CHECKING:
     from rollmesh.cluster.ray_learner import RayTransport
@@ -61,11 +64,15 @@ class Mesh:
         self._close_limit = config.close_limit
 
         here = on_node(this_node())
-        self.weights = StoredWeights(_start(WeightStore, here | {"name": f"{self.name}-WeightStore"}))
-        options = here | ACTOR_OPTIONS | {"name": f"{self.name}-Collector"}
-        self._collector = _start(
-            Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name
-        )
+        restarted = {"max_restarts": -1, "max_task_retries": -1}  # by Ray, since the replicas hold its handle
+        self.weights = StoredWeights(_start(WeightStore, here | restarted | {"name": f"{self.name}-WeightStore"}))
+
+        def start_collector(suffix: str) -> Any:
+            options = here | ACTOR_OPTIONS | {"name": f"{self.name}-Collector{suffix}"}
+            return _start(Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name)
+
+        self._silence = max(15, config.faults.patience)  # after which an actor counts as hung
+        self._collector = CollectorClient(start_collector, run.restarts, self._silence)
         where = share_runtime_env(found.data), this_node(), self._logs
         self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._learner = LearnerClient(self.weights, self._sleep_policy if plan.placement == "colocated" else None)
@@ -73,7 +80,11 @@ class Mesh:
         self._workers: RayTransport | None = None
         self._policies: list[Any] = []
         self._waiting_for: set[str] = set()
+        self._watchers: dict[str, asyncio.Task[object]] = {}
+        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._evaluated: Checkpoint | None = None
         self._up = False
+        self.plays_on = plan.placement != "colocated"
         meter = Meter(self.name)
         self._reporting = keep_reporting(lambda: meter.set_latest(run.folder.rows))
         self._key = f"run {self.name}" if run.training else BASE_KEY  # what a served Policy knows these weights by
@@ -85,6 +96,7 @@ class Mesh:
     async def fix_weights(self, checkpoint: Checkpoint | None, or_served: bool) -> int:
         """Before an evaluation starts. Returns the version of the checkpoint; of a served one; or else the model's."""
         if checkpoint:
+            self._evaluated = checkpoint
             self._key = await in_thread(lambda: self.weights.publish_checkpoint(checkpoint))
             return checkpoint.step
         if or_served and self._served:
@@ -100,18 +112,17 @@ class Mesh:
             who = f"the {'training run' if self._run.training else 'evaluation'} in {self._run.folder.name}"
             await self._served.claim(self.name, Claim(self._key, who, self.weights), limit, self._run.console)
         if self._plan.workers and self._plan.placement != "cpu":
-            self._settings = await in_thread(self._fitted_settings)
-        try:
-            async with asyncio.timeout(limit):
-                await self._with_policy(self._start_parts())
-        except TimeoutError:
-            raise too_slow(" and the ".join(sorted(self._waiting_for)) or "mesh", limit) from None
+            self._settings = await in_thread(lambda: self._fitted_settings(self._plan))
+        watching = watch_weights(self._run, self.weights.store, self._collector, self._publish_again, self._silence)
+        self._watch("WeightStore", watching)
+        await self._in_time(self._start_parts())
         self._up = True
         self._run.came_up()
 
     async def stop(self) -> None:
-        self._reporting.cancel()
-        ray.kill(self._collector)
+        for task in (self._reporting, *self._watchers.values()):
+            task.cancel()
+        self._collector.stop()
         # A private cluster is about to end, with all that is in it. On a shared one, the janitor does what is left.
         remove = close_environments if self._cluster.private else remove_app
         parts = [self._workers.stop(wait=10 if self._up else 0)] if self._workers else []
@@ -123,78 +134,164 @@ class Mesh:
             ray.kill(self.weights.store)
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
+        groups = [OpenGroup(spec) for spec in specs]
+        await self.play(groups, version, lambda place, entry: groups[place].add(entry))
+        return [group.whole() for group in groups]
+
+    async def play(self, groups: Sequence[OpenGroup], version: int, report: Report) -> None:
         await self._learner.release_gpus()
-        return await self._with_policy(self._collect(specs, version))
+        await self._unless_ended(self._collector.play(groups, version, report))
 
     async def probe(self, request: Request) -> list[Completion]:
         await self._learner.release_gpus()
-        faults = self._config.faults
-        asking = self._collector.probe.remote(request, len(self._policies))
-        limit = (faults.sample_timeout + 10) * (1 + faults.retries)
-        return await self._with_policy(reply_of("Collector", asking, limit))
+        probing = self._collector.probe(request, lambda: len(self._policies))
+        return await self.unless_learner_lost(self._unless_ended(probing))
 
-    async def _collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
-        collecting = self._collector.collect.remote(specs, version)
-        groups = asyncio.create_task(reply_of("Collector", collecting))
-        limit = max(15, self._config.faults.patience)
+    async def unless_learner_lost(self, work: Awaitable[T]) -> T:
+        """A colocated sampler first finishes its batch, if it can: the new Learner will need its GPUs."""
+        if not (workers := self._workers):
+            return await work
+
+        async def loss() -> Exception:
+            lost = await asyncio.shield(workers.lost)
+            if not self.plays_on:
+                await self._collector.held.wait()
+            return lost
+
+        losing = asyncio.create_task(loss())
         try:
-            # A batch is bounded by the deadlines of its calls, for as long as the Collector is there to keep them.
-            while not (await asyncio.wait([groups], timeout=5))[0]:
-                await reply_of("Collector", self._collector.ping.remote(), limit)
-                await self._check_learning(limit)
-            await self._check_learning(limit)
-            played, events = groups.result()
-            tracing.adopt(events)
-            return played
+            return await unless_failed(work, losing)
         finally:
-            if groups.cancel():
-                ray.cancel(collecting, recursive=False)
+            losing.cancel()
 
-    async def _check_learning(self, limit: float) -> None:
-        """Stop now if no update could be made or published: a batch may take hours, and the Learner can still save."""
-        await reply_of("WeightStore", ping(self.weights.store), limit)
-        if self._workers:
-            self._workers.check()
+    async def replace_learner(self, lost: LearnerLost) -> None:
+        while True:
+            self._run.restarts.spend(lost)
+            assert self._workers
+            self._workers.abandon()
+            if not self.plays_on:
+                await self._remove_policy()
+            self._plan = await self._unless_ended(await_room(self._run, self._plan, self._fits))
+            try:
+                await self._in_time(self._start_learner() if self.plays_on else self._start_colocated())
+                return
+            except LearnerLost as again:
+                lost = again
 
-    async def _with_policy(self, work: Awaitable[T]) -> T:
+    async def _unless_ended(self, work: Awaitable[T]) -> T:
+        """By a part that could not be replaced, or by the end of a served Policy."""
+        work = unless_failed(work, self._failure)
         return await (self._served.unless_gone(work) if self._served else work)
 
-    def _fitted_settings(self) -> LearnerSettings:
-        hardware = this_host() if self._cluster.private else cluster_hardware()
-        return fitted_settings(self._config, self._model, self._plan.placement, hardware, self._run.console)
+    async def _in_time(self, starting: Awaitable[object]) -> None:
+        def parts() -> str:
+            return " and the ".join(sorted(self._waiting_for)) or "mesh"
+
+        limit = self._config.cluster.start_timeout
+        try:
+            with reminding(self._run.console.say, lambda: f"the {parts()} to start"):
+                async with asyncio.timeout(limit):
+                    await self._unless_ended(starting)
+        except TimeoutError:
+            raise too_slow(parts(), limit) from None
+
+    def _watch(self, part: str, watching: Coroutine[Any, Any, object]) -> None:
+        def note_failure(task: asyncio.Task[object]) -> None:
+            if not task.cancelled() and isinstance(error := task.exception(), Exception) and not self._failure.done():
+                self._failure.set_result(error)
+
+        self._watchers[part] = asyncio.create_task(watching)
+        self._watchers[part].add_done_callback(note_failure)
+
+    def _fitted_settings(self, plan: Plan) -> LearnerSettings:
+        config, hardware = self._config, this_host() if self._cluster.private else cluster_hardware()
+        sizes = {
+            "learner": config.learner.model_copy(update={"workers": plan.workers}),
+            "engine": config.engine.model_copy(update={"replicas": plan.replicas or config.engine.replicas}),
+        }
+        hardware = None if plan.placement == "cpu" else hardware
+        return fitted_settings(
+            config.model_copy(update=sizes), self._model, plan.placement, hardware, self._run.console
+        )
+
+    async def _fits(self, plan: Plan) -> bool:
+        try:
+            self._settings = await in_thread(lambda: self._fitted_settings(plan))
+        except InputError as error:
+            self._run.console.say(f"{plan.workers} Learner worker(s) would be too few: {str(error).splitlines()[0]}")
+            return False
+        return True
 
     async def _start_parts(self) -> None:
         plan = self._plan
         if not self._cluster.private:
             await start_janitor(self.name, self.weights, self._close_limit)
         if plan.placement == "colocated":
-            gpus = await self._start_learner()
-            await self._learner.release_gpus()
-            await self._start_policy(plan.sites(gpus))
+            await self._healed(self._start_colocated())
         elif plan.placement == "apart" and plan.tensor_parallel > 1:
             await self._start_policy(plan.sites())  # first, or single workers could leave no node with room for it
-            await self._start_learner()
+            await self._healed(self._start_learner())
         else:
-            await asyncio.gather(self._start_policy(plan.sites()), self._start_learner())
+            await asyncio.gather(self._start_policy(plan.sites()), self._healed(self._start_learner()))
+
+    async def _healed(self, starting: Awaitable[object]) -> None:
+        try:
+            await starting
+        except LearnerLost as lost:
+            await self.replace_learner(lost)
+
+    async def _start_colocated(self) -> None:
+        gpus = await self._start_learner()
+        await self._learner.release_gpus()
+        assert self._workers
+        await unless_failed(self._start_policy(self._plan.sites(gpus)), self._workers.lost)
 
     async def _start_policy(self, placements: Sequence[ReplicaPlacement]) -> None:
-        config, served, part = self._config, self._served, "Policy" if placements else "EnvProxy"
+        served, part = self._served, "Policy" if placements else "EnvProxy"
         self._waiting_for.add(part)
         proxy, self._policies = await in_thread(lambda: self._app.deploy(placements))
-        if config.run.viewer:
+        if self._config.run.viewer:
             url = viewer.address(Path(self._logs))
             self._run.console.say(f"viewer: {url or 'not started; see logs/envproxy.log'}")
-        engines = await asyncio.gather(*(reply_of("Policy", policy.ready.remote()) for policy in self._policies))
+        engines = await asyncio.gather(*map(self._loaded, self._policies))
         if served:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
-        client = PolicyClient(self._policies, config.faults.sample_timeout, self._key if served else None)
-        connecting = self._collector.connect.remote(
-            EnvProxyClient(proxy, config.tasks, fused=True), self._server or client
-        )
-        await reply_of("Collector", connecting)
+        self._connect(proxy)
+        if placements:
+            self._watch("Policy", self._watch_policy(proxy))
+        await self._collector.connected.wait()
         self._waiting_for.remove(part)
         if engines:
             self._run.console.say(f"Policy ready: {engines[0]}")
+
+    async def _loaded(self, policy: Any) -> str:
+        while True:
+            try:
+                return await reply_of("Policy", policy.ready.remote())
+            except Lost as lost:  # Serve starts another
+                self._run.restarts.spend(lost)
+
+    def _connect(self, proxy: Any) -> None:
+        config = self._config
+        client = PolicyClient(self._policies, config.faults.sample_timeout, self._key if self._served else None)
+        sessions = EnvProxyClient(proxy, config.tasks, fused=True)
+        self._watch("Collector", self._collector.keep_alive(sessions, self._server or client))
+
+    async def _watch_policy(self, proxy: Any) -> None:
+        while True:
+            self._policies = await watch_replicas(self._run, self._policies, self._collector, not self.plays_on)
+            self._watchers["Collector"].cancel()
+            self._collector.renew()
+            await EnvProxyClient(proxy, self._config.tasks).close_all()
+            self._connect(proxy)
+
+    async def _remove_policy(self) -> None:
+        """It is pinned to the GPUs of workers that are gone, and the next ones may get others."""
+        for part in self._watchers.keys() & {"Policy", "Collector"}:
+            self._watchers.pop(part).cancel()
+        self._collector.renew()
+        self._policies = []
+        await in_thread(lambda: remove_app(self.name, self._close_limit))
 
     async def _start_learner(self) -> list[tuple[str, str]]:
         """The node and GPU of each worker."""
@@ -203,22 +300,38 @@ class Mesh:
         from rollmesh.cluster.ray_learner import RayTransport  # imports Ray Train, which a dry run does without
 
         self._waiting_for.add("Learner")
-        where = self._logs, self._cluster.scratch
-        self._workers = RayTransport(self.name, self._settings, self._model, self._plan, *where)
+        name = f"{self.name}-{self._run.restarts.total}" if self._workers else self.name
+        self._workers = RayTransport(name, self._settings, self._model, self._plan, self._logs, self._cluster.scratch)
         self._learner.connect(self._workers)
         workers = await self._workers.started()
         self._waiting_for.remove("Learner")
         self._run.console.say(f"Learner ready: {workers[0].description}")
         return [(worker.node, worker.gpu) for worker in workers]
 
+    async def _publish_again(self) -> None:
+        if self._plan.workers:
+            await self._learner.publish_again()
+        elif checkpoint := self._evaluated:
+            await in_thread(lambda: self.weights.publish_checkpoint(checkpoint))
+        else:
+            await in_thread(lambda: self.weights.publish(BASE_VERSION, ()))
+
     async def _sleep_policy(self) -> None:
+        """A replica on a dead node never answers, but the worker beside it is then lost too."""
+        assert self._workers
         limit = self._config.faults.sample_timeout
-        await asyncio.gather(*(reply_of("Policy", _put_to_sleep(policy), limit) for policy in self._policies))
+        sleeping = asyncio.gather(*(reply_of("Policy", _put_to_sleep(policy), limit) for policy in self._policies))
+        await unless_failed(sleeping, self._workers.lost, self._failure)
 
 
 async def _put_to_sleep(policy: Any) -> None:
-    with suppress(ActorDiedError):  # then it holds no GPU, and the next replica waits for a request
-        await policy.sleep.remote()
+    while True:
+        try:
+            return await policy.sleep.remote()
+        except ActorDiedError:  # then it holds no GPU, and the next replica waits for a request
+            return
+        except ActorUnavailableError:
+            await asyncio.sleep(1)
 
 
 def _start(actor: Any, options: dict[str, Any], *args: Any) -> Any:

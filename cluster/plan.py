@@ -50,6 +50,10 @@ class Plan:
         apart = self.replicas * self.tensor_parallel + self.workers
         return {"cpu": 0, "apart": apart, "colocated": self.workers}[self.placement]
 
+    @property
+    def worker_resources(self) -> dict[str, float]:
+        return {"CPU": CPU_RESERVATION} | ({} if self.placement == "cpu" else {"GPU": 1})
+
     def describe(self) -> str:
         counts = {"Policy replica(s)": self.replicas, "Learner worker(s)": self.workers}
         parts = " and ".join(f"{count} {part}" for part, count in counts.items() if count) or "the environments"
@@ -133,11 +137,15 @@ def make_plan(config: Config, nodes: Sequence[Node], training: bool, served_gpus
     )
 
 
-def too_slow(parts: str, limit: float) -> RunError:
+def free_resources() -> str:
     free = ray_compat.available_resources()
+    return f"{free.get('CPU', 0):g} CPU(s) and {free.get('GPU', 0):g} GPU(s)"
+
+
+def too_slow(parts: str, limit: float) -> RunError:
     return RunError(
         f"the {parts} did not start within {limit:g} s (cluster.start_timeout). The cluster has "
-        f"{free.get('CPU', 0):g} CPU(s) and {free.get('GPU', 0):g} GPU(s) free; other jobs may hold the rest"
+        f"{free_resources()} free; other jobs may hold the rest"
     )
 
 

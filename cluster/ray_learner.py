@@ -3,23 +3,25 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 from ray.train import RunConfig, ScalingConfig
+from ray.util import get_current_placement_group, remove_placement_group
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
 from rollmesh.actors.learner_link import Command, LearnerLink, WorkerStarted
 from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer
-from rollmesh.cluster.plan import CPU_RESERVATION, Plan
-from rollmesh.errors import RunError
+from rollmesh.cluster.plan import Plan
+from rollmesh.errors import LearnerLost, Lost
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.info import ModelInfo
 from rollmesh.utils import tracing
 from rollmesh.utils.functions import Shipment
 from rollmesh.utils.process_tuning import importing, use_cores
 from rollmesh.utils.shutdown import in_thread
+from rollmesh.utils.waiting import unless_failed
 
 if TYPE_CHECKING:
     from rollmesh.learner.worker import LearnerWorker
@@ -44,7 +46,7 @@ class _OwnGroup(BackendConfig):
 
 
 class RayTransport:
-    """A `Transport`. Starts at once; `started` waits for it."""
+    """A `Transport`. Starts at once; `started` waits for it. `lost` is done once the workers have ended."""
 
     def __init__(
         self, name: str, config: LearnerSettings, model: ModelInfo, plan: Plan, logs: str, scratch: str
@@ -54,11 +56,12 @@ class RayTransport:
         options = {"name": f"{name}-LearnerLink", **on_node(this_node())}
         self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
         on_gpus = plan.placement != "cpu"
-        resources = {"CPU": CPU_RESERVATION, **({"GPU": 1} if on_gpus else {})}
+        resources = plan.worker_resources
         threads, link = plan.learner_threads, self._link
         shipment = Shipment.of([config.algorithm.loss])
 
         def learner() -> None:
+            link.note_reservation.remote(get_current_placement_group())
             use_cores(threads, plan.oversubscribed)
             with importing():  # here, or Train's controller would import torch before any worker can start
                 from rollmesh.cluster.learner_worker import serve_commands
@@ -75,38 +78,55 @@ class RayTransport:
                 worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
             ),
         )
-        self._fitting = in_thread(trainer.fit)
+        self._reservation = self._link.reservation.remote().future()
+        self.lost = in_thread(lambda: _fit(trainer))
 
     async def started(self) -> list[WorkerStarted]:
         return await self._ask(None, limit=None)  # starting has the mesh's deadline
 
     async def call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
         replies = await self._ask(Command(label, ray.put(work)), self._timeout)
-        return await reply_of("Learner", replies[0].result, self._timeout)
+        return await self._reply(replies[0].result, self._timeout)
 
     def check(self) -> None:
         """Raises if the workers are gone."""
-        if self._fitting.done():
-            error = self._fitting.exception()
-            cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
-            cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
-            raise RunError(f"a Learner worker died: {brief(cause) if cause else 'it ended'}") from error
+        if self.lost.done():
+            raise self.lost.result()
 
     async def stop(self, wait: float) -> None:
         """Workers that are still busy or unscheduled after `wait` seconds end with the driver."""
         ray.kill(self._link)
-        await asyncio.wait([self._fitting], timeout=wait)
+        await asyncio.wait([self.lost], timeout=wait)
+
+    def abandon(self) -> None:
+        """End the workers at once, hung ones too, and free what they hold."""
+        if self._reservation.done() and not self._reservation.exception():
+            remove_placement_group(self._reservation.result())
+        ray.kill(self._link)
 
     async def _ask(self, command: Command | None, limit: float | None) -> list[Any]:
-        asking = asyncio.create_task(reply_of("Learner", self._link.ask.remote(next(self._numbers), command), limit))
-        try:
-            await asyncio.wait([asking, self._fitting], return_when=asyncio.FIRST_COMPLETED)
-            if not asking.done():
-                self.check()
-            replies, events = asking.result()
-            tracing.adopt(events)
-        finally:
-            asking.cancel()
+        self.check()
+        replies, events = await self._reply(self._link.ask.remote(next(self._numbers), command), limit)
+        tracing.adopt(events)
         if isinstance(replies[0], Exception):
             raise replies[0]
         return replies
+
+    async def _reply(self, call: Awaitable[Any], limit: float | None) -> Any:
+        try:
+            return await unless_failed(reply_of("Learner", call, limit), self.lost)
+        except Lost as lost:
+            raise LearnerLost(str(lost)) from lost.__cause__
+
+
+def _fit(trainer: Any) -> Exception:
+    """Returns why the workers have ended."""
+    try:
+        trainer.fit()
+    except Exception as error:
+        cause = next(iter(getattr(error, "worker_failures", {}).values()), error)
+        cause = getattr(cause, "health_check_failure", cause)  # which says why, such as a lack of memory
+        lost = LearnerLost(f"a Learner worker died: {brief(cause)}")
+        lost.__cause__ = error
+        return lost
+    return LearnerLost("a Learner worker died: it ended")

@@ -139,6 +139,7 @@ faults:
   patience: 300              # seconds to go on trying in an outage; an episode under way may finish
   sample_timeout: 600        # seconds for one reply, queueing and a replica's restart included
   learner_timeout: 3600      # seconds for one update
+  restarts: 10               # dead or hung parts that a run replaces in a row, without a new episode or step in between
 
 cluster:
   placement: auto            # apart | colocated | auto; auto shares GPUs only when there are too few
@@ -152,6 +153,7 @@ run:
   epochs: null               # passes over the training rows, in place of steps; given both, the run ends at the first
   seed: 0                    # with the step, it decides the items and the sampling seeds
   save_every: 10             # steps; the last step and a new best are saved too. 0 saves only those
+  save_minutes: 30           # also save after a step that ends this long after the last save; 0 turns that off
   keep: 2                    # recent checkpoints to keep
   keep_best: true            # also keep the checkpoint with the best evaluation
   init_from: null            # a checkpoint or a run folder whose weights start this run

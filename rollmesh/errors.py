@@ -23,6 +23,18 @@ class Disagreement(RunError):
     """The sampler and the learner do not hold the same policy."""
 
 
+class Lost(RunError):
+    """A part of the run has died, or gives no answer. A new one can take its place."""
+
+
+class LearnerLost(Lost):
+    """The Learner's state has gone with one of its workers."""
+
+
+class CannotHeal(RunError):
+    """A lost part could not be replaced."""
+
+
 class Interrupted(RunError):
     """A signal asked the run to stop."""
 
@@ -45,6 +57,10 @@ class EnvCrash(Fault):
 
 class EnvTimeout(Fault):
     """An environment did not answer in time."""
+
+
+class SampleTimeout(Fault):
+    """The sampler did not answer in time."""
 
 
 class SessionLost(Fault):

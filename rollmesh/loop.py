@@ -3,7 +3,8 @@
     Batches --groups--> advantages --samples--> Learner --weights, version k--> the sampler behind Batches
 
 It runs in the driver and owns the run folder, so no learner ever waits for a batch inside a collective operation.
-Batches start as early as `rollout.max_staleness` allows; with 0, that is when they are needed.
+Batches start as early as `rollout.max_staleness` allows; with 0, that is when they are needed. They go through
+the episode log, so a run that goes back to a checkpoint redoes its updates, and plays nothing again.
 """
 
 import asyncio
@@ -20,17 +21,22 @@ from rollmesh.algorithms.lr_schedule import learning_rate
 from rollmesh.algorithms.overlong import with_length_penalty
 from rollmesh.algorithms.registry import find_estimator, needs_reference
 from rollmesh.algorithms.rewards import check_metric, chosen, up_to
+from rollmesh.driver import recovery
 from rollmesh.driver.agreement import trial_requests
+from rollmesh.driver.batches import Batches, Healing
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.driver.metrics import batch_metrics
-from rollmesh.driver.run import Batches, Run, Started
-from rollmesh.errors import Disagreement, RunError
+from rollmesh.driver.run import Run
+from rollmesh.driver.settings_digest import digest
+from rollmesh.errors import Disagreement, LearnerLost, RunError
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.weights import Chunk
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.store.checkpoints import PARTS, Checkpoint
+from rollmesh.store.episode_log import BatchId
 from rollmesh.store.s3.client import shown
-from rollmesh.types import BASE_VERSION, ForwardResult, Group, Metrics, Request, Sample
+from rollmesh.types import BASE_VERSION, ForwardResult, Group, GroupSpec, Metrics, Request, Sample
+from rollmesh.utils.shutdown import in_thread
 
 MAX_STEPS_WITHOUT_GRADIENT = 3
 PROBE_TOKENS = 16
@@ -46,25 +52,30 @@ class Learner(Protocol):
 
 
 class Training:
-    """`step` counts finished steps. `resume` is the run's own last checkpoint; `start_from` is another run's.
+    """`step` counts the updates that the learner holds. `resume` is the run's own last checkpoint; `start_from` is
+    another run's.
 
     Given the `model`, it first compares sampler and learner with the stock model.
     """
 
+    step: int
+    _weights: str  # a name for the learner's weights, which tells them from those of another try at the same step
+
     def __init__(
         self, run: Run, resume: Checkpoint | None, start_from: Checkpoint | None = None, model: ModelInfo | None = None
     ) -> None:
-        self._model = model
+        self._model, self._start_from = model, start_from
         self.run, self.config, self.folder = run, run.config, run.folder
-        self.step, self.steps = resume.step if resume else 0, run.schedule.steps
-        self._started: dict[int, Started] = {}
-        self._restoring = (resume, PARTS) if resume else (start_from, ("model",))
+        self.steps = run.schedule.steps
         self._learner: Learner | None = None
         self._callbacks = Callbacks(self.config.run.callbacks)
         self._estimator = find_estimator(self.config.algorithm)
         self._reads = self.config.algorithm.has_critic or needs_reference(self.config)
-        self._savable = False  # whether the learner is known to hold exactly the state after `step`
-        self.folder.rewind(self.step)
+        self._go_back_to(resume)
+        recovery.rewind(run, self.step)
+        self._called_back = max(self.step, self.folder.last_step)
+        self._published = BASE_VERSION  # the newest version that the sampler may hold
+        self._saved_at = time.monotonic()
 
     @property
     def finished(self) -> bool:
@@ -73,68 +84,89 @@ class Training:
     async def train(self, batches: Batches, learner: Learner | None) -> None:
         """Without a learner this is a dry run."""
         self._learner = learner
-        self._prune()  # what a kill left undone
-        await self.run.stopper.unless_asked(self._restore())
-        await self.run.stopper.unless_asked(self._compare_with_stock(batches))
+        recovery.prune(self.run)  # what a kill left undone
         try:
-            await self._evaluate_and_save(batches)
-            with self.run.console.progress(self.step, self.steps):
-                while self.step < self.steps:
-                    groups = await self._take_step(batches)
-                    await self._evaluate_and_save(batches)
-                    await self._call_back(batches, groups)
+            while True:
+                try:
+                    return await self._take_steps(batches)
+                except LearnerLost as lost:
+                    await self._replace_learner(batches, lost)
         except Exception:
-            await self._abandon_batches()
+            await self.run.logged.abandon()
             with suppress(RunError, OSError):  # the first error is the one to report
                 await self._save()
             raise
+
+    async def _take_steps(self, batches: Batches) -> None:
+        await self.run.stopper.unless_asked(self._restore())
+        await self.run.stopper.unless_asked(self._compare_with_stock(batches))
+        await self._evaluate_and_save(batches)
+        with self.run.console.progress(max(self.step, self.folder.last_step), self.steps):
+            while self.step < self.steps:
+                groups = await self._take_step(batches)
+                await self._evaluate_and_save(batches)
+                await self._call_back(batches, groups)
 
     async def _take_step(self, batches: Batches) -> list[Group]:
         config, step, started = self.config, self.step + 1, time.monotonic()
         times: Metrics = {}
         with self.folder.span("collect", step, times):
             groups, kept, refills = await self._fill(batches, step)
-        samples = await self._read(algorithms.to_samples(groups, kept, self._version), step, times)
+        samples = await self._read(algorithms.to_samples(groups, kept, self._version, self._weights), step, times)
         samples, advantages = algorithms.estimate(groups, samples, config, self._estimator)
         metrics = batch_metrics(groups) | self._supply_metrics(groups, kept, refills)
         self.folder.write_episodes("train", step, groups, advantages)
-        samples += await self._probes(batches, samples, step, times)
+        samples = await self._with_probes(batches, samples, step, times)
 
         self._savable = False
         if self._learner:
             with self.folder.span("update", step, times):
                 metrics |= await self._update(self._learner, samples, step)
             with self.folder.span("publish", step, times):
-                await self._learner.publish(step)
-        metrics |= times | {"time/step": time.monotonic() - started}
-        self.folder.record(step, metrics)
-        self.step, self._savable = step, True
-
-        self.run.console.step(step, self.steps, metrics)
-        self._check_gradients()
+                await self._publish(self._learner, step)
+        await self._record(step, metrics | times, started)
         return groups
+
+    async def _record(self, step: int, metrics: Metrics, started: float) -> None:
+        """A step that has only been redone keeps its row."""
+        await self.run.logged.seal(BatchId("train", step), self.run.schedule.training(step))
+        if redone := step <= self.folder.last_step:
+            self.run.console.say(f"redid the update of step {step} from the episode log")
+        else:
+            metrics["time/step"] = time.monotonic() - started
+            self.folder.record(step, metrics)
+        self.step, self._savable = step, True
+        if not redone:
+            self.run.restarts.note_progress()
+            self.run.console.step(step, self.steps, metrics)
+            self._check_gradients()
 
     async def _call_back(self, batches: Batches, groups: Sequence[Group]) -> None:
         """A callback that asks to stop makes this step the last, with that one's evaluation and checkpoint."""
+        if self.step <= self._called_back:
+            return
+        self._called_back = self.step
         if name := await self._callbacks.after_step(self.step, self.folder.rows[-1], groups):
             self.run.console.say(f"callback {name} ends the run at step {self.step}")
             self.steps = self.step
-            await self._abandon_batches()
+            await self.run.logged.abandon()
             await self._evaluate_and_save(batches)
 
     async def _fill(self, batches: Batches, step: int) -> tuple[list[Group], list[bool], int]:
         """All groups that the step plays, whether each is trained on, and how many further batches that took."""
-        config = self.config
-        groups = with_length_penalty(await self._collect(batches, step), config.reward)
+        config, specs = self.config, self.run.schedule.training
+        for later in range(step, min(step + config.rollout.max_staleness, self.steps) + 1):
+            self.run.logged.start(batches, BatchId("train", later), specs(later), self._version)
+        groups = await self._collect(batches, step, specs(step))
         if step == 1:
             check_metric(groups, config.filter)
         wanted, refills = Counter(group.spec.task for group in groups), 0
         kept, lacking = up_to(wanted, groups, chosen(groups, config.filter))
         while lacking and refills < config.filter.refill:
             refills += 1
-            specs = [spec for spec in self.run.schedule.training(step, refills) if spec.task in lacking]
-            further = await self.run.collect(batches, specs, self._version, self._save)
-            groups += with_length_penalty(further, config.reward)
+            groups += await self._collect(
+                batches, step, [spec for spec in specs(step, refills) if spec.task in lacking]
+            )
             kept, lacking = up_to(wanted, groups, chosen(groups, config.filter))
         if lacking and refills:
             self.run.console.warn(
@@ -143,19 +175,9 @@ class Training:
             )
         return groups, kept, refills
 
-    async def _collect(self, batches: Batches, step: int) -> list[Group]:
-        specs = self.run.schedule.training
-        for later in range(step, min(step + self.config.rollout.max_staleness, self.steps) + 1):
-            if later not in self._started:
-                playing = asyncio.create_task(batches.collect(specs(later), self._version))
-                self._started[later] = Started(playing, self._version)
-        return await self.run.collect(batches, specs(step), self._version, self._save, self._started.pop(step))
-
-    async def _abandon_batches(self) -> None:
-        playing = [started.groups for started in self._started.values()]
-        for task in playing:
-            task.cancel()
-        await asyncio.gather(*playing, return_exceptions=True)
+    async def _collect(self, batches: Batches, step: int, specs: Sequence[GroupSpec]) -> list[Group]:
+        groups = await self.run.collect(batches, specs, self._version, self._save, batch=BatchId("train", step))
+        return with_length_penalty(groups, self.config.reward)
 
     async def _read(self, samples: list[Sample], step: int, times: Metrics) -> list[Sample]:
         """Add the critic's values and the reference's log-probs, where the run has those."""
@@ -165,19 +187,21 @@ class Training:
             readings = await self._learner.read(samples)
         return [replace(sample, reading=reading) for sample, reading in zip(samples, readings, strict=True)]
 
-    async def _probes(self, batches: Batches, samples: Sequence[Sample], step: int, times: Metrics) -> list[Sample]:
+    async def _with_probes(self, batches: Batches, samples: list[Sample], step: int, times: Metrics) -> list[Sample]:
         """Where hardly a token of the batch is from the present weights, something else to compare the sampler by.
 
         The prompt is always the same, so a prefix that stayed cached across an update shows too.
         """
         fresh = sum(len(sample.sampled) for sample in samples if not sample.stale)
         if fresh >= PROBE_TOKENS or not any(sample.stale for sample in samples):
-            return []
+            return samples
+        if self._learner and (self._published, self.run.logged.weights[self._published]) != (self.step, self._weights):
+            return [replace(sample, recovered=True) for sample in samples]
         room = (self.config.model.max_context or 128) // 2
         request = Request(tuple(range(100, 100 + min(48, room))), min(PROBE_TOKENS, room), 1.0, 0, self._version)
         with self.folder.span("probe", step, times):
             replies = await self.run.stopper.unless_asked(batches.probe(request))
-        return [Sample(request.prompt, reply.ids, reply.logprobs, 1.0, 0.0, probe=True) for reply in replies]
+        return samples + [Sample(request.prompt, reply.ids, reply.logprobs, 1.0, 0.0, probe=True) for reply in replies]
 
     def _supply_metrics(self, groups: Sequence[Group], kept: Sequence[bool], refills: int) -> Metrics:
         config = self.config
@@ -201,26 +225,40 @@ class Training:
         if not samples:
             return {}
         config = self.config
-        lr, seed = learning_rate(config.optim, step, self.steps), derive_seed(config.run.seed, "minibatches", step)
+        lr = learning_rate(config.optim, step, self.run.schedule.steps)
+        seed = derive_seed(config.run.seed, "minibatches", step)
         critic_only = config.algorithm.has_critic and step <= config.critic.warmup_steps
         try:
-            return await learner.update(samples, lr, seed, critic_only)
+            metrics = await learner.update(samples, lr, seed, critic_only)
         except Disagreement:
             self._savable = True  # it is raised before the first optimizer step
+            await self.run.logged.set_aside(lambda batch: batch.step >= step)
             raise
+        # An update that is redone exactly gives the same figures to the last bit, and any other hardly ever does.
+        figures = [metrics.get(f"train/{name}") for name in ("loss", "grad_norm", "entropy", "lr")]
+        self._weights = digest(self._weights, self.run.digests.learning, figures)
+        return metrics
+
+    async def _publish(self, learner: Learner, version: int) -> None:
+        """While updates are redone, the sampler plays on with the newer weights that it has."""
+        if version >= self._published:
+            self._published = version
+            self.run.logged.weights.setdefault(version, self._weights)
+            await learner.publish(version)
 
     async def _evaluate_and_save(self, batches: Batches) -> None:
         run = self.config.run
         if self._evaluation_due():
             await self.run.evaluate(batches, self.step, self._version, self._save)
         best = run.keep_best and self.folder.best_step([*self.folder.checkpoints.steps(), self.step]) == self.step
-        if best or self.step >= self.steps or (run.save_every and self.step % run.save_every == 0):
+        late = run.save_minutes and time.monotonic() - self._saved_at >= 60 * run.save_minutes
+        if best or late or self.step >= self.steps or (run.save_every and self.step % run.save_every == 0):
             await self._save()
         self.run.summarise()
 
     def _evaluation_due(self) -> bool:
-        every, rows = self.config.eval.every, self.folder.rows
-        done = rows and rows[-1]["step"] == self.step and any(key.startswith("eval/") for key in rows[-1])
+        every = self.config.eval.every
+        done = self.step < self.folder.last_step or self.folder.is_evaluated(self.step)
         due = every and (self.step % every == 0 or self.step >= self.steps)
         return bool(due and (self.step or self.config.eval.at_start) and self.config.data.eval and not done)
 
@@ -228,12 +266,31 @@ class Training:
     def _version(self) -> int:
         return self.step if self._learner else BASE_VERSION
 
+    def _go_back_to(self, checkpoint: Checkpoint | None) -> None:
+        self.step = checkpoint.step if checkpoint else 0
+        self._weights = checkpoint.weights if checkpoint else ""
+        self._restoring = (checkpoint, PARTS) if checkpoint else (self._start_from, ("model",))
+        self._savable = False  # whether the learner is known to hold exactly the state after `step`
+
+    async def _replace_learner(self, batches: Batches, lost: LearnerLost) -> None:
+        self._savable = False
+        if not isinstance(batches, Healing):
+            raise lost
+        if not batches.plays_on:
+            await self.run.logged.abandon()
+        await self.run.stopper.unless_asked(batches.replace_learner(lost))
+        checkpoints, warn = self.folder.checkpoints, self.run.console.warn
+        self._go_back_to(await in_thread(lambda: checkpoints.latest(warn)))
+        checkpoints.tidy(self.step)
+        if not recovery.can_redo(self.run, self.step, self.folder.last_step):
+            raise RunError(f"{lost}, and the episode log does not reach back to step {self.step}")
+
     async def _restore(self) -> None:
         checkpoint, parts = self._restoring
         if self._learner:
             for chunk in (chunk for part in parts for chunk in checkpoint.chunks(part)) if checkpoint else ():
                 await self._learner.restore(chunk)
-            await self._learner.publish(self.step)
+            await self._publish(self._learner, self.step)
         self._savable = True
 
     async def _compare_with_stock(self, batches: Batches) -> None:
@@ -246,24 +303,23 @@ class Training:
                 for reply in by_replica
             ]
             await self._learner.compare_with_stock(samples)
+            self._model = None  # once is enough
 
     async def _save(self) -> None:
         checkpoints = self.folder.checkpoints
         if self._savable and self.step and self.step not in checkpoints.steps():
             with self.folder.span("save", self.step):
                 model = self.config.model
-                await checkpoints.save(self.step, model.path if self._learner else None, self._state, model.adapter)
-            self._prune()
+                path = model.path if self._learner else None
+                await checkpoints.save(self.step, path, self._state, model.adapter, self._weights)
+            self._saved_at = time.monotonic()
+            recovery.prune(self.run)
             self.run.console.say(f"saved {shown(checkpoints.path(self.step))}")
 
     async def _state(self, part: str) -> AsyncIterator[Chunk]:
         if self._learner:
             async for chunk in self._learner.state(part):
                 yield chunk
-
-    def _prune(self) -> None:
-        run, checkpoints = self.config.run, self.folder.checkpoints
-        checkpoints.prune(run.keep, [self.folder.best_step(checkpoints.steps())] if run.keep_best else [])
 
     def _check_gradients(self) -> None:
         recent = [row.get("train/skipped_updates") for row in self.folder.rows[-MAX_STEPS_WITHOUT_GRADIENT:]]

@@ -1,6 +1,6 @@
 """The nouns that cross every boundary."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -211,7 +211,10 @@ class FailureRecord(str):
 
 @dataclass(frozen=True)
 class Episode:
-    """A scored episode. `final` is the environment's final scoring, if it has any."""
+    """A scored episode. `final` is the environment's final scoring, if it has any.
+
+    `weights` names those of its newest version. An update that is redone after a failure may give that version others.
+    """
 
     opening: ResetResult
     calls: tuple[Call, ...]
@@ -219,6 +222,7 @@ class Episode:
     stop: Stop
     final: Outcome | None = None
     spans: tuple[Span, ...] = field(default=(), compare=False)
+    weights: str = field(default="", compare=False)
 
     @property
     def machine(self) -> str | None:
@@ -313,6 +317,55 @@ class Group:
 
 
 @dataclass(frozen=True)
+class Played:
+    """An episode that has ended, and its number in its group."""
+
+    member: int
+    episode: Episode
+
+
+@dataclass(frozen=True)
+class GroupEnd:
+    """A group's scored episodes. A number stands for one that is as it was `Played`."""
+
+    members: tuple[int | Episode, ...]
+    dropped_by_replies: int = 0
+
+
+Entry = Played | FailureRecord | GroupEnd
+"""What there is to tell of a group while it is played."""
+
+Report = Callable[[int, Entry], None]
+"""Takes the place of a group in its batch, and an entry for it."""
+
+
+@dataclass
+class OpenGroup:
+    """A group, as far as it has been played."""
+
+    spec: GroupSpec
+    episodes: dict[int, Episode] = field(default_factory=dict)
+    faults: list[FailureRecord] = field(default_factory=list)
+    end: GroupEnd | None = None
+
+    def add(self, entry: Entry) -> None:
+        if isinstance(entry, Played):
+            self.episodes[entry.member] = entry.episode
+        elif not isinstance(entry, GroupEnd):
+            self.faults.append(entry)
+        elif all(member in self.episodes for member in entry.members if isinstance(member, int)):  # else one was lost
+            self.end = entry
+
+    def all_episodes(self) -> Sequence[Episode]:
+        return self.whole().episodes if self.end else list(self.episodes.values())
+
+    def whole(self) -> Group:
+        assert self.end
+        episodes = (self.episodes[member] if isinstance(member, int) else member for member in self.end.members)
+        return Group(self.spec, tuple(episodes), tuple(self.faults), self.end.dropped_by_replies)
+
+
+@dataclass(frozen=True)
 class ForwardResult:
     """For each sampled token of a call: the critic's value before it, and the reference policy's log-prob of it.
 
@@ -328,7 +381,8 @@ class Sample:
     """One call as the learner sees it. `group` and `episode` number those within the batch.
 
     `advantage` is one for all of its tokens, or one for each; `returns` are the critic's targets. Older weights than
-    the learner's sampled a `stale` call. A `probe` is compared with the sampler, and not trained on.
+    the learner's sampled a `stale` call. A `probe` is compared with the sampler, and not trained on. For a batch that
+    is `recovered`, the sampler does not hold the learner's weights, so there may be nothing to compare it by.
     """
 
     context: tuple[int, ...]
@@ -344,6 +398,7 @@ class Sample:
     stale: bool = False
     probe: bool = False
     forced: Forced | None = None
+    recovered: bool = False
 
     @property
     def places(self) -> Sequence[int]:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, assert_never
 
 import ray
+from ray.exceptions import RayError
 
 from rollmesh.actors import messages
 from rollmesh.actors.common import brief, log_to, on_node, this_node
@@ -93,10 +94,13 @@ class EnvProxy(Batched):
         """Serve calls this every two seconds, which is as often as the gauges need setting."""
         self._machines.report()
 
+    async def close_all(self) -> None:
+        await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
+
     async def shut_down(self) -> None:
         """Close every environment and return every lease."""
         self._stopping = True
-        await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
+        await self.close_all()
         await self._machines.stop()
 
     async def _dispatch(self, message: messages.ToProxy) -> object:
@@ -253,6 +257,13 @@ class EnvProxyClient:
             session.abandon()
             raise
         return session
+
+    async def close_all(self) -> None:
+        """Every session of the proxy, for the successor of a client that has died."""
+        limit = max(task.timeouts.close for task in self._tasks.values()) + PROXY_SECONDS
+        with suppress(RayError, TimeoutError):  # then the proxy has died too, and its sessions with it
+            async with asyncio.timeout(limit):
+                await self._handle.close_all.remote()
 
     async def _keep(self) -> None:
         silence = min(task.timeouts.silence for task in self._tasks.values())

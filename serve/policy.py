@@ -11,7 +11,7 @@ from rollmesh.actors.common import brief, log_to
 from rollmesh.config.schema import EngineConfig
 from rollmesh.engines import Engine, create_engine
 from rollmesh.engines.runner import EngineRunner, WeightSource
-from rollmesh.errors import Fault
+from rollmesh.errors import Fault, SampleTimeout
 from rollmesh.models.info import ModelInfo
 from rollmesh.serve.aborts import Abortable, AbortingRpc
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
@@ -68,6 +68,9 @@ class Policy(Batched):
     async def sleep(self) -> None:
         await self._runner.sleep()
 
+    async def ping(self) -> None:
+        """Answers once the replica runs, whether or not its engine does."""
+
     async def check_health(self) -> None:
         """Serve replaces a replica whose engine has failed or hangs. The new one pulls the weights when it is asked."""
         if self._runner.busy_for() > self._timeout:
@@ -97,7 +100,7 @@ class PolicyClient:
         try:
             return await self._relays[index].call((self._key, request) if self._key else request, self._timeout)
         except TimeoutError:
-            raise Fault(f"{name} gave no reply within {self._timeout:g} s (faults.sample_timeout)") from None
+            raise SampleTimeout(f"{name} gave no reply within {self._timeout:g} s (faults.sample_timeout)") from None
         except Fault:
             await asyncio.sleep(3)  # Serve's next health check takes the failed replica out, and a retry then queues
             raise

@@ -7,15 +7,13 @@ import json
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
+import time
 
 import pytest
-from ray.exceptions import RayActorError
 
 from rollmesh import Env, Observation
-from rollmesh.cluster.mesh import Mesh
 from rollmesh.config import Task, load_config
-from rollmesh.errors import EnvCrash, EnvFault, RunError
+from rollmesh.errors import EnvCrash, EnvFault
 from rollmesh.harness.guard import GuardedEnv
 from rollmesh.store.files import read_lines, to_lines, write_atomically
 from tests.support.audit import TURNS, Audit
@@ -53,7 +51,7 @@ def hung_attempt_scored(folder, _log, struck):
 
 def attempt_unrecorded(_folder, log, _struck):
     last_reset = [work for work in log if work.operation == "reset"][-1]
-    log.append(dataclasses.replace(last_reset, episode=f"{last_reset.episode}-again"))
+    log.append(dataclasses.replace(last_reset, episode=f"{last_reset.episode}again"))
 
 
 @pytest.mark.slow
@@ -80,6 +78,23 @@ def test_the_audit_passes_a_sound_run_and_finds_each_forgery(witnessed, tmp_path
     audit = Audit(folder, schedule, {"desk": log}, [struck])
     found = [*audit.unaccounted(), *audit.scored_faults(), *audit.litter()]
     assert any(finding in one for one in found) if finding else not found
+
+
+@pytest.mark.slow
+def test_the_audit_finds_an_episode_that_was_played_again(witnessed):
+    folder, schedule, log, struck = witnessed
+    audit = Audit(folder, schedule, {"desk": log})
+    logged = {
+        one["final"]["info"]["attempt"]: time.monotonic() for one in read_lines(folder / "episodes/train-000002.jsonl")
+    }
+    assert not list(audit.played_again(logged)) and struck in audit.unrecorded(logged)
+    last_reset = [work for work in log if work.operation == "reset"][-1]
+    again = dataclasses.replace(last_reset, episode=f"{last_reset.episode}again", start=time.monotonic())
+    audit = Audit(folder, schedule, {"desk": [*log, again]})
+    assert list(audit.played_again(logged | {"other": 0})) == [
+        "attempt other was logged, and then left out",
+        f"attempt {again.episode} played again what had been logged",
+    ]
 
 
 class Writes(Env):
@@ -126,17 +141,3 @@ def test_the_cause_reaches_the_terminal_when_the_log_cannot_be_written(tmp_path)
     )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr.splitlines()[:1]) == (1, ["rollmesh: the cause"])
-
-
-async def test_a_dead_weight_store_is_found_before_the_update_that_it_would_waste():
-    async def played(*_):
-        return [], []
-
-    async def dead():
-        raise RayActorError
-
-    mesh = Mesh.__new__(Mesh)
-    mesh._config, mesh._collector = load_config(), SimpleNamespace(collect=SimpleNamespace(remote=played))
-    mesh.weights = SimpleNamespace(store=SimpleNamespace(__ray_ready__=SimpleNamespace(remote=dead)))
-    with pytest.raises(RunError, match="the WeightStore failed"):
-        await mesh._collect([], 0)

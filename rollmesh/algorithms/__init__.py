@@ -23,12 +23,15 @@ Advantages = Sequence[list[list[float]] | None]
 """By group, episode and call, where a call's is the mean of its tokens'. A filtered group has none."""
 
 
-def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int) -> list[Sample]:
-    """Every call of the groups that are kept, in its own context and as yet without an advantage."""
+def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int, weights: str = "") -> list[Sample]:
+    """Every call of the groups that are kept, in its own context and as yet without an advantage.
+
+    The learner is at `version`, with the weights of that name.
+    """
     return [
         Sample(
             *(context, call.sampled, call.logprobs, call.temperature, 0.0, number, member, call.images),
-            stale=call.version != version,
+            stale=call.version != version or episode.weights not in ("", weights),
             forced=call.forced,
         )
         for number, group in enumerate(groups)

@@ -369,6 +369,7 @@ class FaultsConfig(Section):
     patience: NonNegative
     sample_timeout: Positive
     learner_timeout: Positive
+    restarts: Whole = 10
 
 
 class ClusterConfig(Section):
@@ -394,6 +395,7 @@ class RunConfig(Section):
     group: Name | None
     sample_episodes: Whole
     callbacks: list[Name]
+    save_minutes: NonNegative = 30
 
 
 class Config(Section):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from rollmesh.config import Config
 from rollmesh.config.combinations import COMPARING
-from rollmesh.errors import Disagreement, Outage
+from rollmesh.errors import CannotHeal, Disagreement, Outage
 from rollmesh.utils.redaction import describe
 
 Row = Mapping[str, Any]
@@ -54,7 +54,9 @@ _REMEDIES = {
     "how long a run waits.",
     "disagreement": "Run the same command to resume with fresh replicas. If it recurs, compare with "
     "engine.name=transformers or model.dtype=float32.",
-    "error": "Read traceback.txt and logs/ in the run folder. The same command resumes from the last checkpoint.",
+    "cannot_heal": "Read logs/ in the run folder for why the part is lost. The same command resumes, with every "
+    "finished episode. faults.restarts and cluster.start_timeout set how long a run goes on trying.",
+    "error": "Read traceback.txt and logs/ in the run folder. The same command resumes, with every finished episode.",
 }
 
 
@@ -73,7 +75,8 @@ def out_of_memory(message: str) -> bool:
 
 def of_error(error: BaseException) -> Diagnosis:
     message = describe(error)
-    name = "outage" if isinstance(error, Outage) else "disagreement" if isinstance(error, Disagreement) else "error"
+    names = {Outage: "outage", Disagreement: "disagreement", CannotHeal: "cannot_heal"}
+    name = next((name for kind, name in names.items() if isinstance(error, kind)), "error")
     return Diagnosis("out_of_memory" if out_of_memory(message) else name, message)
 
 

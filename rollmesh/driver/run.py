@@ -6,35 +6,25 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
+from functools import cached_property
 
 from rollmesh.config import Config
 from rollmesh.driver import diagnoses
+from rollmesh.driver.batches import Batches as Batches
+from rollmesh.driver.batches import Healing, LoggedBatches
+from rollmesh.driver.batches import Started as Started
 from rollmesh.driver.metrics import eval_metrics, totals
-from rollmesh.errors import Disagreement, InputError, Interrupted, Outage, RunError
+from rollmesh.driver.restarts import Restarts
+from rollmesh.driver.settings_digest import SettingsDigests
+from rollmesh.errors import Disagreement, InputError, Interrupted, LearnerLost, Outage, RunError
 from rollmesh.rollout.schedule import Schedule
+from rollmesh.store.episode_log import BatchId
 from rollmesh.store.folder import RunFolder
-from rollmesh.types import Completion, Group, GroupSpec, Progress, Request, Stop
+from rollmesh.types import Group, GroupSpec, Progress, Stop
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import Stopper
 
 Hook = Callable[[], Awaitable[None]]
-
-
-class Batches(Protocol):
-    async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
-        """A group for each spec, played with weights no older than `version`."""
-
-    async def probe(self, request: Request) -> list[Completion]:
-        """What each of the sampler's replicas makes of a request."""
-
-
-@dataclass(frozen=True)
-class Started:
-    """A batch that is being played, with weights no older than `version`."""
-
-    groups: asyncio.Task[list[Group]]
-    version: int
 
 
 @dataclass
@@ -49,6 +39,18 @@ class Run:
     _unrecorded: list[Group] = field(default_factory=list, init=False)
     _diagnosed: set[str] = field(default_factory=set, init=False)
 
+    @cached_property
+    def restarts(self) -> Restarts:
+        return Restarts(self.config.faults.restarts, self.console, self.stopper)
+
+    @cached_property
+    def digests(self) -> SettingsDigests:
+        return SettingsDigests(self.config, self.schedule)
+
+    @cached_property
+    def logged(self) -> LoggedBatches:
+        return LoggedBatches(self.digests, self.folder, self.restarts.note_progress)
+
     async def collect(
         self,
         batches: Batches,
@@ -56,14 +58,17 @@ class Run:
         version: int,
         on_outage: Hook | None = None,
         started: Started | None = None,
+        batch: BatchId | None = None,
     ) -> list[Group]:
         """Play the specs, unless they were `started` ahead. `version` is the newest that has been published.
 
-        A task that loses every episode is in an outage, which is waited out or ends the run.
+        Those of a `batch` go through the episode log. A task that loses every episode is in an outage, which is waited
+        out or ends the run.
         """
-        playing = started.groups if started else batches.collect(specs, version)
-        groups = self._unrecorded = await self.stopper.unless_asked(playing)
-        allowed = range(started.version if started else version, version + 1)
+        groups, oldest = await self._played(batches, specs, version, batch, started)
+        if batch and self.logged.is_sealed(batch, specs):
+            return groups
+        self._unrecorded, allowed = groups, range(oldest, version + 1)
         for task in dict.fromkeys(spec.task for spec in specs):
             places = [index for index, spec in enumerate(specs) if spec.task == task]
             if not any(groups[index].episodes for index in places):
@@ -76,10 +81,14 @@ class Run:
                     await on_outage()
                 await self.stopper.unless_asked(self._await_recovery(batches, task, version, cause))
                 # If they fail again although the task works, it is these items that are broken: they stay dropped.
-                again = await self.stopper.unless_asked(batches.collect([specs[index] for index in places], version))
+                again, _ = await self._played(batches, [specs[index] for index in places], version, batch)
                 for index, group in zip(places, again, strict=True):
-                    groups[index] = replace(group, faults=groups[index].faults + group.faults)
-            self._check([groups[index] for index in places], allowed)
+                    groups[index] = group if batch else replace(group, faults=groups[index].faults + group.faults)
+            try:
+                self._check([groups[index] for index in places], allowed)
+            except Disagreement:
+                await self.logged.set_aside(lambda other: other == batch)
+                raise
         if faults := [fault for group in groups for fault in group.faults]:
             self.console.warn(f"{len(faults)} faulty attempt(s), none of them scored. The last: {faults[-1]}")
         late = sum(episode.stop is Stop.TIME_LIMIT for group in groups for episode in group.episodes)
@@ -94,10 +103,12 @@ class Run:
     async def evaluate(self, batches: Batches, step: int, version: int, on_outage: Hook | None = None) -> list[Group]:
         progress = Progress(step, self.schedule.steps if self.training else step, evaluating=True)
         specs = [replace(spec, progress=progress) for spec in self.schedule.evaluation()]
+        batch = BatchId("eval", step)
         with self.folder.span("evaluate", step):
-            groups = await self.collect(batches, specs, version, on_outage)
+            groups = await self.collect(batches, specs, version, on_outage, batch=batch)
         metrics = eval_metrics(groups)
         self.folder.write_episodes("eval", step, groups, None)
+        await self.logged.seal(batch, specs)
         self.folder.record(step, metrics)
         for entry in self.config.data.eval:
             self.console.evaluation(step, entry.task, metrics)
@@ -112,6 +123,7 @@ class Run:
         summary = totals(self.folder.rows, self.training)
         summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
         summary["dropped"] += sum(group.dropped for group in self._unrecorded)
+        summary["restarts"] = self.restarts.total
         summary["time"] = diagnoses.time_shares(self.folder.rows)
         summary["diagnoses"] = [
             {**diagnosis._asdict(), "remedy": diagnosis.remedy} for diagnosis in self._diagnose(error)
@@ -141,6 +153,31 @@ class Run:
                 self.console.warn("summary.json could not be updated")
             raise
         self.summarise("finished")
+
+    async def _played(
+        self,
+        batches: Batches,
+        specs: Sequence[GroupSpec],
+        version: int,
+        batch: BatchId | None,
+        started: Started | None = None,
+    ) -> tuple[list[Group], int]:
+        """The groups, and the oldest version that they may have."""
+        if batch:
+            started = self.logged.start(batches, batch, specs, version)
+        started = started or Started(asyncio.create_task(batches.collect(specs, version)), version)
+        playing: Awaitable[list[Group]] = asyncio.shield(started.groups)
+        if isinstance(batches, Healing):
+            playing = batches.unless_learner_lost(playing)
+        try:
+            groups = await self.stopper.unless_asked(playing)
+        except BaseException as error:
+            if not (batch and isinstance(error, LearnerLost)):  # else it is played on while the Learner is replaced
+                started.groups.cancel()
+            raise
+        if batch:
+            self.logged.forget(batch, specs)
+        return groups, started.version
 
     def _diagnose(self, error: BaseException | None) -> list[diagnoses.Diagnosis]:
         """The console gets each as it appears. The command prints an error itself, so that gets its remedy alone."""

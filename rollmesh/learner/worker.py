@@ -155,7 +155,8 @@ class LearnerWorker:
             if not norms:
                 first = before.totals()
                 gap = first["gap"] / first["fresh"] if first["fresh"] else math.nan
-                self._check_gap(gap)
+                if compared := first["fresh"] or not any(sample.recovered for sample in samples):
+                    self._check_gap(gap)
             norms.append(self.budget.step(partial(models.policy.step, [lr, head_lr])))
             if models.critic and models.critic is not models.policy:
                 self._run(self._train_critic, part, before, during)
@@ -170,7 +171,7 @@ class LearnerWorker:
         return {
             **{f"train/{name}": value for name, value in means.items()},
             "train/grad_norm": _finite_mean(norms),
-            "train/logprob_gap": gap,
+            **({"train/logprob_gap": gap} if compared else {}),
             "train/lr": lr,
             "train/tokens": int(tokens),
             "train/token_budget": self.budget.tokens,
@@ -185,10 +186,12 @@ class LearnerWorker:
 
     def publish(self, sink: WeightSink, version: int) -> None:
         chunks = self.weights()
-        if rank_and_size()[0] == 0:
-            sink.publish(version, map(partial(Published, version=version), chunks))
-        for _ in chunks:  # gathering a tensor takes every worker
-            pass
+        try:
+            if rank_and_size()[0] == 0:
+                sink.publish(version, map(partial(Published, version=version), chunks))
+        finally:
+            for _ in chunks:  # gathering a tensor takes every worker, even once the sink has failed
+                pass
 
     def state(self, part: str) -> Iterator[Chunk]:
         return self.models.state(part)

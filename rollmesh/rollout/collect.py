@@ -3,9 +3,10 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
 from rollmesh.config import Task
@@ -16,7 +17,20 @@ from rollmesh.rollout.episode import Attempt, Session
 from rollmesh.rollout.openai_chat import OpenAIChat
 from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Completion, Episode, FailureRecord, Group, GroupSpec, Request, Transcript
+from rollmesh.types import (
+    Completion,
+    Entry,
+    Episode,
+    FailureRecord,
+    Group,
+    GroupEnd,
+    GroupSpec,
+    OpenGroup,
+    Played,
+    Report,
+    Request,
+    Transcript,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -67,7 +81,13 @@ class Collection:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         """Play every spec with weights no older than `version`."""
-        return await _all([self._group(spec, version) for spec in specs])
+        groups = [OpenGroup(spec) for spec in specs]
+        await self.play(groups, version, lambda place, entry: groups[place].add(entry))
+        return [group.whole() for group in groups]
+
+    async def play(self, groups: Sequence[OpenGroup], version: int, report: Report) -> None:
+        """Play the episodes that the groups lack. Each is reported as it ends, as is each fault and each group."""
+        await _all([self._group(group, version, partial(report, place)) for place, group in enumerate(groups)])
 
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         """Each replica's completion of a request that belongs to no episode."""
@@ -85,9 +105,12 @@ class Collection:
         except Fault as fault:
             raise RunError(f"the sampler could not be compared with the learner: {fault}") from None
 
-    async def _group(self, spec: GroupSpec, version: int) -> Group:
-        faults: list[FailureRecord] = []
-        played = await _all([self._episode(spec, member, version, faults) for member in range(spec.n)])
+    async def _group(self, group: OpenGroup, version: int, report: Callable[[Entry], None]) -> None:
+        spec, results = group.spec, dict[int, Episode | list[Failure]](group.episodes)
+        lacking = [member for member in range(spec.n) if member not in results]
+        new = await _all([self._episode(spec, member, version, report) for member in lacking])
+        results.update(zip(lacking, new, strict=True))
+        played = [results[member] for member in range(spec.n)]
         finished = [result for result in played if isinstance(result, Episode)]
         episodes, dropped_by_replies = [], 0
         for result in played:
@@ -98,16 +121,18 @@ class Collection:
             else:
                 dropped_by_replies += is_own_doing(result, finished)
         if any(episode.opening.scores_groups for episode in episodes):
-            episodes = await self._scored_together(spec, episodes, faults)
-        return Group(spec, tuple(with_crashes_last(episodes)), tuple(faults), dropped_by_replies)
+            episodes = await self._scored_together(spec, episodes, report)
+        numbers = {id(result): member for member, result in enumerate(played)}
+        members = (numbers.get(id(episode), episode) for episode in with_crashes_last(episodes))
+        report(GroupEnd(tuple(members), dropped_by_replies))
 
     async def _scored_together(
-        self, spec: GroupSpec, episodes: list[Episode], faults: list[FailureRecord]
+        self, spec: GroupSpec, episodes: list[Episode], report: Callable[[Entry], None]
     ) -> list[Episode]:
         """After a fault only the scoring is done again. If that never succeeds, the episodes are dropped."""
 
         def note(problem: str) -> None:
-            faults.append(FailureRecord(problem))
+            report(FailureRecord(problem))
             self.faulted[spec.task] += 1
             log.warning("task %s, item %d: %s", spec.task, spec.item, problem)
 
@@ -131,7 +156,7 @@ class Collection:
         return []
 
     async def _episode(
-        self, spec: GroupSpec, member: int, version: int, faults: list[FailureRecord]
+        self, spec: GroupSpec, member: int, version: int, report: Callable[[Entry], None]
     ) -> Episode | list[Failure]:
         """One episode, retried with the same seeds; or, if no attempt got through, how each failed."""
         task = self._tasks[spec.task]
@@ -140,14 +165,13 @@ class Collection:
         for _ in range(1 + self._retries):
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
-                episode = await self._play(attempt, spec, isolated)
-                faults += map(FailureRecord, attempt.chat.retried_errors)
-                self.faulted[spec.task] += len(attempt.chat.retried_errors)
-                return episode
+                async with self._session(spec.task, isolated) as session:
+                    episode = await attempt.play(session, spec.item, spec.max_turns, spec.progress)
+                    self._note_faults(spec, attempt, report)
+                    report(Played(member, episode))  # before closing, which may be slow
+                    return episode
             except Fault as fault:
-                faults += map(FailureRecord, attempt.chat.retried_errors)
-                faults.append(attempt.timeline.failure_record(str(fault)))
-                self.faulted[spec.task] += len(attempt.chat.retried_errors) + 1
+                self._note_faults(spec, attempt, report, attempt.timeline.failure_record(str(fault)))
                 log.warning("task %s, item %d: %s", spec.task, spec.item, fault)
                 # Its traceback holds this frame, and the cycle would keep the attempts' images.
                 failures.append(Failure(attempt, fault.with_traceback(None), isolated))
@@ -161,9 +185,12 @@ class Collection:
             return OpenAIChat(self._sampler, spec, member)
         return Chat(self._sampler, self._renderer, spec, member, version)
 
-    async def _play(self, attempt: Attempt, spec: GroupSpec, isolated: bool) -> Episode:
-        async with self._session(spec.task, isolated) as session:
-            return await attempt.play(session, spec.item, spec.max_turns, spec.progress)
+    def _note_faults(
+        self, spec: GroupSpec, attempt: Attempt, report: Callable[[Entry], None], *last: FailureRecord
+    ) -> None:
+        for fault in (*map(FailureRecord, attempt.chat.retried_errors), *last):
+            report(fault)
+            self.faulted[spec.task] += 1
 
     @asynccontextmanager
     async def _session(self, task: str, isolated: bool) -> AsyncIterator[Session]:

@@ -3,6 +3,7 @@
 import asyncio
 import re
 import shutil
+import zlib
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from rollmesh.config.schema import Adapter
 from rollmesh.errors import InputError, RunError
 from rollmesh.models.weights import Chunk
 from rollmesh.store.files import FORMAT, MANIFEST, read_versioned, sync, to_json, write_atomically
+from rollmesh.store.full_disk import DiskPatience
 from rollmesh.store.paths import unused
 from rollmesh.store.s3.client import Bucket, shown
 from rollmesh.store.s3.download import fetch
@@ -27,7 +29,7 @@ PARTS = ("model", "optimizer", "critic")
 class Checkpoint:
     """`model` is the run's `model.path`; None in a dry run, whose checkpoints hold no tensors.
 
-    With an `adapter`, the model's tensors are LoRA's alone.
+    With an `adapter`, the model's tensors are LoRA's alone. `weights` is the name that episodes know them by.
     """
 
     path: Path
@@ -35,12 +37,13 @@ class Checkpoint:
     model: str | None
     files: tuple[str, ...]
     adapter: Adapter | None = None
+    weights: str = ""
 
     @classmethod
     def open(cls, path: Path, part: str = "") -> "Checkpoint":
-        """Raises `Damaged` unless every file is there, at the size it was written with and with a sound header.
+        """Raises `Damaged` unless every file is there, with a sound header, and its size and checksum as written.
 
-        With a `part`, the other parts of a checkpoint in S3 stay there until they are read.
+        With a `part`, the other parts of a checkpoint in S3 stay there until they are read. Nor are they summed.
         """
         fetch(path, part)  # outside the `try`: an outage or a full disk is no damage
         try:
@@ -53,8 +56,11 @@ class Checkpoint:
                 if (path / name).stat().st_size != size:
                     raise ValueError(f"{name} has changed size")
                 safe_open(path / name, "numpy")
+                if name.startswith(part) and "crc32" in manifest and _crc32(path / name) != manifest["crc32"][name]:
+                    raise ValueError(f"{name} does not match its checksum")
             adapter = manifest.get("adapter") and Adapter.model_validate(manifest["adapter"])
-            return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]), adapter)
+            weights = manifest.get("weights") or f"step {manifest['step']}"
+            return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]), adapter, weights)
         except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
             raise Damaged(f"checkpoint {shown(path)} is damaged: {error}") from None
 
@@ -79,6 +85,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.mirror: Mirror | None = None
+        self.disk = DiskPatience()
 
     def steps(self) -> list[int]:
         matches = (re.fullmatch(r"step-(\d{6,})", path.name) for path in self.folder.glob("step-*"))
@@ -114,19 +121,25 @@ class Checkpoints:
                     self.mirror.remove(self.path(later))
 
     async def save(
-        self, step: int, model: str | None, state: Callable[[str], AsyncIterator[Chunk]], adapter: Adapter | None = None
+        self,
+        step: int,
+        model: str | None,
+        state: Callable[[str], AsyncIterator[Chunk]],
+        adapter: Adapter | None = None,
+        weights: str = "",
     ) -> None:
         partial = self.folder / f".saving-{step}"
         files: dict[str, int] = {}
+        sums: dict[str, int] = {}
         try:
-            partial.mkdir()
+            self.disk.write(partial.mkdir)
             for part in PARTS:
                 async for chunk in state(part):
                     name = f"{part}-{len(files):05d}.safetensors"
-                    files[name] = await asyncio.to_thread(_write, chunk, partial / name)
+                    files[name], sums[name] = await asyncio.to_thread(self._write_chunk, chunk, partial / name)
             manifest: dict[str, object] = {"format": FORMAT, "step": step, "model": model, "files": files}
-            manifest["adapter"] = adapter and adapter.model_dump()
-            write_atomically(partial / MANIFEST, to_json(manifest, indent=2))
+            manifest |= {"crc32": sums, "weights": weights, "adapter": adapter and adapter.model_dump()}
+            self.disk.write(lambda: write_atomically(partial / MANIFEST, to_json(manifest, indent=2)))
             partial.rename(self.path(step))
             sync(self.folder)
         except (OSError, SafetensorError) as error:
@@ -143,9 +156,21 @@ class Checkpoints:
                 if self.mirror:
                     self.mirror.remove(self.path(step))
 
+    def _write_chunk(self, chunk: Chunk, path: Path) -> tuple[int, int]:
+        """Returns the file's size and checksum."""
+        self.disk.write(lambda: _write(chunk, path))
+        return path.stat().st_size, _crc32(path)
 
-def _write(chunk: Chunk, path: Path) -> int:
+
+def _write(chunk: Chunk, path: Path) -> None:
     save_file(chunk, path)
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
     sync(path)
-    return path.stat().st_size
+
+
+def _crc32(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(2**22):
+            value = zlib.crc32(block, value)
+    return value

@@ -19,6 +19,7 @@ FORMAT = 1
 MARKER = "run.json"
 MANIFEST = "checkpoint.json"
 LOCK = ".lock"
+EPISODE_LOG = "episode-log"
 
 
 @contextmanager
@@ -52,10 +53,22 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 
 def append_line(path: Path, value: Any) -> None:
-    with path.open("a", encoding="utf-8") as file:
-        file.write(to_lines([value]))
-        file.flush()
-        os.fsync(file.fileno())
+    append_text(path, to_lines([value]))
+
+
+def append_text(path: Path, text: str) -> None:
+    """Where the disk takes only a part of it, none stays."""
+    size = path.stat().st_size if path.exists() else 0
+    try:
+        with path.open("a", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        with suppress(OSError):
+            os.truncate(path, size)
+        error.filename = error.filename or str(path)
+        raise
 
 
 def sync(path: Path) -> None:

@@ -15,8 +15,10 @@ from typing import Any
 from rollmesh.config import Config, dump_config
 from rollmesh.errors import InputError
 from rollmesh.store.checkpoints import Checkpoint, Checkpoints
+from rollmesh.store.episode_log import SET_ASIDE, BatchId, EpisodeLog, write_images
 from rollmesh.store.episodes import GroupAdvantages, episode_records, fault_records, images_in
 from rollmesh.store.files import (
+    EPISODE_LOG,
     FORMAT,
     LOCK,
     MANIFEST,
@@ -29,9 +31,10 @@ from rollmesh.store.files import (
     to_lines,
     write_atomically,
 )
+from rollmesh.store.full_disk import DiskPatience
 from rollmesh.store.paths import unused
 from rollmesh.store.s3.client import Bucket, is_url, shown, working_copy
-from rollmesh.store.s3.download import WorkingCopy, fetch, refresh
+from rollmesh.store.s3.download import WorkingCopy, fetch, fetch_file, refresh
 from rollmesh.store.s3.upload import Mirror
 from rollmesh.types import Group, Metrics
 from rollmesh.utils import redaction, tracing
@@ -52,6 +55,7 @@ class RunFolder:
         self._bucket = Bucket.behind(path)
         self._mirror: Mirror | None = None
         self.checkpoints = Checkpoints(path / "checkpoints")
+        self.episode_log, self._disk = EpisodeLog(path, warn), DiskPatience()
         self.rows: list[dict[str, Any]] = []
 
     def kind(self) -> str | None:
@@ -60,6 +64,15 @@ class RunFolder:
 
     def load_rows(self) -> None:
         self.rows = read_lines(self.path / "metrics.jsonl")
+
+    @property
+    def last_step(self) -> int:
+        """The last that has a row."""
+        return self.rows[-1]["step"] if self.rows else 0
+
+    def is_evaluated(self, step: int) -> bool:
+        row = next((row for row in reversed(self.rows) if row["step"] <= step), None)
+        return bool(row and row["step"] == step and any(key.startswith("eval/") for key in row))
 
     def best_step(self, among: Sequence[int]) -> int | None:
         """The step with the highest mean evaluation success, then reward. Of equals, the first.
@@ -102,24 +115,37 @@ class RunFolder:
                 for name in ("episodes", "traces", "logs", *(["checkpoints"] if kind == "train" else [])):
                     (self.path / name).mkdir(exist_ok=True)
                 self._flush()
-                yield
+                self._disk = self.checkpoints.disk = DiskPatience(config.faults.patience, self.warn)
+                self.episode_log = EpisodeLog(self.path, self.warn, self._mirror, self._disk)
+                try:
+                    yield
+                finally:
+                    self.episode_log.close()
+                    self.episode_log = EpisodeLog(self.path, self.warn)
 
     def _drop_mirror(self) -> None:
         self._mirror = self.checkpoints.mirror = None
 
-    def rewind(self, step: int) -> None:
-        """Forget what was done after the checkpoint of this step, since it will be done again."""
+    def rewind(self, step: int, kept: int | None = None) -> None:
+        """To go on from the checkpoint of this step. Results after step `kept` go, since they will be made again."""
+        kept = (step or -1) if kept is None else kept
         self.checkpoints.tidy(step)
         for name in () if self._bucket else ("episodes", "images"):  # in a working copy, a reader may be fetching them
             for path in (self.path / name).glob(".*.partial"):
                 path.unlink()
         self.load_rows()
-        self.rows = [row for row in self.rows if step > 0 and row["step"] <= step]
+        self.rows = [row for row in self.rows if row["step"] <= kept]
+        kept = self.last_step if self.rows or step else -1
         write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
         remote = self._bucket.files("episodes") if self._bucket else {}
+        logged = set(self.episode_log.batches())
         for path in {*(self.path / "episodes").iterdir(), *(self.path / name for name in remote)}:
-            match = re.fullmatch(r"(?:faults-)?(?:train|eval)-(\d+)\.jsonl", path.name)
-            if match and (step == 0 or int(match[1]) > step):
+            match = re.fullmatch(r"(?:faults-)?(train|eval)-(\d+)\.jsonl", path.name)
+            if match and int(match[2]) > max(kept, step or -1):
+                if BatchId(match[1], int(match[2])) not in logged:
+                    fetch_file(path)
+                    (self.path / SET_ASIDE).mkdir(exist_ok=True)
+                    path.rename(unused(self.path / SET_ASIDE, f"episodes-{{}}-{path.name}"))
                 path.unlink(missing_ok=True)
                 if self._mirror:
                     self._mirror.remove(path)
@@ -138,24 +164,21 @@ class RunFolder:
             self._mirror.check()
         if self.rows and self.rows[-1]["step"] == step:
             self.rows[-1].update(metrics)
-            write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
+            self._write(self.path / "metrics.jsonl", to_lines(self.rows))
         else:
             row = {"step": step, **metrics}
-            append_line(self.path / "metrics.jsonl", row)
+            self._disk.write(lambda: append_line(self.path / "metrics.jsonl", row))
             self.rows.append(row)
 
     def write_episodes(self, side: str, step: int, groups: Sequence[Group], advantages: GroupAdvantages | None) -> None:
-        for image in images_in(groups):
-            if not (path := self.path / "images" / f"{image.digest}.png").exists():
-                path.parent.mkdir(exist_ok=True)
-                write_atomically(path, image.png)
+        self._disk.write(lambda: write_images(self.path, images_in(groups)))
         records = episode_records(step, groups, advantages)
-        write_atomically(self.path / "episodes" / f"{side}-{step:06d}.jsonl", _without_secrets(records))
+        self._write(self.path / "episodes" / f"{side}-{step:06d}.jsonl", _without_secrets(records))
         if faults := _without_secrets(fault_records(step, groups)):
-            write_atomically(self.path / "episodes" / f"faults-{side}-{step:06d}.jsonl", faults)
+            self._write(self.path / "episodes" / f"faults-{side}-{step:06d}.jsonl", faults)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
-        write_atomically(self.path / "summary.json", to_json({"format": FORMAT, **summary}, indent=2))
+        self._write(self.path / "summary.json", to_json({"format": FORMAT, **summary}, indent=2))
 
     def write_traceback(self, error: BaseException) -> None:
         text = redaction.redact("".join(traceback.format_exception(error)))
@@ -186,6 +209,9 @@ class RunFolder:
             with suppress(OSError), (self.path / "traces" / f"{name}.jsonl").open("a") as file:
                 file.write(_without_secrets(events))
 
+    def _write(self, path: Path, content: str) -> None:
+        self._disk.write(lambda: write_atomically(path, content))
+
     def _flush(self) -> None:
         if self._mirror:
             self._mirror.flush()
@@ -195,7 +221,7 @@ class RunFolder:
         earlier.mkdir(parents=True)
         fetch(self.path / "episodes")
         fetch(self.path / "images")
-        for name in (*_RESULTS, TRACEBACK):
+        for name in (*_RESULTS, TRACEBACK, EPISODE_LOG, SET_ASIDE):
             if (self.path / name).exists():
                 (self.path / name).rename(earlier / name)
         if self._mirror:

@@ -31,6 +31,7 @@ from rollmesh.actors.policy_lock import PolicyLock
 ROOT = Path(__file__).parents[2]
 CALLS = {
     "ActorDiedError": ([], {}),
+    "ActorUnavailableError": (["message", None], {}),
     "available_resources": ([], {}),
     "available_resources_per_node": ([], {}),
     "nodes": ([], {}),

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import subprocess
 import tomllib
 from importlib.metadata import version
 from importlib.resources import files
@@ -88,6 +89,22 @@ def test_a_manifests_command_resolves_fits_its_pods_and_outlives_them(job):
     lasting = {volume["name"] for volume in head["volumes"] if "persistentVolumeClaim" in volume}
     mounts = [f"{one['mountPath']}/" for one in head["containers"][0]["volumeMounts"] if one["name"] in lasting]
     assert config.run.dir.startswith(("s3://", *mounts))
+
+
+def test_each_cloud_file_resubmits_a_dead_driver(job):
+    assert job["spec"]["backoffLimit"] > 0
+    for name in "aws-g5", "aws-g5-4gpu":
+        ((target, source),) = yaml.safe_load((ROOT / f"cluster/{name}.yaml").read_text())["file_mounts"].items()
+        assert (ROOT / source).is_file() and f"sh {target} rollmesh" in (ROOT / "docs/guides/clusters.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("kills", "last", "status", "tries"), [(2, 0, 0, 3), (0, 1, 1, 1), (1, 2, 2, 2), (99, 0, 137, 10)]
+)
+def test_the_script_runs_a_command_again_only_after_a_kill(tmp_path, kills, last, status, tries):
+    driver = f"echo >> 'my tries'; [ $(wc -l < 'my tries') -gt {kills} ] && exit {last}; kill -9 $$"
+    done = subprocess.run(["sh", ROOT / "cluster/resubmit.sh", "sh", "-c", driver], cwd=tmp_path, capture_output=True)
+    assert (done.returncode, len((tmp_path / "my tries").read_text())) == (status, tries)
 
 
 def test_versions_and_images_are_the_projects(job):

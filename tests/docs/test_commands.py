@@ -23,6 +23,7 @@ NOT_RUN = {
     "it runs until it is stopped": r"rollmesh (view|serve|proxy|desktop)",
     "it needs a model that wins some episodes": r"select\.pass_rates|--chat",
     "tests/test_recipes.py trains this recipe at a size that fits": r"--config (grl_ppo|incident_ppo)",
+    "tests/cluster/ runs this script": r"resubmit\.sh",
     "it needs the reader's own data": r"train\.parquet",
 }
 START = "start/own-data.md"

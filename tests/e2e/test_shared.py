@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import time
 from pathlib import Path
 
 import httpx
@@ -11,12 +12,16 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from rollmesh.config import load_config
 from rollmesh.data.sources import SAMPLES
+from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.files import read_lines
 from tests.support import dashboard, plugins, wandb
+from tests.support.audit import TURNS, Audit, LogWatcher
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
 from tests.support.engines import VLLM_ON_GPU, VLLM_SETTINGS, needs_vllm
 from tests.support.local import tiny_run
+from tests.support.machine import FakeMachine
 from tests.support.processes import end_family, running, titled, wait_for
 from tests.support.secrets import CONFIG, PLANTED, leaks
 
@@ -238,21 +243,50 @@ def test_an_agent_that_gives_up_on_a_request_does_not_wait_for_its_reply(cluster
     assert (row["train/reward_mean"], row["rollout/episode_length"], row["rollout/faults"]) == (1, 2, 0)
 
 
+def test_a_run_heals_and_plays_no_finished_episode_again(cluster, tiny, tmp_path):
+    folder = tmp_path / "run"
+    with FakeMachine.started() as server, LogWatcher(folder).watching() as log:
+        desk = {"env": "tests.support.audit:Witnessed", "config": {"port": server.port}, "max_turns": TURNS}
+        settings = [*tiny_run(tiny, tmp_path), f"tasks.parity={json.dumps(desk)}", "eval.every=0"]
+        settings += ["run={steps: 8, save_every: 3}"]
+
+        def kill(*parts):
+            return lambda _: [one.kill() for part in parts for one in titled(cluster.processes(), part)]
+
+        with cluster.train(*settings, OWNER="job") as command:
+            command.spin_until(lambda: "step 4/" in command.output)
+            server.trap("score", "job", kill("RayTrainWorker", "Collector", "WeightStore"))()
+            assert command.status() == 0
+            assert "redid the update of step 4" in command.output and "Traceback" not in command.output
+    audit = Audit(folder, Schedule(load_config([], settings), {"parity": None}), {"parity": server.log})
+    assert not [*audit.scored_faults(), *audit.played_again(log.seen), *audit.litter()]
+    assert [row["step"] for row in rows_of(folder)] == list(range(1, 9))
+    assert summary_of(folder).items() >= {"status": "finished", "episodes": 64, "restarts": 3}.items()
+    assert rows_of(folder)[-1]["train/logprob_gap"] < 1e-4
+
+
 @pytest.mark.extended
-def test_a_run_outlives_its_replicas_but_names_a_dead_learner(cluster, tiny, tmp_path):
-    with cluster.train(*tiny_run(tiny, tmp_path), "run.steps=100000", "eval.every=0") as command:
+def test_a_run_outlives_its_replicas_and_names_a_learner_that_it_may_not_replace(cluster, tiny, tmp_path):
+    settings = *tiny_run(tiny, tmp_path), "run.steps=100000", "eval.every=0", "faults.restarts=1"
+    with cluster.train(*settings) as command:
         command.wait_to_say("step      2/")
         for part in (":Policy", ":EnvProxy"):
             (replica,) = titled(cluster.processes(), part)
             replica.kill()
             later = f"step {len(rows_of(tmp_path / 'run')) + 4:6}/"
             command.wait_to_say(later)
-        (worker,) = titled(cluster.processes(), "RayTrainWorker")
-        worker.send_signal(signal.SIGKILL)
-        assert command.status() == 1
-        assert "a Learner worker died: ActorDiedError" in command.output and "Traceback" not in command.output
-    assert not running([worker])
-    assert summary_of(tmp_path / "run").items() >= {"status": "failed", "dropped": 0}.items()
+        killed = []
+        while command.process.poll() is None:
+            for worker in set(titled(cluster.processes(), "RayTrainWorker")) - set(killed):
+                time.sleep(2)  # Train itself replaces a worker that dies before its work begins
+                worker.send_signal(signal.SIGKILL)
+                killed.append(worker)
+            time.sleep(0.1)
+        assert command.status() == 1 and "Traceback" not in command.output
+        assert re.search("a Learner worker died: .*1 restart.* no progress", command.output)
+    assert not running(killed)
+    summary = summary_of(tmp_path / "run")
+    assert (summary["status"], summary["dropped"], summary["diagnoses"][0]["name"]) == ("failed", 0, "cannot_heal")
     assert max(row["train/logprob_gap"] for row in rows_of(tmp_path / "run")) < 1e-4
 
 
@@ -268,9 +302,12 @@ def test_a_run_shows_its_faults_but_no_secret_and_a_frozen_collector_does_not_ha
         (collector,) = titled(cluster.processes(), "Collector")
         collector.suspend()
         try:
-            assert command.status() == 1
+            command.wait_until(lambda: not running([collector]))
+            command.wait_to_say(f"step {len(rows_of(tmp_path / 'run')) + 2:6}/")
         finally:
             end_family(collector.pid)
+        command.process.terminate()
+        assert command.status() == 1
         assert "the Collector gave no answer within 15 s" in command.output
         assert "ValueError" in command.output and PLANTED not in command.output
     log = (tmp_path / "run" / "logs" / "sessions.log").read_text()

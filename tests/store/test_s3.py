@@ -10,11 +10,13 @@ import time
 import uuid
 from pathlib import Path
 
+import PIL.Image
 import pytest
 import torch
 from safetensors.torch import load
 from starlette.testclient import TestClient
 
+from rollmesh import Observation
 from rollmesh.config import dump_config, load_config
 from rollmesh.doctor.findings import Verdict
 from rollmesh.doctor.host import check_run_folder
@@ -23,7 +25,7 @@ from rollmesh.errors import InputError, RunError
 from rollmesh.rollout.pass_rates import locate
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import run_dir, stored_config, unused, with_absolute_paths
-from rollmesh.store.s3 import upload, writer_lease
+from rollmesh.store.s3 import client, upload, writer_lease
 from rollmesh.store.s3.client import Bucket, shown, working_copy
 from rollmesh.viewer import run_index
 from rollmesh.viewer.app import make_app
@@ -161,12 +163,41 @@ def test_whatever_a_kill_leaves_in_the_bucket_resumes_on_an_empty_host(s3, host,
         last = max((int(name.split("/")[1][5:]) for name in state if name.endswith("/checkpoint.json")), default=0)
         host(f"b{number}")
         assert train(rig := rig_for(f"{url}{number}", "run.steps=3", "run.keep=1", "run.save_every=0")) == 3
-        assert len(rig.seen("reset")) == 2 * (3 - last)
+        later = [
+            content
+            for name, content in state.items()
+            if (step := re.match(r"episode-log/train-(\d+)", name)) and int(step[1]) > last
+        ]
+        assert len(rig.seen("reset")) == 2 * (3 - last) - sum(content.count(b'"member":') for content in later)
         after = s3.contents(f"{url}{number}")
         assert steps(after) == [1, 2, 3] and saved(after) == ["step-000003"]
         assert sum(name.startswith("episodes/") for name in after) == 3
         seen.add(last)
     assert seen == {0, 1, 2}
+
+
+def test_an_episode_is_in_the_bucket_while_its_batch_goes_on(s3, host, url, monkeypatch):
+    monkeypatch.setattr(upload, "SEND_EVERY", 3600)
+    picture, states = Observation("look", [PIL.Image.new("RGB", (4, 3), "red")]), []
+
+    async def show():
+        return picture
+
+    async def copy_the_bucket():
+        await asyncio.to_thread(wait_for, lambda: any(name.startswith("episode-log/") for name in s3.contents(url)), 30)
+        states.append(s3.contents(url))
+
+    train(rig_for(url).trouble("reset", show).trouble("finish", copy_the_bucket, lambda count, _: count == 2))
+    for name, content in states[0].items():
+        s3.put(f"{url}-lost/{name}", content)
+    host("b")
+    assert train(rig := rig_for(f"{url}-lost")) == 1 and len(rig.seen("reset")) == 1
+
+
+def test_the_wait_for_a_working_copy_has_a_deadline(url, monkeypatch):
+    monkeypatch.setattr(client, "TURN_SECONDS", 0.1)
+    with client.in_turn(working_copy(url)), pytest.raises(RunError, match="another command on this host has held"):
+        client.in_turn(working_copy(url)).__enter__()
 
 
 KILLED_IN_A_SAVE = """

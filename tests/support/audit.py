@@ -2,9 +2,12 @@
 
 import asyncio
 import json
+import re
+import threading
 import time
 import zlib
 from collections import Counter, defaultdict
+from contextlib import contextmanager, suppress
 
 from rollmesh import Observation, Outcome
 from rollmesh.store.files import read_lines
@@ -12,6 +15,8 @@ from tests.support.machine import Driven
 
 TURNS = 2
 _REQUESTS = ["reset", *["step"] * TURNS, "score"]
+_QUIET_SECONDS = 10
+"""That an attempt may go without a request, before the run knows that it has failed."""
 
 
 def pay(reply):
@@ -30,7 +35,8 @@ class Witnessed(Driven):
             await asyncio.sleep(3600)
 
     async def reset(self, seed):
-        self.episode = f"{seed}-{self.episode}"
+        side = "eval" if self.training_progress.evaluating else "train"
+        self.episode = f"{side}-{self.training_progress.step:06d}-{seed}-{self.episode}"
         return await super().reset(seed)
 
     async def step(self, reply):
@@ -39,6 +45,35 @@ class Witnessed(Driven):
     async def finish(self):
         await super().finish()
         return Outcome(Observation(""), info={"attempt": self.episode})
+
+
+class LogWatcher:
+    """`seen` has each attempt that has stood in a run's episode log, and when it was first found there."""
+
+    def __init__(self, folder):
+        self._folder, self.seen = folder, {}
+
+    @contextmanager
+    def watching(self):
+        ended = threading.Event()
+
+        def keep_looking():
+            while not ended.wait(0.2):
+                self.look()
+
+        (thread := threading.Thread(target=keep_looking)).start()
+        try:
+            yield self
+        finally:
+            ended.set()
+            thread.join()
+            self.look()
+
+    def look(self):
+        for path in self._folder.glob("episode-log/*"):
+            with suppress(FileNotFoundError):
+                for attempt in re.findall(r'"attempt":"([\w-]+)".*\n', path.read_text()):
+                    self.seen.setdefault(attempt, time.monotonic())
 
 
 class Audit:
@@ -52,10 +87,13 @@ class Audit:
             for work in log:
                 self._requests[work.episode].append(work)
                 if work.operation == "reset":
-                    self._begun[task, work.episode.partition("-")[0], work.owner].append(work.start)
+                    self._begun[task, work.episode.rpartition("-")[0]].append(work.episode)
 
-    def unaccounted(self):
-        """Each planned episode is scored or dropped, each attempt is scored or a fault, and the totals agree."""
+    def unaccounted(self, cut_off=()):
+        """Each planned episode is scored or dropped, each attempt is scored or a fault, and the totals agree.
+
+        An attempt whose Collector was lost is neither. `cut_off` are the spans of time in which that happened.
+        """
         if [row["step"] for row in self.rows if row["step"]] != list(range(1, self._schedule.steps + 1)):
             yield "metrics.jsonl does not have one row for each step"
         totals = Counter()
@@ -70,7 +108,7 @@ class Audit:
                 own, faulty = ([one for one in lines if one["group"] == number] for lines in (episodes, faults))
                 if len(own) > spec.n or any((one["task"], one["item"]) != (spec.task, spec.item) for one in own):
                     yield f"{name}: group {number} is not the one that was planned"
-                if len(own) + len(faulty) < max(spec.n, self._attempts(name, spec, own)):
+                if len(own) + len(faulty) < max(spec.n, self._attempts(name, spec, cut_off)):
                     yield f"{name}: group {number} had attempts that were neither scored nor recorded as faults"
         summary = json.loads((self._folder / "summary.json").read_text())
         yield from (f"summary.json has {summary[key]} {key}, not {n}" for key, n in totals.items() if summary[key] != n)
@@ -89,6 +127,23 @@ class Audit:
                     yield f"{name}: attempt {attempt} did not earn {episode['reward']}"
                 seen.add(attempt)
 
+    def played_again(self, logged):
+        """All that was `logged` counts in the end, and no server saw an attempt begin in a complete group."""
+        scored = {_named(episode).get("attempt") for name, _, _ in self._batches() for episode in self._lines(name)}
+        yield from (f"attempt {attempt} was logged, and then left out" for attempt in logged.keys() - scored)
+        for name, specs, _ in self._batches():
+            for spec in specs:
+                attempts = self._begun[spec.task, f"{name}-{spec.item}"]
+                for attempt in attempts:
+                    start = self._requests[attempt][0].start
+                    if sum(logged.get(other, start) < start for other in attempts) >= spec.n:
+                        yield f"attempt {attempt} played again what had been logged"
+
+    def unrecorded(self, logged):
+        """The attempts that their server saw to the end, and that the run never had. Those of no batch are canaries."""
+        ended = {name for name, own in self._requests.items() if [work.operation for work in own] == _REQUESTS}
+        return {name for name in ended - logged.keys() if not name.startswith("train-000000")}
+
     def litter(self):
         for pattern in ("checkpoints/.*", "**/*.partial"):
             yield from (f"{path} was left" for path in self._folder.glob(pattern))
@@ -105,13 +160,13 @@ class Audit:
                 }
                 yield f"{side}-{row['step']:06d}", specs, counted
 
-    def _attempts(self, name, spec, episodes):
-        """How many the servers saw, by the command that scored the group. Evaluations repeat items, and cannot tell."""
-        attempts = [self._requests[_named(one).get("attempt")] for one in episodes]
-        if not (name.startswith("train") and attempts and all(attempts)):
-            return 0
-        last = max(requests[-1].start for requests in attempts)  # a later session is a canary's, in an outage
-        return sum(start < last for start in self._begun[spec.task, str(spec.item), attempts[0][0].owner])
+    def _attempts(self, name, spec, cut_off):
+        """How many the servers saw, less those that may have been under way when a Collector was lost."""
+        begun = [self._requests[attempt] for attempt in self._begun[spec.task, f"{name}-{spec.item}"]]
+        return sum(
+            not any(own[0].start < end and own[-1].start > start - _QUIET_SECONDS for start, end in cut_off)
+            for own in begun
+        )
 
     def _lines(self, name):
         return read_lines(self._folder / "episodes" / f"{name}.jsonl")

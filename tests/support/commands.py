@@ -116,33 +116,27 @@ def head_variables(home):
 
 
 class Cluster:
-    """`ray start --head` on loopback. Its GPUs are logical."""
+    """`ray start --head` on loopback, or at a `host` address in a private namespace. Its GPUs are logical."""
 
-    def __init__(self):
+    def __init__(self, host="127.0.0.1"):
+        self._host = host
         names = "", "dashboard-", "ray-client-server-", "dashboard-agent-listen-", "metrics-export-"
         self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
-        self.address, self.jobs = f"127.0.0.1:{self._ports['']}", f"http://127.0.0.1:{self._ports['dashboard-']}"
+        self.address, self.jobs = f"{host}:{self._ports['']}", f"http://127.0.0.1:{self._ports['dashboard-']}"
         self.metrics = f"http://127.0.0.1:{self._ports['metrics-export-']}/metrics"
 
     @contextmanager
     def started(self, gpus=0, jobs=False, cpus=2):
         options = [f"--{name}port={port}" for name, port in self._ports.items()]
-        options += ["--min-worker-port=0", "--max-worker-port=0", "--node-ip-address=127.0.0.1"]
+        options += ["--min-worker-port=0", "--max-worker-port=0", f"--node-ip-address={self._host}"]
         options += [f"--num-cpus={cpus}", f"--num-gpus={gpus}", f"--include-dashboard={jobs}"]
-        with (
-            ray_scratch() as scratch,
-            Command(
-                "ray", "start", "--head", "--block", f"--temp-dir={scratch}", *options, **head_variables(scratch)
-            ) as self._head,
-        ):
-            self._head.wait_to_say("Ray runtime started")
-            yield self
-
-    @contextmanager
-    def worker_node(self):
-        with Command("python", "-m", "tests.support.node", self.address, **LOOPBACK) as node:
-            node.wait_to_say("the node has started")
-            yield node
+        with ray_scratch() as self.scratch:
+            several = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(self._host != "127.0.0.1"))}
+            self.variables = head_variables(self.scratch) | several
+            options.append(f"--temp-dir={self.scratch}")
+            with Command("ray", "start", "--head", "--block", *options, **self.variables) as self._head:
+                self._head.wait_to_say("Ray runtime started")
+                yield self
 
     def train(self, *arguments, **variables):
         return Command("rollmesh", "train", *arguments, RAY_ADDRESS=self.address, **variables)

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import os
 import random
 import re
 
@@ -11,7 +12,15 @@ from tests.support.plugins import Parity
 
 
 class Dawdling(Parity):
-    """Answers after an unseeded delay, so that other requests meet in the engine in every run."""
+    """Answers after an unseeded delay, so that other requests meet in the engine in every run.
+
+    Each episode adds a byte to the file in TALLY, if that is set.
+    """
+
+    async def reset(self, seed):
+        with open(os.environ.get("TALLY", os.devnull), "a") as tally:
+            tally.write(".")
+        return await super().reset(seed)
 
     async def step(self, reply):
         await asyncio.sleep(random.SystemRandom().uniform(0, 0.02))

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, cached_property
@@ -15,6 +16,8 @@ from filelock import lock_descriptor
 from rollmesh.errors import InputError, RunError
 from rollmesh.store.files import sync
 
+TURN_SECONDS = 1200.0
+"""To wait for another command of this host, which may be fetching a large checkpoint."""
 _BLOCK = 32 * 2**20
 _SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ACCESS_KEY_ID")
 
@@ -73,7 +76,14 @@ def in_turn(folder: Path) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"cannot keep a working copy in {folder}: {error.strerror}; set ROLLMESH_CACHE_DIR") from None
     try:
-        lock_descriptor(fd)
+        deadline = time.monotonic() + TURN_SECONDS
+        while not lock_descriptor(fd, blocking=False):
+            if time.monotonic() > deadline:
+                raise RunError(
+                    f"another command on this host has held the working copy of {shown(folder)} for "
+                    f"{TURN_SECONDS:g} s. End that command, or give this one another ROLLMESH_CACHE_DIR"
+                )
+            time.sleep(0.05)
         yield
     finally:
         os.close(fd)

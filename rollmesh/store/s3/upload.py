@@ -2,13 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from rollmesh.errors import InputError, RunError
-from rollmesh.store.files import MANIFEST, MARKER
+from rollmesh.store.files import EPISODE_LOG, MANIFEST, MARKER
 from rollmesh.store.s3 import writer_lease
 from rollmesh.store.s3.client import BucketError, Stamp, advice, in_turn
 from rollmesh.store.s3.download import AT_ONCE, CopyState, WorkingCopy, fetch
@@ -25,6 +25,8 @@ class Mirror:
         self._sent: dict[str, Stamp] = {}
         self._unwanted: list[str] = []
         self._sending, self._closing = threading.Lock(), threading.Event()
+        self._urgent: dict[str, None] = {}
+        self._urging, self._sending_log, self._logged = threading.Lock(), threading.Lock(), threading.Event()
         self._displaced: Displaced | None = None
         self._down = False
 
@@ -42,6 +44,7 @@ class Mirror:
             except BucketError as error:
                 raise InputError(f"run.dir: cannot write to {error}. {advice(error)}") from None
             self._repeat(lambda: self._send(logs=False), SEND_EVERY)
+            self._repeat(self._send_urgent, 0)
             try:
                 yield
             except BaseException:
@@ -55,6 +58,15 @@ class Mirror:
     def check(self) -> None:
         if self._displaced:
             raise self._displaced
+
+    def send_now(self, paths: Sequence[Path]) -> None:
+        """In this order, in the background, and ahead of any checkpoint: the episode log, and its pictures."""
+        with self._urging:
+            for path in paths:
+                name = path.relative_to(self._copy.path).as_posix()
+                self._urgent.pop(name, None)
+                self._urgent[name] = None
+            self._logged.set()
 
     def remove(self, path: Path) -> None:
         """Delete this file or checkpoint from the bucket, once all that has been written so far is there."""
@@ -93,7 +105,7 @@ class Mirror:
             if f"{folder}/{MANIFEST}" not in names:  # what a kill left of a save or a removal
                 self._bucket.delete_folder(folder)
         self._copy.pull(wrote_last)
-        for appended_to in ("logs", "traces"):
+        for appended_to in ("logs", "traces", EPISODE_LOG):
             fetch(self._copy.path / appended_to)
         self._sent = self._copy.remote_files()
         self._copy.state = CopyState((self._claim.name,), ahead=True)
@@ -131,10 +143,27 @@ class Mirror:
                 self._down = False
                 self._warn(f"{self._bucket.url} is back, and up to date")
 
+    def _send_urgent(self) -> None:
+        """What fails here is left to the next `_send`."""
+        if not self._logged.wait(writer_lease.BEAT):
+            return
+        with self._urging:
+            names, self._urgent = self._urgent, {}
+            self._logged.clear()
+        self._verify()
+        for name in names:
+            with suppress(FileNotFoundError):  # it has been pruned meanwhile
+                self._upload(name, Stamp.of(self._copy.path / name))
+
+    def _in_order(self, name: str) -> AbstractContextManager[object]:
+        """Two threads send the log's files, which grow, and an older content must not land last."""
+        return self._sending_log if name.startswith(f"{EPISODE_LOG}/") else nullcontext()
+
     def _upload(self, name: str, stamp: Stamp) -> None:
         try:
-            self._bucket.upload(name, self._copy.path / name)
-            self._sent[name] = stamp
+            with self._in_order(name):
+                self._bucket.upload(name, self._copy.path / name)
+                self._sent[name] = stamp
         except FileNotFoundError:
             if (self._copy.path / name).exists():  # else it has been pruned meanwhile
                 raise
@@ -144,7 +173,9 @@ class Mirror:
             self._bucket.delete(f"{name}/{MANIFEST}")
             self._bucket.delete_folder(name)
         else:
-            self._bucket.delete(name)
+            with self._in_order(name):
+                if not (name.startswith(f"{EPISODE_LOG}/") and (self._copy.path / name).exists()):  # begun anew
+                    self._bucket.delete(name)
 
     def _verify(self) -> None:
         self.check()

@@ -1,0 +1,111 @@
+"""Watches the WeightStore and the Policy's replicas. Ray restarts them, and episodes are held until they are back."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any, NoReturn
+
+from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
+
+from rollmesh.actors.common import Process, brief, reply_of
+from rollmesh.cluster.collector_client import PING_SECONDS, CollectorClient
+from rollmesh.cluster.plan import free_resources
+from rollmesh.driver.run import Run
+from rollmesh.errors import CannotHeal, Lost
+from rollmesh.utils.shutdown import in_thread
+from rollmesh.utils.waiting import reminding
+
+log = logging.getLogger(__name__)
+
+AWAY_SECONDS = 15.0
+"""A replica that does not answer for so long has more to wait for than a new process."""
+
+
+async def watch_weights(
+    run: Run, store: Any, collector: CollectorClient, publish_again: Callable[[], Awaitable[None]], limit: float
+) -> NoReturn:
+    """The store lies on the driver's node, and comes back empty."""
+    process: Process | None = await reply_of("WeightStore", store.process.remote(), max(limit, 120))
+
+    async def same_process() -> bool:
+        nonlocal process
+        earlier = process
+        try:
+            process = await reply_of("WeightStore", store.process.remote(), limit if earlier else max(limit, 120))
+        except Lost as lost:
+            run.restarts.spend(lost)
+            process = None
+            if earlier:
+                await in_thread(earlier.kill)
+            return False
+        if earlier and process != earlier:
+            run.restarts.spend(Lost("the WeightStore died"))
+        return process == earlier
+
+    async def is_filled() -> bool:
+        with suppress(Lost):
+            return await same_process() and await reply_of("WeightStore", store.is_filled.remote(), limit)
+        return False
+
+    while True:
+        await asyncio.sleep(PING_SECONDS)
+        if await same_process():
+            continue
+        async with collector.holding():
+            while not await is_filled():
+                with suppress(Lost):  # a new Learner publishes by itself, and a store that is lost again is seen above
+                    if process:
+                        await publish_again()
+                await asyncio.sleep(PING_SECONDS / 4)
+
+
+async def watch_replicas(run: Run, replicas: Sequence[Any], collector: CollectorClient, all_or_none: bool) -> list[Any]:
+    """Returns once the run had better go on with only these of them."""
+    while True:
+        await asyncio.sleep(PING_SECONDS)
+        asking = {asyncio.create_task(answered(replica.ping.remote)): replica for replica in replicas}
+        try:
+            if not (await asyncio.wait(asking, timeout=AWAY_SECONDS))[1]:
+                continue
+            async with collector.holding():
+                if left := await _await_replicas(run, asking, all_or_none):
+                    return left
+        finally:
+            for task in asking:
+                task.cancel()
+
+
+async def answered(call: Callable[[], Awaitable[Any]]) -> Any:
+    """A replica's answer. While there is none to ask, Serve keeps the call waiting."""
+    while True:
+        try:
+            return await call()
+        except (RayError, RayServeException) as error:
+            log.info("a replica did not answer: %s", brief(error))
+            await asyncio.sleep(1)
+
+
+async def _await_replicas(run: Run, asking: dict[asyncio.Task[Any], Any], all_or_none: bool) -> list[Any]:
+    """Returns none if all are back."""
+
+    def away() -> str:
+        return " and the ".join(replica.deployment_name for task, replica in asking.items() if not task.done())
+
+    if not all_or_none:  # else it is on a worker's GPU, and is counted if that worker is lost
+        run.restarts.spend(Lost(f"the {away()} gave no answer within {AWAY_SECONDS:g} s"))
+    limit, clock = run.config.cluster.start_timeout, asyncio.get_running_loop().time
+    began = clock()
+    with reminding(run.console.say, lambda: f"a replica of the {away()}. The cluster has {free_resources()} free"):
+        while (await asyncio.wait(asking, timeout=1))[1]:
+            left = [replica for task, replica in asking.items() if task.done()]
+            if left and not all_or_none and clock() - began > run.config.faults.patience:
+                run.console.warn(f"the {away()} has not come back, so sampling goes on with {len(left)} replica(s)")
+                return left
+            if clock() - began > limit:
+                raise CannotHeal(
+                    f"the {away()} did not come back within {limit:g} s (cluster.start_timeout). "
+                    f"The cluster has {free_resources()} free"
+                )
+    return []

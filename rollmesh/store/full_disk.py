@@ -1,0 +1,40 @@
+"""Waits for room on the run folder's disk, where a write has found none."""
+
+import errno
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from safetensors import SafetensorError
+
+T = TypeVar("T")
+_FULL = errno.ENOSPC, errno.EDQUOT
+
+
+class DiskPatience:
+    """Once `seconds` have passed in vain, no later write waits."""
+
+    def __init__(self, seconds: float = 0, warn: Callable[[str], None] = lambda _: None) -> None:
+        self._seconds, self._warn = seconds, warn
+
+    def write(self, attempt: Callable[[], T]) -> T:
+        """A failed `attempt` must leave nothing behind that the next would add to."""
+        deadline = None
+        while True:
+            try:
+                return attempt()
+            except (OSError, SafetensorError) as error:
+                if not (self._seconds and _is_full(error)):
+                    raise
+                if deadline is None:
+                    deadline = time.monotonic() + self._seconds
+                    self._warn(f"{error}. Waiting up to {self._seconds:g} s (faults.patience) for room on the disk")
+                if time.monotonic() > deadline:
+                    self._seconds = 0
+                    raise
+            time.sleep(0.5)
+
+
+def _is_full(error: Exception) -> bool:
+    """safetensors has the system's number only in its message."""
+    return error.errno in _FULL if isinstance(error, OSError) else any(f"os error {n}" in str(error) for n in _FULL)
