@@ -52,7 +52,7 @@ class RayTransport:
         self, name: str, config: LearnerSettings, model: ModelInfo, plan: Plan, logs: str, scratch: str
     ) -> None:
         self._timeout = config.faults.learner_timeout
-        self._numbers = itertools.count()
+        self._numbers = itertools.count(1)
         options = {"name": f"{name}-LearnerLink", **on_node(this_node())}
         self._link = LearnerLink.options(**options).remote(plan.workers)  # type: ignore[attr-defined]
         on_gpus = plan.placement != "cpu"
@@ -82,10 +82,10 @@ class RayTransport:
         self.lost = in_thread(lambda: _fit(trainer))
 
     async def started(self) -> list[WorkerStarted]:
-        return await self._ask(None, limit=None)  # starting has the mesh's deadline
+        return await self._ask(0, None, limit=None)  # starting has the mesh's deadline
 
     async def call(self, label: str, work: Callable[["LearnerWorker"], T]) -> T:
-        replies = await self._ask(Command(label, ray.put(work)), self._timeout)
+        replies = await self._ask(next(self._numbers), Command(label, ray.put(work)), self._timeout)
         return await self._reply(replies[0].result, self._timeout)
 
     def check(self) -> None:
@@ -104,9 +104,9 @@ class RayTransport:
             remove_placement_group(self._reservation.result())
         ray.kill(self._link)
 
-    async def _ask(self, command: Command | None, limit: float | None) -> list[Any]:
+    async def _ask(self, number: int, command: Command | None, limit: float | None) -> list[Any]:
         self.check()
-        replies, events = await self._reply(self._link.ask.remote(next(self._numbers), command), limit)
+        replies, events = await self._reply(self._link.ask.remote(number, command), limit)
         tracing.adopt(events)
         if isinstance(replies[0], Exception):
             raise replies[0]
