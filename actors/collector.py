@@ -96,6 +96,10 @@ class Collector:
         if self._patient:
             self._patient.hold(held)
 
+    async def switch(self, sampler: Sampler) -> None:
+        if self._patient:
+            self._patient.switch(sampler)
+
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         return await self._collection.probe(request, replicas)
 

@@ -18,7 +18,7 @@ SETTLE = 1.0
 OF_AN_EPISODE = ["kill Session", "kill EnvProxy", "hang environment", "block environment"]
 LIGHT = [*OF_AN_EPISODE, "kill Collector", "kill WeightStore", "drop link", "fill disk"]
 SLOW = ["kill Policy", "break engine", "freeze Collector", "freeze WeightStore"]
-OF_THE_LEARNER = ["kill Train worker", "freeze Train worker", "kill node", "cut link"]
+OF_THE_LEARNER = ["kill Train worker", "freeze Train worker", "kill node", "preempt node", "cut link"]
 IN_A_RECOVERY = ["kill Collector", "kill WeightStore", "kill Train worker", "kill node", "drop link"]
 BRIEF_SECONDS = 5
 """That a dropped link or a full disk lasts. A link that is cut stays so, and its host is replaced."""
@@ -98,10 +98,10 @@ class FaultInjector:
             time.sleep(BRIEF_SECONDS)
             bed.host.set_link(up=True)
             (bed.disk / "ballast").unlink(missing_ok=True)
-        if fault == "cut link":
+        if fault in ("cut link", "preempt node"):
             wait_for(bed.host_is_given_up, 180)
         wait_for(lambda: not running(doomed), 180)
-        if fault in ("kill node", "cut link"):
+        if fault in ("kill node", "preempt node", "cut link"):
             bed.replace_host()
         return when
 
@@ -114,6 +114,9 @@ class FaultInjector:
             return self._fill()
         if part == "link":
             self._bed.host.set_link(up=False)
+            return []
+        if fault == "preempt node":  # Ray announces it, as it does for a spot machine
+            self._bed.host.command.process.terminate()
             return []
         if fault == "break engine":
             return [psutil.Process(_break_engine(pick))]

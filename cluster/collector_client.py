@@ -36,9 +36,10 @@ class CollectorClient:
 
     async def keep_alive(self, sessions: EnvProxyClient, sampler: Sampler | OpenAIClient) -> NoReturn:
         """Calls are served for as long as this runs."""
+        self._sampler = sampler
         while True:
             try:
-                await reply_of("Collector", self._actor.connect.remote(sessions, sampler), max(self._limit, 120))
+                await reply_of("Collector", self._actor.connect.remote(sessions, self._sampler), max(self._limit, 120))
                 self._actor.hold.remote(self.held.is_set())
                 self.connected.set()
                 while True:
@@ -48,6 +49,11 @@ class CollectorClient:
                 self._restarts.spend(lost)
                 self.renew()
                 await sessions.close_all()
+
+    def switch(self, sampler: Sampler) -> None:
+        """Requests that are under way are sent again, to this one."""
+        self._sampler = sampler
+        self._actor.switch.remote(sampler)
 
     def renew(self) -> None:
         """End the actor, with the episodes that are under way. Its successor waits for `keep_alive`."""

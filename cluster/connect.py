@@ -15,6 +15,7 @@ import psutil
 from rollmesh.actors import ray_compat
 from rollmesh.cluster.watchdog import start_watchdog
 from rollmesh.errors import InputError, RunError
+from rollmesh.utils.process import LocalProcess
 from rollmesh.utils.redaction import describe, redact
 from rollmesh.utils.shutdown import threads_at_work
 
@@ -152,7 +153,7 @@ def _start_private(title: str, dashboard: bool, warn: Callable[[str], None]) -> 
     """Ray gives its agents a fixed 15 s to start, which a busy host can miss."""
     import ray
 
-    earlier = set(psutil.Process().children(recursive=True))
+    earlier = set(psutil.Process().children())
     for tries in range(1, START_TRIES + 1):
         try:
             return ray_compat.start_cluster(title, dashboard)
@@ -162,9 +163,9 @@ def _start_private(title: str, dashboard: bool, warn: Callable[[str], None]) -> 
             log.exception("Ray did not start")
             cause, load = describe(error).partition(". ")[0], f"{os.getloadavg()[0]:.1f} on {os.cpu_count()} core(s)"
         ray.shutdown()
-        for process in set(psutil.Process().children(recursive=True)) - earlier:
+        for process in set(psutil.Process().children()) - earlier:
             with suppress(psutil.NoSuchProcess):
-                process.kill()
+                LocalProcess.of(process.pid).kill()
         if tries < START_TRIES:
             warn(f"Ray did not start in time, with this host's load at {load}. Try {tries + 1} of {START_TRIES}")
     raise RunError(

@@ -5,10 +5,12 @@ import logging
 import re
 import uuid
 from collections.abc import Awaitable, Coroutine, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
+from ray.serve.exceptions import RayServeException
 
 from rollmesh.actors.collector import Collector
 from rollmesh.actors.common import on_node, reply_of, this_node
@@ -150,7 +152,7 @@ class Mesh:
     async def unless_learner_lost(self, work: Awaitable[T]) -> T:
         """A colocated sampler first finishes its batch, if it can: the new Learner will need its GPUs."""
         if not (workers := self._workers):
-            return await work
+            return await unless_failed(work, self._failure)
 
         async def loss() -> Exception:
             lost = await asyncio.shield(workers.lost)
@@ -160,7 +162,7 @@ class Mesh:
 
         losing = asyncio.create_task(loss())
         try:
-            return await unless_failed(work, losing)
+            return await unless_failed(work, losing, self._failure)
         finally:
             losing.cancel()
 
@@ -256,9 +258,11 @@ class Mesh:
         engines = await asyncio.gather(*map(self._loaded, self._policies))
         if served:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
-        self._connect(proxy)
+        sessions = EnvProxyClient(proxy, self._config.tasks, fused=True)
+        self._watch("Collector", self._collector.keep_alive(sessions, self._server or self._sampler()))
         if placements:
-            self._watch("Policy", self._watch_policy(proxy))
+            go_on_with = self._go_on_with if self.plays_on else None
+            self._watch("Policy", watch_replicas(self._run, self._policies, self._collector, go_on_with))
         await self._collector.connected.wait()
         self._waiting_for.remove(part)
         if engines:
@@ -270,20 +274,15 @@ class Mesh:
                 return await reply_of("Policy", policy.ready.remote())
             except Lost as lost:  # Serve starts another
                 self._run.restarts.spend(lost)
+            except RayServeException:  # the handle has yet to hear that its app has been deployed again
+                await asyncio.sleep(1)
 
-    def _connect(self, proxy: Any) -> None:
-        config = self._config
-        client = PolicyClient(self._policies, config.faults.sample_timeout, self._key if self._served else None)
-        sessions = EnvProxyClient(proxy, config.tasks, fused=True)
-        self._watch("Collector", self._collector.keep_alive(sessions, self._server or client))
+    def _sampler(self) -> PolicyClient:
+        return PolicyClient(self._policies, self._config.faults.sample_timeout, self._key if self._served else None)
 
-    async def _watch_policy(self, proxy: Any) -> None:
-        while True:
-            self._policies = await watch_replicas(self._run, self._policies, self._collector, not self.plays_on)
-            self._watchers["Collector"].cancel()
-            self._collector.renew()
-            await EnvProxyClient(proxy, self._config.tasks).close_all()
-            self._connect(proxy)
+    def _go_on_with(self, replicas: list[Any]) -> None:
+        self._policies = replicas
+        self._collector.switch(self._sampler())
 
     async def _remove_policy(self) -> None:
         """It is pinned to the GPUs of workers that are gone, and the next ones may get others."""
@@ -291,7 +290,8 @@ class Mesh:
             self._watchers.pop(part).cancel()
         self._collector.renew()
         self._policies = []
-        await in_thread(lambda: remove_app(self.name, self._close_limit))
+        with suppress(TimeoutError):  # Serve's own; the next deployment waits for the rest
+            await in_thread(lambda: remove_app(self.name, self._close_limit))
 
     async def _start_learner(self) -> list[tuple[str, str]]:
         """The node and GPU of each worker."""
@@ -300,8 +300,9 @@ class Mesh:
         from rollmesh.cluster.ray_learner import RayTransport  # imports Ray Train, which a dry run does without
 
         self._waiting_for.add("Learner")
-        name = f"{self.name}-{self._run.restarts.total}" if self._workers else self.name
-        self._workers = RayTransport(name, self._settings, self._model, self._plan, self._logs, self._cluster.scratch)
+        replacing, where = bool(self._workers), (self._logs, self._cluster.scratch)
+        name = f"{self.name}-{self._run.restarts.total}" if replacing else self.name
+        self._workers = RayTransport(name, self._settings, self._model, self._plan, *where, replacing)
         self._learner.connect(self._workers)
         workers = await self._workers.started()
         self._waiting_for.remove("Learner")

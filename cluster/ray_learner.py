@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
-from ray.train import RunConfig, ScalingConfig
+from ray.train import FailureConfig, RunConfig, ScalingConfig
 from ray.util import get_current_placement_group, remove_placement_group
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
@@ -49,7 +49,14 @@ class RayTransport:
     """A `Transport`. Starts at once; `started` waits for it. `lost` is done once the workers have ended."""
 
     def __init__(
-        self, name: str, config: LearnerSettings, model: ModelInfo, plan: Plan, logs: str, scratch: str
+        self,
+        name: str,
+        config: LearnerSettings,
+        model: ModelInfo,
+        plan: Plan,
+        logs: str,
+        scratch: str,
+        replacing: bool = False,
     ) -> None:
         self._timeout = config.faults.learner_timeout
         self._numbers = itertools.count(1)
@@ -74,6 +81,11 @@ class RayTransport:
             scaling_config=ScalingConfig(num_workers=plan.workers, use_gpu=on_gpus, resources_per_worker=resources),
             run_config=RunConfig(
                 name=name,
+                # Workers that Train restarted would have lost their state without a word. And it would wait for room
+                # for ever, where fewer workers may do.
+                failure_config=FailureConfig(
+                    max_preemption_failures=0, controller_failure_limit=0 if replacing else -1
+                ),
                 storage_path=f"{scratch}/rollmesh",
                 worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
             ),

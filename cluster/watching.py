@@ -61,23 +61,27 @@ async def watch_weights(
                 await asyncio.sleep(PING_SECONDS / 4)
 
 
-async def watch_replicas(run: Run, replicas: Sequence[Any], collector: CollectorClient, all_or_none: bool) -> list[Any]:
-    """Returns once the run had better go on with only these of them."""
+async def watch_replicas(
+    run: Run, replicas: Sequence[Any], collector: CollectorClient, go_on_with: Callable[[list[Any]], None] | None
+) -> NoReturn:
+    """Colocated replicas come and go with the Learner's workers, so the run cannot `go_on_with` only some of them."""
     while True:
         await asyncio.sleep(PING_SECONDS)
-        asking = {asyncio.create_task(answered(replica.ping.remote)): replica for replica in replicas}
+        asking = {asyncio.create_task(_answered(replica.ping.remote)): replica for replica in replicas}
         try:
             if not (await asyncio.wait(asking, timeout=AWAY_SECONDS))[1]:
                 continue
             async with collector.holding():
-                if left := await _await_replicas(run, asking, all_or_none):
-                    return left
+                left = await _await_replicas(run, asking, all_or_none=not go_on_with)
+                if left and go_on_with:
+                    go_on_with(left)
+                    replicas = left
         finally:
             for task in asking:
                 task.cancel()
 
 
-async def answered(call: Callable[[], Awaitable[Any]]) -> Any:
+async def _answered(call: Callable[[], Awaitable[Any]]) -> Any:
     """A replica's answer. While there is none to ask, Serve keeps the call waiting."""
     while True:
         try:

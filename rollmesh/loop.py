@@ -118,6 +118,7 @@ class Training:
         self.folder.write_episodes("train", step, groups, advantages)
         samples = await self._with_probes(batches, samples, step, times)
 
+        self.run.logged.settle(BatchId("train", step))
         self._savable = False
         if self._learner:
             with self.folder.span("update", step, times):

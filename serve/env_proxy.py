@@ -44,6 +44,8 @@ log = logging.getLogger(__name__)
 OPEN_POLL_SECONDS = 5
 PROXY_SECONDS = 120
 """What the proxy may add to a call's own deadline, a restart included."""
+BRIEF_SECONDS = 10
+"""A longer episode is closed by a call of its own, so that its score is in the episode log before a slow close."""
 
 
 @dataclass
@@ -279,12 +281,12 @@ class EnvProxyClient:
 
 
 class RemoteSession:
-    """Given the `slot` to ask for, it fuses its calls: the first one opens it, and `finish` closes it."""
+    """Given the `slot` to ask for, it fuses its calls: the first one opens it, and `finish` closes a brief one."""
 
     def __init__(self, rpc: BatchedRpc, task: Task, in_use: set[str], slot: messages.SlotRequest | None = None) -> None:
         self.id = uuid.uuid4().hex
         self._rpc, self._limits, self._in_use, self._slot = rpc, task.timeouts, in_use, slot
-        self._closed = False
+        self._closed, self._began = False, time.monotonic()
         in_use.add(self.id)
 
     async def wait_for_slot(self, request: messages.SlotRequest) -> None:
@@ -295,6 +297,7 @@ class RemoteSession:
         limit = self._limits.restore + self._limits.reset + (OPEN_POLL_SECONDS if self._slot else 0)
         while not (result := await self.send(limit, messages.Reset(self.id, seed, progress, self._slot))):
             pass
+        self._began = time.monotonic() - result.reset_seconds
         return result
 
     async def score_group(
@@ -311,7 +314,7 @@ class RemoteSession:
         return await self.send(math.inf, messages.Watch(self.id))
 
     async def finish(self) -> Outcome | None:
-        close = self._slot is not None
+        close = self._slot is not None and time.monotonic() - self._began < BRIEF_SECONDS
         limit = self._limits.finish + (self._limits.close if close else 0)
         outcome = await self.send(limit, messages.Finish(self.id, close))
         self._closed = close

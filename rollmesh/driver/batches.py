@@ -95,6 +95,11 @@ class LoggedBatches:
     def is_sealed(self, batch: BatchId, specs: Sequence[GroupSpec]) -> bool:
         return self._load(batch).sealed.issuperset(self._digests.of_groups(specs))
 
+    def settle(self, batch: BatchId) -> None:
+        """An update is about to use it. If that has to be made again, it gets the same groups, and needs no sampler."""
+        own = self._load(batch)
+        own.sealed.update(own.groups)
+
     async def seal(self, batch: BatchId, specs: Sequence[GroupSpec]) -> None:
         """The batch has been used, so its groups stay as they are. What it did not ask for is set aside."""
         own = self._load(batch)

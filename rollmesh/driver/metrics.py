@@ -132,7 +132,7 @@ def _traffic(groups: Sequence[Group]) -> Metrics:
     attempts = (attempt for group in groups for attempt in (*group.episodes, *group.faults))
     tried = [attempt for attempt in attempts if isinstance(attempt, Episode | FailureRecord) and attempt.spans]
     spans = [span for attempt in tried for span in attempt.spans]
-    if not spans or (seconds := _extent(spans)) <= 0:
+    if not spans or (seconds := _time_in_play([attempt.spans for attempt in tried])) <= 0:
         return metrics
     metrics["time/tokens_per_second"] = tokens / seconds
     metrics["time/queue_depth"] = sum(span.seconds for span in spans if span.name == "waiting") / seconds
@@ -146,6 +146,15 @@ def _traffic(groups: Sequence[Group]) -> Metrics:
 
 def _extent(spans: Sequence[Span]) -> float:
     return max(span.start + span.seconds for span in spans) - min(span.start for span in spans)
+
+
+def _time_in_play(attempts: Sequence[Sequence[Span]]) -> float:
+    """Without the gaps between attempts, such as the night before a run was resumed."""
+    seconds, until = 0.0, -math.inf
+    for start, length in sorted((min(span.start for span in spans), _extent(spans)) for spans in attempts):
+        seconds += max(start + length - max(start, until), 0)
+        until = max(until, start + length)
+    return seconds
 
 
 def _counts(prefix: str, groups: Sequence[Group]) -> Metrics:

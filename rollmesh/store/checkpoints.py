@@ -59,7 +59,7 @@ class Checkpoint:
                 if name.startswith(part) and "crc32" in manifest and _crc32(path / name) != manifest["crc32"][name]:
                     raise ValueError(f"{name} does not match its checksum")
             adapter = manifest.get("adapter") and Adapter.model_validate(manifest["adapter"])
-            weights = manifest.get("weights") or f"step {manifest['step']}"
+            weights = manifest.get("weights", f"step {manifest['step']}")
             return cls(path, manifest["step"], manifest["model"], tuple(manifest["files"]), adapter, weights)
         except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
             raise Damaged(f"checkpoint {shown(path)} is damaged: {error}") from None

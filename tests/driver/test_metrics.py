@@ -45,6 +45,11 @@ def test_queues_and_machines_are_measured_over_every_attempt():
     assert {name: batch_metrics([batch])[f"time/{name}"] for name in figures} == pytest.approx(figures)
 
 
+def test_the_time_before_a_resume_is_in_no_rate():
+    before, after = (replace(episode(1), spans=(Span("stepping", start, 2),)) for start in (100, 90_000))
+    assert batch_metrics([group("a", 2, before, after)])["time/tokens_per_second"] == 2 / 4
+
+
 def test_a_batch_is_measured_over_its_scored_episodes():
     assert batch_metrics([group("a", 2, episode(3, True, 2), faults=3), group("a", 1, episode(-1))]) == {
         "rollout/tokens": 4,

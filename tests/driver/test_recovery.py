@@ -267,6 +267,19 @@ async def test_a_lost_learner_is_replaced_and_redoes_its_updates_even_if_it_is_l
     assert not any(one.recovered for one in run.learner.batches[5]) or staleness
 
 
+async def test_an_update_that_is_made_again_does_not_wait_for_its_dropped_groups(rig):
+    run = rig(Learner([1], LearnerLost), "run.steps=1", "rollout.groups=2", "faults.retries=0")
+    broken = run.run.schedule.training(1)[0].item
+    await run.trouble("reset", EnvFault("down"), lambda _, seed: seed == broken).train(run.learner)
+    assert (len(run.seen("reset")), run.summary["dropped"]) == (4, 2)
+
+
+async def test_a_checkpoint_from_before_any_update_names_its_weights_as_the_run_did(rig):
+    run = rig(Learner(), "run.steps=2", "filter.drop_equal=true")
+    await run.train(run.learner)
+    assert run.run.folder.checkpoints.latest(print).weights == run.run.logged.weights[2] == ""
+
+
 async def test_episodes_go_on_while_the_learner_is_replaced(rig):
     run = rig(Learner(), "run={steps: 2, save_every: 0}")
 

@@ -35,3 +35,14 @@ async def test_while_it_is_held_nothing_is_sent_and_no_failure_counts():
     assert inner.calls == 1 and not asking.done()
     sampler.hold(False)
     assert await asking == "reply"
+
+
+async def test_a_request_that_waits_for_a_lost_replica_goes_to_the_others():
+    class Gone:
+        async def sample(self, request, affinity):
+            await asyncio.Event().wait()
+
+    asking = asyncio.create_task((sampler := PatientSampler(Gone())).sample(None))
+    await asyncio.sleep(0)
+    sampler.switch(Failing())
+    assert await asking == "reply"
