@@ -14,14 +14,15 @@ class Restarts:
         """Before a part is replaced. Raises `CannotHeal` if too many have been, and nothing has come of it."""
         if self._stopper.asked:  # the signal may be what ended the part
             raise Interrupted("stopped on request") from cause
+        said = str(cause).rstrip(".")
         if self._in_a_row >= self._allowed:
             tried = (
                 f"{self._in_a_row} restart(s) have brought no progress" if self._allowed else "no restart is allowed"
             )
-            raise CannotHeal(f"{cause}; {tried} (faults.restarts)") from None
+            raise CannotHeal(f"{said}; {tried} (faults.restarts)") from None
         self._in_a_row += 1
         self.total += 1
-        self._console.warn(f"{cause}. Healing: restart {self._in_a_row} of {self._allowed} (faults.restarts)")
+        self._console.warn(f"{said}. Healing: restart {self._in_a_row} of {self._allowed} (faults.restarts)")
 
     def note_progress(self) -> None:
         """An episode or a step has been recorded for the first time."""
