@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import pytest
 
@@ -59,6 +60,35 @@ def test_a_colocated_replica_that_dies_comes_back(tiny, tmp_path):
             later = len(rows_of(tmp_path / "run")) + 3
             command.wait_until(lambda later=later: len(rows_of(tmp_path / "run")) >= later)
     assert max(row.get("train/logprob_gap", 0) for row in rows_of(tmp_path / "run")) < 1e-4
+
+
+SQUATTERS = []
+
+
+def take_the_next_free_gpu(address):
+    os.environ.update(LOOPBACK)
+    import ray
+
+    ray.init(address, ignore_reinit_error=True)
+    SQUATTERS.append(ray.remote(num_gpus=1, num_cpus=0)(type("Squatter", (), {})).remote())
+    time.sleep(3)
+
+
+def test_a_run_goes_on_with_fewer_workers_and_replicas_where_their_gpus_are_gone(tiny, tmp_path):
+    settings = *tiny_run(tiny, tmp_path), "engine.replicas=2", "learner.workers=2", "run.steps=100000"
+    with (
+        Cluster().started(gpus=4) as cluster,
+        cluster.train(*settings, "eval.every=0", "faults.patience=3") as command,
+        Child() as child,
+    ):
+        command.wait_to_say(" 1/100000")
+        for part, said in ("RayTrainWorker", "and 1 Learner worker(s) on 3 GPU(s)"), (":Policy", "with 1 replica(s)"):
+            child.submit(take_the_next_free_gpu, cluster.address).result()
+            titled(cluster.processes(), part)[-1].kill()
+            command.wait_to_say(said)
+            command.wait_to_say(f" {len(rows_of(tmp_path / 'run')) + 3}/100000")
+    rows = rows_of(tmp_path / "run")
+    assert rows[-1]["train/logprob_gap"] < 1e-4 and not any(row["rollout/faults"] for row in rows)
 
 
 def start_two_nodes(scratch):
