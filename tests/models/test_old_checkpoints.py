@@ -20,6 +20,7 @@ from tests.support.vision import load_eager, make_vision_model
 
 def make_old(checkpoint):
     manifest = json.loads((checkpoint.path / MANIFEST).read_text())
+    del manifest["crc32"], manifest["weights"]
     for file in (checkpoint.path / name for name in checkpoint.files):
         kept = {name: value.copy() for name, value in load_file(file).items() if ".visual." not in name}
         save_file({name.replace(".language_model.", "."): value for name, value in kept.items()}, file)
