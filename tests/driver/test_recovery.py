@@ -14,6 +14,8 @@ from rollmesh.rollout.collect import Collection
 from rollmesh.store.files import read_lines
 from tests.support.rig import Counter, Rig, configure, first, hang
 
+pytestmark = pytest.mark.slow
+
 
 class Killed(BaseException):
     """Passes every handler, as a kill would."""
