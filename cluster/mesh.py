@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import uuid
-from collections.abc import Awaitable, Coroutine, Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -26,12 +26,13 @@ from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.cluster.policy_server.client import Attachment
 from rollmesh.cluster.room import await_room
 from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
-from rollmesh.cluster.watching import watch_replicas, watch_weights
+from rollmesh.cluster.watching import Watchers, watch_replicas, watch_weights
 from rollmesh.driver.preflight import Findings
 from rollmesh.driver.run import Run
 from rollmesh.errors import InputError, LearnerLost, Lost
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.loop import Learner
+from rollmesh.rollout.collect import whole_groups
 from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
 from rollmesh.serve.env_proxy import EnvProxyClient, share_runtime_env
@@ -82,8 +83,8 @@ class Mesh:
         self._workers: RayTransport | None = None
         self._policies: list[Any] = []
         self._waiting_for: set[str] = set()
-        self._watchers: dict[str, asyncio.Task[object]] = {}
-        self._failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+        self._watchers = Watchers()
+        self._failure = self._watchers.failure
         self._evaluated: Checkpoint | None = None
         self._up = False
         self.plays_on = plan.placement != "colocated"
@@ -116,14 +117,14 @@ class Mesh:
         if self._plan.workers and self._plan.placement != "cpu":
             self._settings = await in_thread(lambda: self._fitted_settings(self._plan))
         watching = watch_weights(self._run, self.weights.store, self._collector, self._publish_again, self._silence)
-        self._watch("WeightStore", watching)
+        self._watchers.add("WeightStore", watching)
         await self._in_time(self._start_parts())
         self._up = True
         self._run.came_up()
 
     async def stop(self) -> None:
-        for task in (self._reporting, *self._watchers.values()):
-            task.cancel()
+        self._reporting.cancel()
+        self._watchers.stop()
         self._collector.stop()
         # A private cluster is about to end, with all that is in it. On a shared one, the janitor does what is left.
         remove = close_environments if self._cluster.private else remove_app
@@ -136,9 +137,7 @@ class Mesh:
             ray.kill(self.weights.store)
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
-        groups = [OpenGroup(spec) for spec in specs]
-        await self.play(groups, version, lambda place, entry: groups[place].add(entry))
-        return [group.whole() for group in groups]
+        return await whole_groups(self.play, specs, version)
 
     async def play(self, groups: Sequence[OpenGroup], version: int, report: Report) -> None:
         await self._learner.release_gpus()
@@ -197,21 +196,13 @@ class Mesh:
         except TimeoutError:
             raise too_slow(parts(), limit) from None
 
-    def _watch(self, part: str, watching: Coroutine[Any, Any, object]) -> None:
-        def note_failure(task: asyncio.Task[object]) -> None:
-            if not task.cancelled() and isinstance(error := task.exception(), Exception) and not self._failure.done():
-                self._failure.set_result(error)
-
-        self._watchers[part] = asyncio.create_task(watching)
-        self._watchers[part].add_done_callback(note_failure)
-
     def _fitted_settings(self, plan: Plan) -> LearnerSettings:
-        config, hardware = self._config, this_host() if self._cluster.private else cluster_hardware()
+        config, probe = self._config, this_host if self._cluster.private else cluster_hardware
         sizes = {
             "learner": config.learner.model_copy(update={"workers": plan.workers}),
             "engine": config.engine.model_copy(update={"replicas": plan.replicas or config.engine.replicas}),
         }
-        hardware = None if plan.placement == "cpu" else hardware
+        hardware = None if plan.placement == "cpu" else probe()
         return fitted_settings(
             config.model_copy(update=sizes), self._model, plan.placement, hardware, self._run.console
         )
@@ -259,10 +250,10 @@ class Mesh:
         if served:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
         sessions = EnvProxyClient(proxy, self._config.tasks, fused=True)
-        self._watch("Collector", self._collector.keep_alive(sessions, self._server or self._sampler()))
+        self._watchers.add("Collector", self._collector.keep_alive(sessions, self._server or self._sampler()))
         if placements:
             go_on_with = self._go_on_with if self.plays_on else None
-            self._watch("Policy", watch_replicas(self._run, self._policies, self._collector, go_on_with))
+            self._watchers.add("Policy", watch_replicas(self._run, self._policies, self._collector, go_on_with))
         await self._collector.connected.wait()
         self._waiting_for.remove(part)
         if engines:
@@ -286,8 +277,7 @@ class Mesh:
 
     async def _remove_policy(self) -> None:
         """It is pinned to the GPUs of workers that are gone, and the next ones may get others."""
-        for part in self._watchers.keys() & {"Policy", "Collector"}:
-            self._watchers.pop(part).cancel()
+        self._watchers.stop("Policy", "Collector")
         self._collector.renew()
         self._policies = []
         with suppress(TimeoutError):  # Serve's own; the next deployment waits for the rest

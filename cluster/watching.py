@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -21,6 +21,27 @@ log = logging.getLogger(__name__)
 
 AWAY_SECONDS = 15.0
 """A replica that does not answer for so long has more to wait for than a new process."""
+
+
+class Watchers:
+    """One task for each watched part. `failure` holds the error of the first that gives up."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, asyncio.Task[object]] = {}
+        self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
+
+    def add(self, part: str, watching: Coroutine[Any, Any, object]) -> None:
+        self._tasks[part] = asyncio.create_task(watching)
+        self._tasks[part].add_done_callback(self._note_failure)
+
+    def stop(self, *parts: str) -> None:
+        """Without names, all of them."""
+        for part in self._tasks.keys() & (parts or self._tasks):
+            self._tasks.pop(part).cancel()
+
+    def _note_failure(self, task: asyncio.Task[object]) -> None:
+        if not task.cancelled() and isinstance(error := task.exception(), Exception) and not self.failure.done():
+            self.failure.set_result(error)
 
 
 async def watch_weights(

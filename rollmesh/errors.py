@@ -3,7 +3,8 @@
 import errno
 import socket
 
-_HOST_TROUBLE = {errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
+FULL_DISK = errno.ENOSPC, errno.EDQUOT
+_HOST_TROUBLE = {*FULL_DISK, errno.EIO, errno.EROFS, errno.ESTALE, errno.EMFILE, errno.ENFILE}
 _BUSY_STATUSES = 429, 502, 503, 504
 
 

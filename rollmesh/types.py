@@ -1,6 +1,6 @@
 """The nouns that cross every boundary."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -331,6 +331,9 @@ class GroupEnd:
     members: tuple[int | Episode, ...]
     dropped_by_replies: int = 0
 
+    def refers_only_to(self, played: Container[int]) -> bool:
+        return all(member in played for member in self.members if isinstance(member, int))
+
 
 Entry = Played | FailureRecord | GroupEnd
 """What there is to tell of a group while it is played."""
@@ -353,7 +356,7 @@ class OpenGroup:
             self.episodes[entry.member] = entry.episode
         elif not isinstance(entry, GroupEnd):
             self.faults.append(entry)
-        elif all(member in self.episodes for member in entry.members if isinstance(member, int)):  # else one was lost
+        elif entry.refers_only_to(self.episodes):  # else one was lost
             self.end = entry
 
     def all_episodes(self) -> Sequence[Episode]:

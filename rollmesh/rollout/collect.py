@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -81,9 +81,7 @@ class Collection:
 
     async def collect(self, specs: Sequence[GroupSpec], version: int) -> list[Group]:
         """Play every spec with weights no older than `version`."""
-        groups = [OpenGroup(spec) for spec in specs]
-        await self.play(groups, version, lambda place, entry: groups[place].add(entry))
-        return [group.whole() for group in groups]
+        return await whole_groups(self.play, specs, version)
 
     async def play(self, groups: Sequence[OpenGroup], version: int, report: Report) -> None:
         """Play the episodes that the groups lack. Each is reported as it ends, as is each fault and each group."""
@@ -203,6 +201,15 @@ class Collection:
                     await session.close()
                 except Fault as fault:  # the score, or the fault that came first, stands
                     log.warning("task %s: %s", task, fault)
+
+
+async def whole_groups(
+    play: Callable[[Sequence[OpenGroup], int, Report], Awaitable[None]], specs: Sequence[GroupSpec], version: int
+) -> list[Group]:
+    """For a caller that needs no report of each episode."""
+    groups = [OpenGroup(spec) for spec in specs]
+    await play(groups, version, lambda place, entry: groups[place].add(entry))
+    return [group.whole() for group in groups]
 
 
 async def _all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:

@@ -55,8 +55,8 @@ class Logged:
     def has_ended(self, group: str) -> bool:
         entries = self.entries.get(group, [])
         played = {entry.member for entry in entries if isinstance(entry, Played)}
-        ends = [entry.members for entry in entries if isinstance(entry, GroupEnd)]
-        return bool(ends) and all(member in played for member in ends[-1] if isinstance(member, int))
+        ends = [entry for entry in entries if isinstance(entry, GroupEnd)]
+        return bool(ends) and ends[-1].refers_only_to(played)
 
 
 class EpisodeLog:
@@ -208,7 +208,7 @@ def _line(group: str, entry: Entry | Seal, images: set[Image]) -> str:
 
 
 def _masked(line: str, secrets: list[str]) -> str:
-    if not any(json.dumps(secret)[1:-1] in line for secret in secrets):
+    if not redaction.in_json(secrets, line):
         return line
     record: Record = json.loads(line)
     return to_json(redaction.without(secrets, record))

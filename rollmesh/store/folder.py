@@ -1,6 +1,5 @@
 """The run folder. Only the driver writes it, so a cluster needs no shared disk."""
 
-import json
 import logging
 import os
 import re
@@ -135,13 +134,13 @@ class RunFolder:
                 path.unlink()
         self.load_rows()
         self.rows = [row for row in self.rows if row["step"] <= kept]
-        kept = self.last_step if self.rows or step else -1
+        last_recorded = self.last_step if self.rows or step else -1
         write_atomically(self.path / "metrics.jsonl", to_lines(self.rows))
         remote = self._bucket.files("episodes") if self._bucket else {}
         logged = set(self.episode_log.batches())
         for path in {*(self.path / "episodes").iterdir(), *(self.path / name for name in remote)}:
             match = re.fullmatch(r"(?:faults-)?(train|eval)-(\d+)\.jsonl", path.name)
-            if match and int(match[2]) > max(kept, step or -1):
+            if match and int(match[2]) > max(last_recorded, step or -1):
                 if BatchId(match[1], int(match[2])) not in logged:
                     fetch_file(path)
                     (self.path / SET_ASIDE).mkdir(exist_ok=True)
@@ -172,10 +171,10 @@ class RunFolder:
 
     def write_episodes(self, side: str, step: int, groups: Sequence[Group], advantages: GroupAdvantages | None) -> None:
         self._disk.write(lambda: write_images(self.path, images_in(groups)))
-        records = episode_records(step, groups, advantages)
-        self._write(self.path / "episodes" / f"{side}-{step:06d}.jsonl", _without_secrets(records))
+        records, batch = episode_records(step, groups, advantages), BatchId(side, step)
+        self._write(self.path / "episodes" / f"{batch}.jsonl", _without_secrets(records))
         if faults := _without_secrets(fault_records(step, groups)):
-            self._write(self.path / "episodes" / f"faults-{side}-{step:06d}.jsonl", faults)
+            self._write(self.path / "episodes" / f"faults-{batch}.jsonl", faults)
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         self._write(self.path / "summary.json", to_json({"format": FORMAT, **summary}, indent=2))
@@ -282,11 +281,10 @@ class RunFolder:
 def _without_secrets(records: Iterable[dict[str, Any]]) -> str:
     """A task may be named like its password, and readers find episodes by that name."""
     secrets = redaction.certain()
-    spelled = [json.dumps(secret)[1:-1] for secret in secrets]
 
     def line(record: dict[str, Any]) -> str:
         text = to_json(record)
-        if not any(secret in text for secret in spelled):  # as a rule; a search costs far less than a copy
+        if not redaction.in_json(secrets, text):
             return text
         named = {key: record[key] for key in record.keys() & {"task", "stop"}}
         return to_json(redaction.without(secrets, record) | named)

@@ -1,14 +1,14 @@
 """Waits for room on the run folder's disk, where a write has found none."""
 
-import errno
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from safetensors import SafetensorError
 
+from rollmesh.errors import FULL_DISK
+
 T = TypeVar("T")
-_FULL = errno.ENOSPC, errno.EDQUOT
 
 
 class DiskPatience:
@@ -37,4 +37,6 @@ class DiskPatience:
 
 def _is_full(error: Exception) -> bool:
     """safetensors has the system's number only in its message."""
-    return error.errno in _FULL if isinstance(error, OSError) else any(f"os error {n}" in str(error) for n in _FULL)
+    if isinstance(error, OSError):
+        return error.errno in FULL_DISK
+    return any(f"os error {number}" in str(error) for number in FULL_DISK)

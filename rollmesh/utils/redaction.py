@@ -1,5 +1,6 @@
 """What counts as a secret, and keeping those that this process knows out of the text that it writes."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -96,6 +97,11 @@ def without(secrets: Sequence[str], value: Any) -> Any:
     elif isinstance(value, list | tuple) and not _token_ids(value):
         return [without(secrets, item) for item in value]
     return value
+
+
+def in_json(secrets: Sequence[str], text: str) -> bool:
+    """As a rule there is none, and this search costs far less than a masked copy."""
+    return any(json.dumps(secret)[1:-1] in text for secret in secrets)
 
 
 def guard(stream: TextIO) -> None:
