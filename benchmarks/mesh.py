@@ -13,6 +13,8 @@ import random
 import statistics
 import sys
 import tempfile
+import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,6 +24,7 @@ import PIL.Image
 import psutil
 
 from rollmesh import Env, Observation, Outcome
+from rollmesh.store.episode_log import EpisodeLog
 from rollmesh.store.files import read_lines
 from tests.support.commands import DRY, Cluster, Command
 
@@ -95,6 +98,28 @@ def throughput(benchmark: Benchmark) -> Iterator[str]:
     yield f"256 sessions, 1% of steps take 1 s: {rate(rows[:-4]):.0f} steps/s"
 
 
+def episode_log(benchmark: Benchmark) -> Iterator[str]:
+    """The host's speed drifts by more than the log costs, so steps with and without it take turns in one run."""
+    for _ in range(3):
+        rows = benchmark.run(256, 20, 13, "run.callbacks=[benchmarks.mesh:switch_log]")
+        without, logged = rate(rows[0::2]), rate(rows[1::2])
+        writing = float((benchmark.folder / "writing").read_text()) / sum(row["time/step"] for row in rows[1::2])
+        yield f"{logged:.0f} steps/s with the log and {without:.0f} without; its thread computes for {writing:.1%} of a step"
+
+
+_APPEND = EpisodeLog.append
+_writer_seconds: list[float] = []
+
+
+def switch_log(step: int) -> None:
+    """A callback, in the driver. Only odd steps are logged."""
+    EpisodeLog.append = _APPEND if step % 2 == 0 else lambda *_: None
+    writer = next(thread for thread in threading.enumerate() if thread.name.startswith("episode-log"))
+    _writer_seconds.append(time.clock_gettime(time.pthread_getcpuclockid(writer.ident)))
+    folder = next(word for word in sys.argv if word.startswith("run.dir=")).removeprefix("run.dir=")
+    Path(folder, "writing").write_text(str(_writer_seconds[-1] - _writer_seconds[0]))
+
+
 def lone(benchmark: Benchmark) -> Iterator[str]:
     benchmark.run(2, 20, 6, max_concurrent=1)
     turns = [
@@ -147,7 +172,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    rows = {row.__name__: row for row in (throughput, lone, scale, soak, lease)}
+    rows = {row.__name__: row for row in (throughput, episode_log, lone, scale, soak, lease)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(rows)}; all by default")
     chosen, out = parser.parse_args().rows or list(rows), sys.stdout
