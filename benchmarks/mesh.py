@@ -104,7 +104,7 @@ def episode_log(benchmark: Benchmark) -> Iterator[str]:
         rows = benchmark.run(256, 20, 13, "run.callbacks=[benchmarks.mesh:switch_log]")
         without, logged = rate(rows[0::2]), rate(rows[1::2])
         writing = float((benchmark.folder / "writing").read_text()) / sum(row["time/step"] for row in rows[1::2])
-        yield f"{logged:.0f} steps/s with the log and {without:.0f} without; its thread computes for {writing:.1%} of a step"
+        yield f"{logged:.0f} steps/s with the log, {without:.0f} without; its thread computes {writing:.1%} of the time"
 
 
 _APPEND = EpisodeLog.append

@@ -26,6 +26,7 @@ tasks:                       # name -> task, or the path of a file that holds su
 data:
   train: null                # task names, or {task, groups, n, max_tokens, temperature}; null is each task you define
   eval: null                 # likewise; null is the training tasks
+  demos: null                # chat data to imitate, or a run's folder for its successes; or a list of those
 
 rollout:
   n: 8                       # episodes on each item, compared with each other
@@ -51,6 +52,7 @@ engine:
 
 algorithm:
   name: grpo                 # grpo | gigpo | ppo | rloo | reinforce_pp | reinforce_pp_baseline | module:function
+                             # sft | distill: learn from data.demos alone, or from teacher.path alone
   loss: clip                 # clip | gspo | cispo | module:function (docs/guides/algorithms.md)
   scale_by_std: true         # divide a group's centred rewards by their standard deviation
   gamma: 0.95                # gigpo, ppo and reinforce_pp: the discount from one turn to the next
@@ -88,6 +90,27 @@ filter:                      # groups that are scored but not trained on
   by: std                    # std | std_rev: keep those whose rewards vary most, or least
   metric: reward             # what the filter looks at: reward, success, or the name of a component of the reward
   refill: 0                  # with drop_equal: further batches that a step may play, to replace such groups (DAPO)
+
+imitation:                   # of data.demos (docs/guides/few-episodes.md)
+  batch: 16                  # demonstrations a step
+  warmup_steps: 0            # the run's first steps, which play nothing and only imitate
+  warmup_lr: null            # takes the place of optim.lr in those
+  weight: 1.0                # of the demonstrations beside the first batch that is played; 0 leaves them out from there
+  fade_steps: null           # steps over which that weight falls to 0; null is the rest of the run
+
+teacher:                     # on-policy distillation
+  path: null                 # a model with the policy's tokenizer, which scores each sampled token
+  coef: 1.0                  # a token's advantage gains this times the teacher's log-prob less the policy's
+
+replay:                      # training again on what has been played
+  successes: 0               # earlier successes to imitate, for each group that had none
+  weight: 1.0                # of their cross-entropy, beside the policy loss
+  updates: 0                 # further updates in each step, each on one recent batch
+  batches: 4                 # the steps that count as recent, the present one included
+
+selection:                   # choosing items by their running pass rate
+  candidates: 0              # items to consider for each group, beside those that have passed before; 0 turns it off
+  decay: 0.5                 # the share of an item's record that remains each time that it is played again
 
 kl:                          # from model.path as it was loaded
   coef: 0.0                  # with 0, no reference policy is loaded

@@ -17,6 +17,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from rollmesh import algorithms
+from rollmesh.algorithms.distill import teacher_metrics, with_teacher
 from rollmesh.algorithms.lr_schedule import learning_rate
 from rollmesh.algorithms.overlong import with_length_penalty
 from rollmesh.algorithms.registry import find_estimator, needs_reference
@@ -40,6 +41,7 @@ from rollmesh.utils.shutdown import in_thread
 
 MAX_STEPS_WITHOUT_GRADIENT = 3
 PROBE_TOKENS = 16
+_SKIPPED = "train/skipped_updates"
 
 
 class Learner(Protocol):
@@ -70,7 +72,7 @@ class Training:
         self._learner: Learner | None = None
         self._callbacks = Callbacks(self.config.run.callbacks)
         self._estimator = find_estimator(self.config.algorithm)
-        self._reads = self.config.algorithm.has_critic or needs_reference(self.config)
+        self._reads = self.config.algorithm.has_critic or self.config.teacher.path or needs_reference(self.config)
         self._go_back_to(resume)
         recovery.rewind(run, self.step)
         self._called_back = max(self.step, self.folder.last_step)
@@ -108,29 +110,44 @@ class Training:
                 await self._call_back(batches, groups)
 
     async def _take_step(self, batches: Batches) -> list[Group]:
-        config, step, started = self.config, self.step + 1, time.monotonic()
+        step, started = self.step + 1, time.monotonic()
         times: Metrics = {}
-        with self.folder.span("collect", step, times):
-            groups, kept, refills = await self._fill(batches, step)
-        samples = await self._read(algorithms.to_samples(groups, kept, self._version, self._weights), step, times)
-        samples, advantages = algorithms.estimate(groups, samples, config, self._estimator)
-        metrics = batch_metrics(groups) | self._supply_metrics(groups, kept, refills)
-        self.folder.write_episodes("train", step, groups, advantages)
-        samples = await self._with_probes(batches, samples, step, times)
+        groups, samples, metrics = await self._play(batches, step, times)
+        samples += self.run.experience.to_imitate(step, groups)
 
         self.run.logged.settle(BatchId("train", step))
         self._savable = False
         if self._learner:
             with self.folder.span("update", step, times):
                 metrics |= await self._update(self._learner, samples, step)
-            with self.folder.span("publish", step, times):
-                await self._publish(self._learner, step)
+                await self._reuse(self._learner, step, metrics)
+            if not self.config.only_imitates(step + 1):  # else the sampler needs them only for an evaluation
+                with self.folder.span("publish", step, times):
+                    await self._publish(self._learner, step)
         await self._record(step, metrics | times, started)
         return groups
 
+    async def _play(self, batches: Batches, step: int, times: Metrics) -> tuple[list[Group], list[Sample], Metrics]:
+        """The step's groups, their samples with advantages, and their figures."""
+        config = self.config
+        if config.only_imitates(step):
+            return [], [], batch_metrics([])
+        with self.folder.span("collect", step, times):
+            groups, kept, refills = await self._fill(batches, step)
+        samples = await self._read(algorithms.to_samples(groups, kept, self._version, self._weights), step, times)
+        samples, advantages = algorithms.estimate(groups, samples, config, self._estimator)
+        metrics = batch_metrics(groups) | self._supply_metrics(groups, kept, refills) | teacher_metrics(samples)
+        self.folder.write_episodes("train", step, groups, advantages)
+        self.run.experience.past.forget(step)
+        return (
+            groups,
+            await self._with_probes(batches, with_teacher(samples, config.teacher.coef), step, times),
+            metrics,
+        )
+
     async def _record(self, step: int, metrics: Metrics, started: float) -> None:
         """A step that has only been redone keeps its row."""
-        await self.run.logged.seal(BatchId("train", step), self.run.schedule.training(step))
+        await self.run.logged.seal(BatchId("train", step), self.run.experience.specs(step))
         if redone := step <= self.folder.last_step:
             self.run.console.say(f"redid the update of step {step} from the episode log")
         else:
@@ -155,11 +172,11 @@ class Training:
 
     async def _fill(self, batches: Batches, step: int) -> tuple[list[Group], list[bool], int]:
         """All groups that the step plays, whether each is trained on, and how many further batches that took."""
-        config, specs = self.config, self.run.schedule.training
+        config, specs = self.config, self.run.experience.specs
         for later in range(step, min(step + config.rollout.max_staleness, self.steps) + 1):
             self.run.logged.start(batches, BatchId("train", later), specs(later), self._version)
         groups = await self._collect(batches, step, specs(step))
-        if step == 1:
+        if step == config.imitation.warmup_steps + 1:
             check_metric(groups, config.filter)
         wanted, refills = Counter(group.spec.task for group in groups), 0
         kept, lacking = up_to(wanted, groups, chosen(groups, config.filter))
@@ -181,7 +198,7 @@ class Training:
         return with_length_penalty(groups, self.config.reward)
 
     async def _read(self, samples: list[Sample], step: int, times: Metrics) -> list[Sample]:
-        """Add the critic's values and the reference's log-probs, where the run has those."""
+        """Add the critic's values, and the reference's and the teacher's log-probs, where the run has those."""
         if not (self._learner and samples and self._reads):
             return samples
         with self.folder.span("read", step, times):
@@ -222,13 +239,23 @@ class Training:
             metrics["rollout/turn_limit"] = groups[0].spec.max_turns
         return metrics
 
-    async def _update(self, learner: Learner, samples: Sequence[Sample], step: int) -> Metrics:
+    async def _reuse(self, learner: Learner, step: int, metrics: Metrics) -> None:
+        """Further updates, on recent batches. The step's figures stay those of its first, but for the counts."""
+        for number, samples in enumerate(self.run.experience.to_reuse(step), 1):
+            samples = with_teacher(await self._read(samples, step, {}), self.config.teacher.coef)
+            skipped = (await self._update(learner, samples, step, number)).get(_SKIPPED, 0)
+            metrics |= {"train/reused_batches": number, _SKIPPED: metrics.get(_SKIPPED, 0) + skipped}
+
+    async def _update(self, learner: Learner, samples: Sequence[Sample], step: int, number: int = 0) -> Metrics:
         if not samples:
             return {}
         config = self.config
         lr = learning_rate(config.optim, step, self.run.schedule.steps)
-        seed = derive_seed(config.run.seed, "minibatches", step)
-        critic_only = config.algorithm.has_critic and step <= config.critic.warmup_steps
+        if config.imitation.warmup_lr and config.only_imitates(step):
+            lr *= config.imitation.warmup_lr / config.optim.lr
+        seed = derive_seed(config.run.seed, "minibatches", step) + number
+        played = step - config.imitation.warmup_steps
+        critic_only = config.algorithm.has_critic and 0 < played <= config.critic.warmup_steps
         try:
             metrics = await learner.update(samples, lr, seed, critic_only)
         except Disagreement:
@@ -250,6 +277,8 @@ class Training:
     async def _evaluate_and_save(self, batches: Batches) -> None:
         run = self.config.run
         if self._evaluation_due():
+            if self._learner and self._published < self.step:
+                await self._publish(self._learner, self.step)
             await self.run.evaluate(batches, self.step, self._version, self._save)
         best = run.keep_best and self.folder.best_step([*self.folder.checkpoints.steps(), self.step]) == self.step
         late = run.save_minutes and time.monotonic() - self._saved_at >= 60 * run.save_minutes
@@ -323,7 +352,7 @@ class Training:
                 yield chunk
 
     def _check_gradients(self) -> None:
-        recent = [row.get("train/skipped_updates") for row in self.folder.rows[-MAX_STEPS_WITHOUT_GRADIENT:]]
+        recent = [row.get(_SKIPPED) for row in self.folder.rows[-MAX_STEPS_WITHOUT_GRADIENT:]]
         if len(recent) == MAX_STEPS_WITHOUT_GRADIENT and all(recent):
             raise RunError(f"the gradient was not finite in {len(recent)} steps in a row; try a lower optim.lr")
         if recent[-1]:

@@ -316,6 +316,16 @@ class Group:
         return self.spec.n - len(self.episodes)
 
 
+class GroupRecord(NamedTuple):
+    """How a group of an earlier step went. `successes` are the numbers of those episodes in the step's file."""
+
+    step: int
+    task: str
+    item: int
+    episodes: int
+    successes: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Played:
     """An episode that has ended, and its number in its group."""
@@ -370,13 +380,14 @@ class OpenGroup:
 
 @dataclass(frozen=True)
 class ForwardResult:
-    """For each sampled token of a call: the critic's value before it, and the reference policy's log-prob of it.
+    """For each sampled token of a call: the critic's value before it, and the reference's and teacher's log-probs.
 
     Each is empty where the run has no such model.
     """
 
     values: tuple[float, ...] = ()
     reference: tuple[float, ...] = ()
+    teacher: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -386,6 +397,7 @@ class Sample:
     `advantage` is one for all of its tokens, or one for each; `returns` are the critic's targets. Older weights than
     the learner's sampled a `stale` call. A `probe` is compared with the sampler, and not trained on. For a batch that
     is `recovered`, the sampler does not hold the learner's weights, so there may be nothing to compare it by.
+    A call with an `imitation` weight is trained on by cross-entropy alone, and its log-probs mean nothing.
     """
 
     context: tuple[int, ...]
@@ -402,6 +414,7 @@ class Sample:
     probe: bool = False
     forced: Forced | None = None
     recovered: bool = False
+    imitation: float = 0.0
 
     @property
     def places(self) -> Sequence[int]:

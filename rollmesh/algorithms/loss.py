@@ -26,7 +26,7 @@ class LossInputs:
     """What the losses need to know about tokens. `weight` is a token's part in its mini-batch's mean.
 
     `episode` numbers the mini-batch's episodes from 0. Tokens that are `weighed` get an importance weight; by default
-    those are the `stale` ones.
+    those are the `stale` ones. A token that is imitated is not `trained`: its part in the mean is in `imitation`.
     """
 
     weight: torch.Tensor
@@ -39,6 +39,7 @@ class LossInputs:
     trained: torch.Tensor
     episode: torch.Tensor | None = None
     weighed: torch.Tensor | None = None
+    imitation: torch.Tensor | None = None
 
     @classmethod
     def of(
@@ -46,28 +47,38 @@ class LossInputs:
     ) -> "LossInputs":
         """The tokens of `samples`, in order. The mean is over all of `minibatch`, as in `algorithm.loss_mean`.
 
-        `scale` is the further divisor of the mean "constant".
+        `scale` is the further divisor of the mean "constant". Imitated tokens have a mean of their own.
         """
-        lengths: Counter[tuple[int, int]] = Counter()
-        for sample in minibatch:
-            lengths[sample.group, sample.episode] += len(sample.sampled)
-        numbers = {key: number for number, key in enumerate(lengths)}
-        divisors = {"token": lengths.total(), "sequence_sum": len(lengths), "constant": len(lengths) * scale}
+        played = _divisors([one for one in minibatch if not one.imitation], mean, scale)
+        imitated = _divisors([one for one in minibatch if one.imitation], mean, scale)
+        numbers = {key: number for number, key in enumerate(played)}
 
         def columns(one: Sample) -> np.ndarray:
-            key = one.group, one.episode
-            count = len(lengths) * lengths[key] if mean == "sequence" else divisors[mean]
+            key, trained = (one.group, one.episode), not (one.probe or one.imitation)
+            weights = 1 / played[key] if trained else 0, one.imitation and one.imitation / imitated[key]
             known = one.reading.reference or 0, one.reading.values or 0, one.returns or 0
-            marks = one.stale, not one.probe, numbers.get(key, 0)
-            values = 0 if one.probe else 1 / count, one.advantage, one.logprobs, *known, *marks
+            marks = one.stale, trained, numbers.get(key, 0)
+            values = *weights, one.advantage, one.logprobs, *known, *marks
             return np.stack([np.broadcast_to(np.asarray(value, np.float32), len(one.sampled)) for value in values])
 
-        table = torch.from_numpy(np.concatenate([np.zeros((9, 0), np.float32), *map(columns, samples)], 1)).to(device)
-        weight, advantage, logprobs, reference, value, target, stale, trained, episode = table
-        return cls(weight, advantage, logprobs, reference, value, target, stale.bool(), trained.bool(), episode.long())
+        table = torch.from_numpy(np.concatenate([np.zeros((10, 0), np.float32), *map(columns, samples)], 1)).to(device)
+        weight, imitation, advantage, logprobs, reference, value, target, stale, trained, episode = table
+        marks = stale.bool(), trained.bool(), episode.long()
+        return cls(weight, advantage, logprobs, reference, value, target, *marks, imitation=imitation)
 
     def __getitem__(self, places: torch.Tensor) -> "LossInputs":
         return LossInputs(**{name: column[places] for name, column in vars(self).items() if column is not None})
+
+
+def _divisors(samples: Sequence[Sample], mean: str, scale: float) -> dict[tuple[int, int], float]:
+    """By group and episode: what the loss of each of its tokens is divided by."""
+    lengths: Counter[tuple[int, int]] = Counter()
+    for sample in samples:
+        lengths[sample.group, sample.episode] += len(sample.sampled)
+    if mean == "sequence":
+        return {key: len(lengths) * length for key, length in lengths.items()}
+    divisors = {"token": lengths.total(), "sequence_sum": len(lengths), "constant": len(lengths) * scale}
+    return dict.fromkeys(lengths, divisors[mean])
 
 
 @dataclass(frozen=True)
@@ -127,7 +138,17 @@ def token_gradients(
     function: Function,
     seed: int,
 ) -> TokenGradients:
-    """Call the loss once on a whole mini-batch. Given one `seed`, a loss that draws random numbers repeats them."""
+    """Call the loss once on a whole mini-batch. Given one `seed`, a loss that draws random numbers repeats them.
+
+    It is not shown the tokens that are imitated, which get zeros.
+    """
+    if not (own := terms.trained).all():
+        whole = TokenGradients(*(torch.zeros_like(like) for like in (logprobs, own, logprobs, entropy)))
+        if own.any():
+            part = token_gradients(logprobs[own], old_logprobs[own], entropy[own], terms[own], config, function, seed)
+            for name, column in vars(whole).items():
+                column[own] = getattr(part, name)
+        return whole
     leaves = logprobs.detach().requires_grad_(), entropy.detach().requires_grad_()
     with torch.enable_grad(), torch.random.fork_rng([logprobs.device] if logprobs.is_cuda else []):
         torch.default_generator.manual_seed(seed)
@@ -173,6 +194,11 @@ def _call(function: Function, tensors: dict[str, torch.Tensor], config: Algorith
             f"shape {tuple(like.shape)}; algorithm.loss_mean then takes their mean"
         )
     return loss.to(like)
+
+
+def imitation_loss(logprobs: torch.Tensor, terms: LossInputs) -> torch.Tensor:
+    """The weighted cross-entropy of demonstrations and replayed successes."""
+    return logprobs.new_zeros(()) if terms.imitation is None else -logprobs @ terms.imitation
 
 
 def importance(

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from rollmesh.algorithms import gigpo, grpo, ppo, reinforce, rloo
+from rollmesh.algorithms import distill, gigpo, grpo, ppo, reinforce, rloo
 from rollmesh.algorithms.settings import LossSettings
 from rollmesh.config import Config
 from rollmesh.config.combinations import changed_keys
@@ -18,6 +18,8 @@ ESTIMATORS: dict[str, Callable[..., Any]] = {
     "rloo": rloo.compute_advantages,
     "reinforce_pp": reinforce.compute_advantages,
     "reinforce_pp_baseline": reinforce.compute_advantages_with_baseline,
+    "distill": distill.compute_advantages,
+    "sft": distill.compute_advantages,  # it plays nothing
 }
 LOSSES = {  # by name, because they import torch and the driver does without it
     "clip": "rollmesh.algorithms.policy_losses:clip",

@@ -17,6 +17,7 @@ from rollmesh.utils import functions
 from rollmesh.utils.fingerprint import fingerprint
 
 _WHAT_IS_LEARNED = "model", "tasks", "data", "rollout", "algorithm", "reward", "filter", "kl", "critic", "optim"
+_ALSO_LEARNED_FROM = "imitation", "teacher", "replay", "selection"
 _FUNCTION_KEYS = "rewards", "tools"
 
 
@@ -38,9 +39,10 @@ def with_folder(config: Config, suffix: str = "") -> Config:
         return config
     written = yaml.safe_load(dump_config(config))
     files = [file for name, task in config.tasks.items() for file in _files(name, task)]
+    files += [path for path in (Path(name).expanduser() for name in config.demos) if path.is_file()]
     defaults = yaml.safe_load(dump_config(load_config()))
     defaults["tasks"] = dict.fromkeys(config.tasks, Task(env="-").model_dump(mode="json"))
-    settings = _changed({name: written[name] for name in _WHAT_IS_LEARNED}, defaults)
+    settings = _changed({name: written[name] for name in (*_WHAT_IS_LEARNED, *_ALSO_LEARNED_FROM)}, defaults)
     digest = fingerprint([settings, config.run.init_from, *map(_content, files)])
     folder = f"{run_dir(config)}-{digest}{suffix}"
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})

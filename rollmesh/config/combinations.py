@@ -24,6 +24,7 @@ def check_combinations(config: Config, training: bool) -> None:
     checks = [_data, _model, _engine, _local]
     if training:
         checks += [_sampling, _objective, _estimator, _per_turn, _loss, _filter, _overlong, _learner, _length]
+        checks += [_imitation, _teacher, _experience]
     for check in checks:
         for problem in check(config):
             raise InputError(problem)
@@ -224,6 +225,51 @@ def _overlong(config: Config) -> Iterator[str]:
         if buffer > (limit or config.max_tokens(entry)):
             what = f"reward.overlong_limit, {limit}" if limit else f"the longest reply of task {entry.task}"
             yield f"reward.overlong_buffer is {buffer} tokens, which is more than {what}"
+
+
+def _imitation(config: Config) -> Iterator[str]:
+    settings, sft = config.imitation, config.algorithm.name == "sft"
+    if not config.demos:
+        if sft:
+            yield "algorithm.name=sft needs data.demos: chat data, or the folder of a run"
+        for key in changed_keys(config, _keys_of("imitation")):
+            yield f"{key} needs data.demos"
+    elif sft:
+        of_episodes = ["algorithm.loss", "algorithm.entropy_coef", "kl.coef", "teacher.path"]
+        of_episodes += ["replay.successes", "replay.updates", "selection.candidates"]
+        for key in changed_keys(config, [*of_episodes, *(k for k in _keys_of("imitation") if k != "imitation.batch")]):
+            yield f"{key} is for a run that plays episodes, and algorithm.name=sft plays none"
+    elif not (settings.warmup_steps or settings.weight):
+        yield "data.demos would never be trained on; set imitation.warmup_steps or imitation.weight above 0"
+    elif config.run.steps and settings.warmup_steps >= config.run.steps:
+        yield f"imitation.warmup_steps takes all {config.run.steps} run.steps; raise those, or set algorithm.name=sft"
+    if settings.warmup_lr and not (settings.warmup_steps and config.optim.lr):
+        yield "imitation.warmup_lr needs imitation.warmup_steps and optim.lr above 0"
+    if settings.fade_steps and not settings.weight:
+        yield "imitation.fade_steps needs imitation.weight above 0"
+
+
+def _teacher(config: Config) -> Iterator[str]:
+    if config.teacher.path:
+        return
+    if config.algorithm.name == "distill":
+        yield "algorithm.name=distill needs teacher.path"
+    for key in changed_keys(config, ["teacher.coef"]):
+        yield f"{key} needs teacher.path"
+
+
+def _experience(config: Config) -> Iterator[str]:
+    switches = {"replay.weight": "replay.successes", "replay.batches": "replay.updates"}
+    switches["selection.decay"] = "selection.candidates"
+    for key in changed_keys(config, switches):
+        if not changed_keys(config, [switches[key]]):
+            yield f"{key} needs {switches[key]} above 0"
+    if config.replay.updates and config.algorithm.has_critic:
+        yield "replay.updates cannot go with ppo, whose advantages age with its critic; raise algorithm.epochs"
+
+
+def _keys_of(section: str) -> list[str]:
+    return [f"{section}.{field}" for field in _defaults()[section]]
 
 
 def _learner(config: Config) -> Iterator[str]:

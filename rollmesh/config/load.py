@@ -72,7 +72,11 @@ def resolve_config(files: Sources = (), overrides: Sequence[str] = (), *, traini
         return _merge([defaults, *layers])
 
     def build(layers: list[dict[str, Any]]) -> Config:
-        return _validate(secrets.filled(own_part(merge(layers), given)), layers, own_tasks or list(defaults["tasks"]))
+        config = _validate(secrets.filled(own_part(merge(layers), given)), layers, own_tasks or list(defaults["tasks"]))
+        if config.algorithm.name == "sft" and not (own_tasks or _sets(layers, "eval", "every")):
+            # The built-in task would say nothing about a user's own chat data.
+            return config.model_copy(update={"eval": config.eval.model_copy(update={"every": 0})})
+        return config
 
     translation = translate(given, merge, build, training)
     try:
@@ -95,7 +99,7 @@ def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str
         if data["eval"] is None and isinstance(data["train"], list):
             data["eval"] = _evaluating(data["train"])
     run = raw["run"]
-    if isinstance(run, dict) and run["epochs"] and not any("steps" in (layer.get("run") or {}) for layer in layers):
+    if isinstance(run, dict) and run["epochs"] and not _sets(layers, "run", "steps"):
         run["steps"] = None
     config = validated(Config, raw)
     at_once = {"max_concurrent": config.rollout.max_concurrent}
@@ -104,8 +108,11 @@ def _validate(raw: dict[str, Any], layers: list[dict[str, Any]], tasks: list[str
         for name, task in config.tasks.items()
     }
     config = config.model_copy(update={"tasks": resolved})
-    limited = any("max_tokens" in (layer.get("rollout") or {}) for layer in layers)
-    return config if limited else with_room_to_think(config)
+    return config if _sets(layers, "rollout", "max_tokens") else with_room_to_think(config)
+
+
+def _sets(layers: list[dict[str, Any]], section: str, key: str) -> bool:
+    return any(key in (layer.get(section) or {}) for layer in layers)
 
 
 def dump_config(config: Config) -> str:
@@ -132,8 +139,8 @@ def _written(config: Config) -> dict[str, Any]:
             del raw["tasks"][name]["max_turns"]
         if task.max_concurrent == config.rollout.max_concurrent:  # so that it goes on following that key
             del raw["tasks"][name]["max_concurrent"]
-    for side, entries in raw["data"].items():
-        entries = [{key: value for key, value in entry.items() if value is not None} for entry in entries]
+    for side in ("train", "eval"):
+        entries = [{key: value for key, value in entry.items() if value is not None} for entry in raw["data"][side]]
         raw["data"][side] = [entry["task"] if len(entry) == 1 else entry for entry in entries]
     return raw
 

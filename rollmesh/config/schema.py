@@ -27,7 +27,7 @@ def _built_in_or_users(*built_in: str) -> AfterValidator:
     return AfterValidator(check)
 
 
-ESTIMATOR_NAMES = "grpo", "gigpo", "ppo", "rloo", "reinforce_pp", "reinforce_pp_baseline"
+ESTIMATOR_NAMES = "grpo", "gigpo", "ppo", "rloo", "reinforce_pp", "reinforce_pp_baseline", "sft", "distill"
 LOSS_NAMES = "clip", "gspo", "cispo"
 
 Integer = Annotated[int, Field(gt=-(2**64), lt=2**64), BeforeValidator(_not_bool)]  # a float can hold each
@@ -194,6 +194,7 @@ class TrainEntry(EvalEntry):
 class DataConfig(Section):
     train: list[TrainEntry]
     eval: list[EvalEntry]
+    demos: Name | Annotated[list[Name], Field(min_length=1)] | None = None
 
 
 class Adapter(Section):
@@ -311,6 +312,31 @@ class AlgorithmConfig(Section):
         return self.name == "ppo"
 
 
+class ImitationConfig(Section):
+    batch: Count = 16
+    warmup_steps: Whole = 0
+    warmup_lr: Positive | None = None
+    weight: NonNegative = 1.0
+    fade_steps: Count | None = None
+
+
+class TeacherConfig(Section):
+    path: Name | None = None
+    coef: Positive = 1.0
+
+
+class ReplayConfig(Section):
+    successes: Whole = 0
+    weight: Positive = 1.0
+    updates: Whole = 0
+    batches: Count = 4
+
+
+class SelectionConfig(Section):
+    candidates: Whole = 0
+    decay: Share = 0.5
+
+
 class KlConfig(Section):
     coef: NonNegative
     where: Literal["loss", "reward"]
@@ -415,6 +441,19 @@ class Config(Section):
     faults: FaultsConfig
     cluster: ClusterConfig
     run: RunConfig
+    imitation: ImitationConfig = ImitationConfig()
+    teacher: TeacherConfig = TeacherConfig()
+    replay: ReplayConfig = ReplayConfig()
+    selection: SelectionConfig = SelectionConfig()
+
+    @property
+    def demos(self) -> list[str]:
+        """The sources that `data.demos` names."""
+        return [self.data.demos] if isinstance(self.data.demos, str) else self.data.demos or []
+
+    def only_imitates(self, step: int) -> bool:
+        """Whether this step plays nothing, and trains on demonstrations alone."""
+        return self.algorithm.name == "sft" or step <= self.imitation.warmup_steps
 
     @property
     def dry_run(self) -> bool:

@@ -51,6 +51,9 @@ class Rows:
         values = (_comparable({name: row.get(name) for name in columns}) for row in rows)
         return [hashlib.blake2b(repr(value).encode(), digest_size=16).hexdigest() for value in values]
 
+    def column(self, name: str) -> Iterator[Any]:
+        return (row.get(name) for part in self._parts for row in part.scan([name]))
+
     def place(self, index: int) -> tuple[Path, int]:
         """The row's file, and its number there, from 1."""
         part, number = self._find(index)

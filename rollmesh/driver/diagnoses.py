@@ -25,10 +25,10 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 _REMEDIES = {
-    "all_rewards_zero": "Check with `rollmesh play` that a good reply is paid. Then start from easier items, pay for "
-    "progress, or begin with a stronger or fine-tuned model.",
-    "no_reward_variance": "Raise rollout.temperature or rollout.n, pay for progress, or train on the rows that are "
-    "sometimes solved (a task's `select`).",
+    "all_rewards_zero": "Check with `rollmesh play` that a good reply is paid. Then give data.demos with "
+    "imitation.warmup_steps, or a teacher.path; start from easier items; or pay for progress.",
+    "no_reward_variance": "Where successes are rare, set replay.successes=1 and replay.updates=3, or give data.demos. "
+    "Where only some items vary, set selection.candidates=4. Else raise rollout.temperature, or pay for progress.",
     "different_starts": "Make the environment's reset follow its seed, or use algorithm.name=ppo or reinforce_pp, "
     "which compare no episodes. If only a clock or an id differs, give the observation a state_key.",
     "invalid_actions": "Read the replies in `rollmesh view`. Show the format in the system prompt, or start each reply "
@@ -134,6 +134,8 @@ class _Steps(NamedTuple):
 def _rewards(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
     # With a critic, a baseline wider than the group or none, it still learns from differences between groups.
     reward = config.reward
+    if config.teacher.path or recent.total("train/imitated_tokens"):  # those give a gradient without rewards
+        return
     within_groups = config.algorithm.name in COMPARING and reward.grouping == "group" and reward.normalize != "identity"
     if recent.all("train/reward_max", lambda top: top == 0) and recent.all("train/reward_std", lambda std: std == 0):
         yield Diagnosis("all_rewards_zero", "every episode's reward was 0, so there is nothing to learn from")

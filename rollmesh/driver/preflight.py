@@ -10,6 +10,7 @@ from rollmesh.config import Config, Task, load_config
 from rollmesh.config.schema import Machine
 from rollmesh.data.stamps import Stamps, stamps_of
 from rollmesh.driver.callbacks import Callbacks
+from rollmesh.driver.demonstrations import Demonstrations
 from rollmesh.driver.lineage import Origin, read_lineage
 from rollmesh.driver.prompt_lengths import limit_prompts
 from rollmesh.engines import as_sampled, vllm_build
@@ -120,6 +121,9 @@ def run_preflight(
         if task.max_prompt_tokens and not config.dry_run:  # whose tokens are bytes
             limit_prompts(name, task, schedule, renderer, console.say)
             schedule.check(training)
+    if training and config.demos:
+        demos = Demonstrations(config, schedule, renderer, console)
+        schedule.imitate(demos, demos.digest)
     return Findings(model, schedule, machines, tasks=resolved, data=data)
 
 

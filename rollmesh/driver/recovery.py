@@ -12,7 +12,7 @@ def rewind(run: Run, saved: int) -> None:
     """
     log, schedule, stands = run.folder.episode_log, run.schedule, run.logged.stands
     same = saved
-    while same < schedule.steps and stands(BatchId("train", same + 1), schedule.training(same + 1)):
+    while same < schedule.steps and stands(BatchId("train", same + 1), run.experience.specs(same + 1)):
         same += 1
     for batch in log.batches():
         if batch.side == "eval" and batch.step > same:

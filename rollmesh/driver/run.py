@@ -13,6 +13,7 @@ from rollmesh.driver import diagnoses
 from rollmesh.driver.batches import Batches as Batches
 from rollmesh.driver.batches import Healing, LoggedBatches
 from rollmesh.driver.batches import Started as Started
+from rollmesh.driver.experience import Experience
 from rollmesh.driver.metrics import eval_metrics, totals
 from rollmesh.driver.restarts import Restarts
 from rollmesh.driver.settings_digest import SettingsDigests
@@ -20,6 +21,7 @@ from rollmesh.errors import Disagreement, InputError, Interrupted, LearnerLost, 
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.episode_log import BatchId
 from rollmesh.store.folder import RunFolder
+from rollmesh.store.past import PastBatches
 from rollmesh.types import Group, GroupSpec, Progress, Stop
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import Stopper
@@ -46,6 +48,10 @@ class Run:
     @cached_property
     def digests(self) -> SettingsDigests:
         return SettingsDigests(self.config, self.schedule)
+
+    @cached_property
+    def experience(self) -> Experience:
+        return Experience(self.config, self.schedule, PastBatches(self.folder.path, self.console.warn))
 
     @cached_property
     def logged(self) -> LoggedBatches:

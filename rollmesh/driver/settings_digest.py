@@ -37,7 +37,11 @@ class SettingsDigests:
         }
         sections = config.algorithm, config.reward, config.filter, config.kl, config.critic, config.optim
         length = config.optim.decay != "none" and schedule.steps
-        self.learning = _of_settings(length, *(section.model_dump() for section in sections))
+        optional = [one for one in (config.imitation, config.teacher, config.replay) if one != type(one)()]
+        self.learning = _of_settings(length, *(section.model_dump() for section in (*sections, *optional)))
+        if config.demos:
+            fades = config.algorithm.name != "sft" and config.imitation.weight and not config.imitation.fade_steps
+            self.learning = digest(self.learning, schedule.demos_digest, fades and schedule.steps)
 
     def of_groups(self, specs: Sequence[GroupSpec]) -> list[str]:
         """A key for each group, under which its episodes are found again while they still apply."""

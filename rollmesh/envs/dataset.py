@@ -4,7 +4,7 @@ import asyncio
 import os
 import re
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from itertools import zip_longest
 from pathlib import Path
@@ -25,7 +25,7 @@ from rollmesh.harness.messages import from_messages
 from rollmesh.harness.rewards import Case, Rewards
 from rollmesh.harness.settings import LISTED, EnvSettings, Names
 from rollmesh.harness.tools import FunctionTool, Tool, Toolbox, read_reply
-from rollmesh.types import Observation, Outcome, Transcript, Turn
+from rollmesh.types import IMAGE_PLACE, Observation, Outcome, Transcript, Turn
 from rollmesh.utils.functions import Function
 from rollmesh.utils.shutdown import run_to_end
 
@@ -281,6 +281,11 @@ class Dataset(Env):
         return ids if len(set(ids)) > 1 else task.rows.digests(task.rows.columns)
 
     @classmethod
+    def row_prompts(cls, config: Mapping[str, Any]) -> Iterator[str]:
+        task = _load(config)
+        return map(_last_question, task.rows.column(task.settings.prompt_key))
+
+    @classmethod
     def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:
         settings = Settings.of(config)
         return [*settings.training_files(), *settings.evaluation_files()]
@@ -292,6 +297,14 @@ class Dataset(Env):
     @classmethod
     def reads_calls(cls, config: Mapping[str, Any]) -> bool:
         return bool(config.get("tools") or config.get("mcp"))
+
+
+def _last_question(prompt: Any) -> str:
+    asked = [message for message in prompt if message.get("role") == "user"] if isinstance(prompt, list) else []
+    content = asked[-1].get("content") if asked else prompt
+    if not isinstance(content, list):
+        return str(content)
+    return "".join(part if isinstance(part, str) else part.get("text") or IMAGE_PLACE for part in content)
 
 
 async def _toolbox(task: _Loaded, connections: AsyncExitStack) -> Toolbox:

@@ -88,6 +88,11 @@ class Env:
         return None
 
     @classmethod
+    def row_prompts(cls, config: Mapping[str, Any]) -> Iterable[str] | None:
+        """Each row's question, as a user's message. A demonstration that asks a held-out one is not imitated."""
+        return None
+
+    @classmethod
     def data_files(cls, config: Mapping[str, Any]) -> Sequence[Path]:
         """The files that its rows come from. After an edit of one, `rollmesh.train` starts a new run."""
         return ()

@@ -31,13 +31,17 @@ BUILT_IN = {
     "blocksworld": "rollmesh.envs.text.blocksworld:Blocksworld",
     "dataset": "rollmesh.envs.dataset:Dataset",
     "gsm8k": "rollmesh.envs.text.gsm8k:Gsm8k",
+    "gymnasium": "rollmesh.envs.gymnasium.env:Gymnasium",
     "incident": "rollmesh.envs.incident.env:Incident",
     "incident_commander": "rollmesh.envs.incident.commander:IncidentCommander",
     "maze": "rollmesh.envs.maze:Maze",
+    "miniwob": "rollmesh.envs.miniwob.env:MiniWoB",
     "openenv": "rollmesh.envs.openenv.env:OpenEnv",
+    "reasoning_gym": "rollmesh.envs.reasoning_gym:ReasoningGym",
     "sokoban": "rollmesh.envs.text.sokoban:Sokoban",
     "terminal": "rollmesh.envs.terminal.env:Terminal",
     "tetris": "rollmesh.envs.text.tetris:Tetris",
+    "textarena": "rollmesh.envs.textarena:TextArena",
     "webshop": "rollmesh.envs.text.webshop:WebShop",
     "waa": "rollmesh.envs.waa.env:WAADesktop",
     "WAADesktop": "rollmesh.envs.waa.env:WAADesktop",
@@ -106,6 +110,10 @@ def evaluation_size(task: Task) -> int:
 def row_ids(name: str, task: Task) -> Iterable[str] | None:
     ids = _asking(name, lambda: find_env(task.env).row_ids(own_config(task.config)))
     return None if ids is None else map(str, ids)
+
+
+def row_prompts(name: str, task: Task) -> Iterable[str] | None:
+    return _asking(name, lambda: find_env(task.env).row_prompts(own_config(task.config)))
 
 
 def data_files(name: str, task: Task) -> list[Path]:

@@ -1,12 +1,14 @@
 """What the configs of environments share."""
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator
 
 from rollmesh.config.explain import validated
 from rollmesh.config.schema import Name, Section
+from rollmesh.errors import InputError
 
 
 def _listed(value: Any) -> Any:
@@ -25,3 +27,9 @@ class EnvSettings(Section):
     def of(cls, config: Mapping[str, Any]) -> Self:
         """Raises InputError, which for an unknown key names the nearest match."""
         return validated(cls, config)
+
+
+def need_extra(extra: str, *modules: str) -> None:
+    """Refuse an environment whose packages are not installed."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(f"it needs the package {missing[0]}; run `pip install 'rollmesh[{extra}]'`")

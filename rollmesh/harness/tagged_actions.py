@@ -142,6 +142,10 @@ class Agent(Env):
         return cls.inner.evaluation_size(env_config(config))
 
     @classmethod
+    def row_prompts(cls, config: Mapping[str, Any]) -> Iterable[str] | None:
+        return cls.inner.row_prompts(env_config(config))
+
+    @classmethod
     def row_ids(cls, config: Mapping[str, Any]) -> Iterable[str] | None:
         return cls.inner.row_ids(env_config(config))
 

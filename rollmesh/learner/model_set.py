@@ -1,4 +1,4 @@
-"""The models that a learner holds: the policy, and a critic and a reference where the run needs them."""
+"""The models that a learner holds: the policy, and a critic, a reference and a teacher where the run needs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from rollmesh.learner.fsdp import Fsdp
 from rollmesh.learner.loading import load_network
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.models.device import pick_dtype
-from rollmesh.models.info import ModelInfo, critic_model
+from rollmesh.models.info import ModelInfo, critic_model, teacher_model
 from rollmesh.models.old_checkpoints import current_name
 from rollmesh.models.peft_compat import adapters_disabled, check_adapters_can_be_disabled
 from rollmesh.models.weights import Chunk, from_chunk, to_chunks
@@ -60,6 +60,7 @@ class ModelSet:
             check_adapters_can_be_disabled()
         elif self.has_reference:
             self.reference = join(model, trained=False)
+        self.teacher = join(teacher_model(config, model), trained=False) if config.teacher.path else None
 
     @contextmanager
     def as_reference(self) -> Iterator[Backend]:
@@ -70,10 +71,13 @@ class ModelSet:
             with adapters_disabled(self.policy.network):
                 yield self.policy
 
-    def keyed(self, samples: Sequence[Sample]) -> Sequence[Sample]:
-        """The samples with each image expanded to its keys. Each model meets the images in one order, so all agree."""
-        keyed = samples
-        for vision in filter(None, (backend.network.vision for backend in self._all)):
+    def keyed(self, samples: Sequence[Sample], for_teacher: bool = False) -> Sequence[Sample]:
+        """The samples with each image expanded to its keys. Each model meets the images in one order, so all agree.
+
+        The teacher may expand an image to another length.
+        """
+        keyed, readers = samples, [backend for backend in self._all if (backend is self.teacher) == for_teacher]
+        for vision in filter(None, (backend.network.vision for backend in readers)):
             vision.forget_keys()
             keyed = [replace(sample, context=vision.keys(sample.context, sample.images)) for sample in samples]
         return keyed

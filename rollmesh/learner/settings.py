@@ -1,6 +1,6 @@
 """The learner's slice of the config."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Self
 
 from rollmesh.config.schema import (
@@ -14,6 +14,7 @@ from rollmesh.config.schema import (
     ModelConfig,
     OptimConfig,
     RolloutConfig,
+    TeacherConfig,
 )
 
 
@@ -31,7 +32,8 @@ class LearnerSettings:
     engine: EngineConfig  # whether the run must be deterministic
     faults: FaultsConfig  # how long to wait for a worker
     loss_scale: float
+    teacher: TeacherConfig = field(default_factory=TeacherConfig)
 
     @classmethod
     def of(cls, config: Config) -> Self:
-        return cls(**{field.name: getattr(config, field.name) for field in fields(cls)})
+        return cls(**{key.name: getattr(config, key.name) for key in fields(cls)})

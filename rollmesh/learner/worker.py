@@ -1,5 +1,6 @@
 """One worker's part of the learner. Every worker is given the same calls, with the same arguments."""
 
+import itertools
 import logging
 import math
 from collections import defaultdict
@@ -11,7 +12,15 @@ from typing import NamedTuple
 
 import torch
 
-from rollmesh.algorithms.loss import LossInputs, divergence, importance, policy_loss, token_gradients, value_loss
+from rollmesh.algorithms.loss import (
+    LossInputs,
+    divergence,
+    imitation_loss,
+    importance,
+    policy_loss,
+    token_gradients,
+    value_loss,
+)
 from rollmesh.algorithms.registry import find_loss
 from rollmesh.config import Config
 from rollmesh.config.schema import is_users
@@ -85,25 +94,25 @@ class LearnerWorker:
 
     @torch.no_grad()
     def forward(self, samples: Sequence[Sample]) -> list[ForwardResult]:
-        """The critic's values and the reference's log-probs, where the run has those."""
-        keyed = self.models.keyed(samples)
-        return self.budget.fit(partial(self.plan, keyed), partial(self._forward, samples))
-
-    def _forward(self, samples: Sequence[Sample], passes: Sequence[MicroBatch]) -> list[ForwardResult]:
+        """The critic's values, and the reference's and the teacher's log-probs, where the run has those."""
         models = self.models
         lengths = [len(sample.sampled) for sample in samples]
 
-        def by_sample(measure: Callable[[MicroBatch], torch.Tensor]) -> list[tuple[float, ...]]:
-            return [tuple(part.tolist()) for part in self._by_token(passes, sum(lengths), measure).split(lengths)]
+        def by_sample(measure: Callable[[MicroBatch], torch.Tensor], teacher: bool = False) -> list[tuple[float, ...]]:
+            plan = partial(self.plan, models.keyed(samples, teacher))
+            found = self.budget.fit(plan, lambda passes: self._by_token(passes, sum(lengths), measure))
+            return [tuple(part.tolist()) for part in found.split(lengths)]
 
         values: list[tuple[float, ...]] = [()] * len(samples)
-        reference = values
+        reference = taught = values
         if critic := models.critic:
             values = by_sample(lambda one: one.through(critic.forward)[-1][one.term_slots])
         if models.has_reference:
             with models.as_reference() as frozen:
                 reference = by_sample(lambda one: one.through(frozen.forward)[0])
-        return list(map(ForwardResult, values, reference))
+        if teacher := models.teacher:
+            taught = by_sample(lambda one: one.through(teacher.forward)[0], teacher=True)
+        return list(map(ForwardResult, values, reference, taught))
 
     @torch.no_grad()
     def compare_with_stock(self, samples: Sequence[Sample]) -> None:
@@ -133,7 +142,7 @@ class LearnerWorker:
                 )
 
     def update(self, samples: Sequence[Sample], lr: float, seed: int, critic_only: bool = False) -> Metrics:
-        """Train on a batch. Some of it must come from the present weights, to show that the sampler has them."""
+        """Train on a batch. Some of what was played must be from the present weights, to show the sampler has them."""
         config, models = self.config, self.models
         minibatches, unmoved = self._split(models.keyed(samples), seed)
         pace = lr / config.optim.lr if config.optim.lr else 1.0  # the critic follows the policy's schedule
@@ -145,6 +154,7 @@ class LearnerWorker:
         before, during = _Tally(), _Tally()
         for part in minibatches[1:] + unmoved:
             self._run(self._score_only, part, before, during)
+        played = [sample for sample in samples if not sample.imitation]
         norms: list[float] = []
         critic_norms: list[float] = []
         for part in minibatches * config.algorithm.epochs:
@@ -155,7 +165,7 @@ class LearnerWorker:
             if not norms:
                 first = before.totals()
                 gap = first["gap"] / first["fresh"] if first["fresh"] else math.nan
-                if compared := first["fresh"] or not any(sample.recovered for sample in samples):
+                if compared := first["fresh"] or (played and not any(sample.recovered for sample in played)):
                     self._check_gap(gap)
             norms.append(self.budget.step(partial(models.policy.step, [lr, head_lr])))
             if models.critic and models.critic is not models.policy:
@@ -164,9 +174,11 @@ class LearnerWorker:
 
         sums, tokens = during.totals(), first["tokens"]
         means: Metrics = {name: sums[name] / len(norms) for name in ("loss", "value_loss") if name in sums}
-        means |= {name: first[name] / tokens for name in ("entropy", "kl", "over_cap") if name in first}
+        means |= {name: first[name] / tokens for name in ("entropy", "kl", "over_cap") if name in first and tokens}
+        if imitated := sum(len(sample.sampled) for sample in samples if sample.imitation):
+            means |= {"imitation_loss": first["cross_entropy"] / imitated, "imitated_tokens": imitated}
         means |= {"critic_grad_norm": _finite_mean(critic_norms)} if critic_norms else {}
-        if not is_users(config.algorithm.loss):
+        if tokens and not is_users(config.algorithm.loss):
             means["clip_fraction"] = sums["clipped"] / (tokens * config.algorithm.epochs)
         return {
             **{f"train/{name}": value for name, value in means.items()},
@@ -221,21 +233,27 @@ class LearnerWorker:
     def _split(self, samples: Sequence[Sample], seed: int) -> tuple[list[_Part], list[_Part]]:
         """The mini-batches; and what needs no backward pass, such as a group whose episodes all scored alike."""
         algorithm, kl = self.config.algorithm, self.config.kl
+        imitated = [sample for sample in samples if sample.imitation]
+        samples = [sample for sample in samples if not sample.imitation]
         trained = [sample for sample in samples if not sample.probe]
         always = algorithm.entropy_coef or self.models.critic or (kl.coef and kl.where == "loss")
         always = always or is_users(algorithm.loss)  # it may have a gradient where the advantage is 0
         moving = {sample.group for sample in trained if always or sample.advantage}
-        episodes = len({(sample.group, sample.episode) for sample in trained})
+        episodes = len({(sample.group, sample.episode) for sample in trained or imitated})
         count = -(-episodes // algorithm.minibatch_episodes) if algorithm.minibatch_episodes else algorithm.minibatches
         if algorithm.minibatch_turns:
-            count = -(-len(trained) // algorithm.minibatch_turns)
+            count = -(-len(trained or imitated) // algorithm.minibatch_turns)
 
         def part(own: list[Sample], among: Sequence[Sample]) -> _Part:
             terms = LossInputs.of(own, among, algorithm.loss_mean, self.device, self.config.loss_scale)
             return _Part(own, replace(terms, weighed=terms.trained) if self._weighs_all else terms)
 
         wholes = split_minibatches(trained, count, seed)
-        minibatches = [part([sample for sample in whole if sample.group in moving], whole) for whole in wholes]
+        shares = split_minibatches(imitated, len(wholes) or count, seed)
+        minibatches = [
+            part([sample for sample in whole if sample.group in moving] + share, whole + share)
+            for whole, share in itertools.zip_longest(wholes, shares, fillvalue=list[Sample]())
+        ]
         rest = [sample for sample in samples if sample.probe or sample.group not in moving]
         return minibatches, [part(rest, rest)] if rest else []
 
@@ -277,7 +295,7 @@ class LearnerWorker:
             losses, clipped = policy_loss(
                 logprobs, old_logprobs, entropy, terms, config.algorithm, config.kl, self._loss
             )
-            loss = losses @ terms.weight
+            loss = losses @ terms.weight + imitation_loss(logprobs, terms)
             during.add(loss=loss, clipped=clipped)
             self._backward(loss, values, microbatch, terms, during)
 
@@ -299,8 +317,9 @@ class LearnerWorker:
             places, terms = microbatch.term_places, part.terms[microbatch.term_places]
             if microbatch is not part.passes[0]:
                 scores = self._score(microbatch, terms, before)
-            during.add(loss=found.losses[places] @ terms.weight, clipped=found.clipped[places])
-            loss = scores.logprobs @ found.logprobs[places] + scores.entropy @ found.entropy[places]
+            imitation = imitation_loss(scores.logprobs, terms)
+            during.add(loss=found.losses[places] @ terms.weight + imitation, clipped=found.clipped[places])
+            loss = scores.logprobs @ found.logprobs[places] + scores.entropy @ found.entropy[places] + imitation
             self._backward(loss, scores.values, microbatch, terms, during)
 
     def _backward(
@@ -333,6 +352,7 @@ class LearnerWorker:
             one.old_logprobs = old_logprobs
             before.add(gap=(old_logprobs - terms.rollout_logprobs)[fresh].abs(), fresh=fresh)
             before.add(entropy=entropy[trained], tokens=trained)
+            before.add(cross_entropy=-old_logprobs * (terms.imitation != 0))
             if self.models.has_reference:
                 before.add(kl=divergence(old_logprobs, terms.reference, config.kl)[trained])
             if config.rollout.max_staleness or self._weighs_all:

@@ -14,7 +14,15 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rollmesh.config.explain import nearest
-from rollmesh.config.schema import Adapter, AlgorithmConfig, CriticConfig, LearnerConfig, ModelConfig, Task
+from rollmesh.config.schema import (
+    Adapter,
+    AlgorithmConfig,
+    CriticConfig,
+    LearnerConfig,
+    ModelConfig,
+    Task,
+    TeacherConfig,
+)
 from rollmesh.errors import InputError
 from rollmesh.models.chat_template import as_one, ends_of_replies, read_template
 from rollmesh.models.positions import longest_context
@@ -51,6 +59,8 @@ class ModelSettings(Protocol):
     def critic(self) -> CriticConfig: ...
     @property
     def learner(self) -> LearnerConfig: ...
+    @property
+    def teacher(self) -> TeacherConfig: ...
 
 
 @dataclass(frozen=True)
@@ -149,23 +159,54 @@ def _architecture(folder: str) -> tuple[Any, Any]:
 def critic_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
     """A separate critic is loaded as the policy is: with its adapter settings, its dtype and its processor's."""
     path = config.critic.path
-    if path is None:
-        return policy
+    return _reader_of(policy, "critic.path", path, config.model) if path else policy
+
+
+def teacher_model(config: ModelSettings, policy: ModelInfo) -> ModelInfo:
+    """It has no adapter, whatever the policy has."""
+    path = config.teacher.path
+    assert path
+    if any(Path(path, name).expanduser().exists() for name in ("run.json", "checkpoint.json")):
+        raise InputError(
+            f"teacher.path: {path} is a run or a checkpoint; give the folder that `rollmesh export` writes"
+        )
+    plain = {"lora_rank": 0, "lora_alpha": None, "lora_targets": None, "quantization": "none"}
+    teacher = _reader_of(policy, "teacher.path", path, config.model.model_copy(update=plain))
+    if not policy.weightless and (lacking := _added_tokens(policy) - _added_tokens(teacher)):
+        raise _other_tokenizer("teacher.path", path, policy, f" (it lacks {min(lacking)[1]} as id {min(lacking)[0]})")
+    return replace(teacher, adapter=None)
+
+
+def _reader_of(policy: ModelInfo, key: str, path: str, settings: ModelConfig) -> ModelInfo:
+    """A further model, which is given the policy's tokens. `key` is the setting that named it."""
     if policy.weightless:
-        return replace(policy, name=path, folder=locate_config(os.path.expanduser(path), "critic.path"))
+        return replace(policy, name=path, folder=locate_config(os.path.expanduser(path), key))
     try:
-        critic = inspect_model(config.model.model_copy(update={"path": os.path.expanduser(path)}))
+        other = inspect_model(settings.model_copy(update={"path": os.path.expanduser(path)}))
     except InputError as error:
-        raise InputError(f"critic.path: {str(error).removeprefix('model.path: ')}") from None
-    if json.loads(critic.tokenizer)["model"] != json.loads(policy.tokenizer)["model"]:
-        raise InputError(f"critic.path: {path} has another tokenizer than {policy.name}, whose tokens it must read")
-    if policy.why_text_only and critic.optional_images:
-        critic = critic.text_only(policy.why_text_only)
-    if critic.image_token != policy.image_token:
-        raise InputError(f"critic.path: {path} does not read images as {policy.name} does")
-    if critic.context < policy.context:
-        raise InputError(f"critic.path: {path} takes {critic.context} tokens at most; lower model.max_context to that")
-    return critic
+        raise InputError(f"{key}: {str(error).removeprefix('model.path: ')}") from None
+    if json.loads(other.tokenizer)["model"] != json.loads(policy.tokenizer)["model"]:
+        raise _other_tokenizer(key, path, policy)
+    if policy.why_text_only and other.optional_images:
+        other = other.text_only(policy.why_text_only)
+    if other.image_token != policy.image_token:
+        raise InputError(f"{key}: {path} does not read images as {policy.name} does")
+    if other.context < policy.context:
+        raise InputError(f"{key}: {path} takes {other.context} tokens at most; lower model.max_context to that")
+    return other
+
+
+def _other_tokenizer(key: str, path: str, policy: ModelInfo, how: str = "") -> InputError:
+    advice = "Choose a model of the same family"
+    if key == "teacher.path":
+        advice += "; or play it with `rollmesh eval eval.rows=train`, and give that folder as data.demos"
+    return InputError(
+        f"{key}: {path} has another tokenizer than {policy.name}, whose tokens it must read{how}. {advice}"
+    )
+
+
+def _added_tokens(model: ModelInfo) -> set[tuple[int, str]]:
+    return {(token["id"], token["content"]) for token in json.loads(model.tokenizer)["added_tokens"]}
 
 
 def check_models(config: ModelSettings, model: ModelInfo) -> ModelInfo:
@@ -185,6 +226,8 @@ def check_models(config: ModelSettings, model: ModelInfo) -> ModelInfo:
             model = model.text_only(limit)
     if config.algorithm.has_critic and config.critic.kind == "separate":
         critic_model(config, model)
+    if config.teacher.path:
+        teacher_model(config, model)
     return model
 
 

@@ -70,7 +70,7 @@ def choose_task(config: Config, name: str | None) -> tuple[str, Task]:
     return name, tasks[name]
 
 
-async def play(name: str, task: Task, seed: int, player: Player, model: ModelConfig | None = None) -> None:
+async def play(name: str, task: Task, seed: int, player: Player, model: ModelConfig | None = None) -> Episode:
     """On a task with machines, this takes the first, under the lock that runs on this host respect.
 
     Tool calls are read as they would be from `model`.
@@ -106,6 +106,7 @@ async def play(name: str, task: Task, seed: int, player: Player, model: ModelCon
     episode = Episode(opening, (), tuple(turns), Stop.DONE, final)
     components = "".join(f", {name} {value:g}" for name, value in episode.components.items())
     player.tell(f"{'Success' if episode.success else 'No success'}, reward {episode.reward:g}{components}")
+    return episode
 
 
 def _reader(name: str, task: Task, model: ModelConfig | None) -> Reader:

@@ -1,5 +1,6 @@
 """The one owner of the chat template: turns messages into token ids, and sampled ids into text."""
 
+import itertools
 import json
 import os
 import re
@@ -108,6 +109,32 @@ class Renderer:
     def call_reply(self, calls: Sequence[ToolCall]) -> Message:
         """A reply that makes these calls, without its stop token."""
         return self._own(self._teacher.write([ToolCall(*self._escape(call)) for call in calls]))
+
+    def written(self, messages: Sequence[Message], reply: Message, tools: Any) -> tuple[int, ...]:
+        """The ids that the model would sample to give this reply to the messages, with the token that ends it."""
+
+        def text_of(chat: Sequence[Message], prompting: bool) -> str:
+            chat = fitted(self.template, chat, tools or (), lambda text: bool(self._suspect.search(text)))
+            entries = self._entries(chat, lambda at: self._escape(chat[at].sampled_text))
+            return self.template.apply(entries, self._escape(tools), prompting)
+
+        prompt, whole = text_of(messages, True), text_of([*messages, reply], False)
+        rest = whole[len(os.path.commonprefix([prompt, whole])) :]  # noqa: RUF071
+        stops = self.model.stop_ids
+        stop = next((token for token in self._encode(rest) if token in stops), stops[0])
+        content, thoughts = self._escape(reply.content.strip()), self._escape(reply.thoughts)
+        if content not in whole.removeprefix(prompt) or any(call.name not in whole for call in reply.tool_calls):
+            raise InputError(
+                f"the chat template of {self.model.name} leaves out a part of {reply.text[:60]!r}; change that reply, "
+                "or give another model.chat_template"
+            )
+        if not (whole.startswith(prompt) and thoughts in rest):  # it writes a past reply otherwise than a new one
+            reader, calls = self.reader.after(prompt), [ToolCall(*self._escape(call)) for call in reply.tool_calls]
+            tags = reader.tags or THINK
+            rest = "" if reader.thinking or not thoughts else f"{tags.opening}\n"
+            rest += f"{thoughts}\n{tags.closing}\n\n" if reader.thinking or thoughts else self.template.lead
+            rest += content + (self.template.write(calls).rpartition(f"{tags.closing}\n\n")[2] if calls else "")
+        return (*itertools.takewhile(lambda token: token not in stops, self._encode(rest)), stop)
 
     def _own(self, text: str) -> Message:
         return Message("assistant", "", text.replace(_BREAK, ""), tuple(self._encode(text)))

@@ -1,6 +1,7 @@
 """What is played when. All of it is a pure function of the run's seed and the step, so resuming needs no cursor."""
 
 import hashlib
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -8,10 +9,19 @@ from typing import Protocol
 
 import numpy as np
 
-from rollmesh.config.schema import DataConfig, EvalConfig, EvalEntry, RolloutConfig, RunConfig, Task, TrainEntry
+from rollmesh.config.schema import (
+    DataConfig,
+    EvalConfig,
+    EvalEntry,
+    ImitationConfig,
+    RolloutConfig,
+    RunConfig,
+    Task,
+    TrainEntry,
+)
 from rollmesh.errors import InputError
 from rollmesh.rollout.split import Lineage, Splits, shuffled
-from rollmesh.types import FIRST_EVAL_SEED, GroupSpec, Progress
+from rollmesh.types import FIRST_EVAL_SEED, GroupSpec, Progress, Sample
 
 
 class ScheduleSettings(Protocol):
@@ -27,6 +37,9 @@ class ScheduleSettings(Protocol):
     def eval(self) -> EvalConfig: ...
     @property
     def run(self) -> RunConfig: ...
+    @property
+    def imitation(self) -> ImitationConfig: ...
+    def only_imitates(self, step: int) -> bool: ...
     def max_tokens(self, entry: EvalEntry) -> int: ...
     def temperature(self, entry: TrainEntry) -> float: ...
 
@@ -52,21 +65,20 @@ class Schedule:
         trained = [entry.task for entry in config.data.train]
         self.splits = Splits(config.tasks, self.keys, trained, lineage or Lineage())
         self._rows = dict(self.splits.sides)
+        self._demos: Sequence[Sequence[Sample]] = ()
+        self.demos_digest = ""
 
     def check(self, training: bool) -> None:
         """Refuse a split that leaves either side nothing."""
-        for entry in self._config.data.train if training else ():
+        plays = training and self._plays
+        for entry in self._config.data.train if plays else ():
             if entry.task in self._rows and not len(self._rows[entry.task][0]):
                 raise InputError(f"tasks.{entry.task}.holdout leaves no row to train on")
-        if (
-            training
-            and self._config.run.epochs
-            and not any(entry.task in self._rows for entry in self._config.data.train)
-        ):
+        if plays and self._config.run.epochs and not any(entry.task in self._rows for entry in self._config.data.train):
             raise InputError("run.epochs: no training task is a data set with rows to count; give run.steps")
         for other in self._config.data.eval if self._config.eval.every or not training else ():
             rows, side = self.evaluation_rows(other.task), self._config.eval.rows
-            if side != "held_out" and not rows:
+            if side != "held_out" and not rows and (side, rows) != ("train", None):
                 why = "is no data set" if rows is None else "has no such row"
                 raise InputError(f"eval.rows={side}: task {other.task} {why}")
             if rows is not None and not rows:
@@ -77,6 +89,12 @@ class Schedule:
 
     def training_rows(self, task: str) -> Sequence[int]:
         return self._rows[task][0].tolist()
+
+    def trainable(self, task: str, items: Sequence[int]) -> list[int]:
+        """Those of the items that are training rows now, or training seeds."""
+        if task not in self._rows:
+            return [item for item in items if item < FIRST_EVAL_SEED]
+        return list(itertools.compress(items, np.isin(items, self._rows[task][0])))
 
     def evaluation_rows(self, task: str) -> Sequence[int] | None:
         """Those of `eval.rows`, of which an evaluation takes the first. None if the task is no data set."""
@@ -98,20 +116,32 @@ class Schedule:
         self._left_out[task] = list(rows)
         self._rows[task] = trained, held_out
 
+    def imitate(self, demos: Sequence[Sequence[Sample]], digest: str) -> None:
+        """`demos` gives the calls of each demonstration, and `digest` stands for them all."""
+        self._demos, self.demos_digest = demos, digest
+
     @property
     def steps(self) -> int:
-        """The run's length. An epoch lasts until every data set has been gone through."""
-        config = self._config
-        by_task = [
-            math.ceil(config.run.epochs * len(self._rows[entry.task][0]) / (entry.groups or config.rollout.groups))
-            for entry in config.data.train
-            if config.run.epochs and entry.task in self._rows
-        ]
-        return min(filter(None, [config.run.steps, max(by_task, default=None)]))
+        """The run's length. An epoch lasts until every data set has been gone through; in SFT, the demonstrations."""
+        config, epochs = self._config, self._config.run.epochs
+        if not self._plays:
+            lengths = [math.ceil(epochs * len(self._demos) / self._demos_a_step)] if epochs else []
+        else:
+            lengths = [
+                config.imitation.warmup_steps + math.ceil(epochs * len(self._rows[entry.task][0]) / self._groups(entry))
+                for entry in config.data.train
+                if epochs and entry.task in self._rows
+            ]
+        return min(filter(None, [config.run.steps, max(lengths, default=None)]))
+
+    def demonstrations(self, step: int) -> list[Sequence[Sample]]:
+        count, seed = self._demos_a_step, self._config.run.seed
+        places = range((step - 1) * count, step * count)
+        return [self._demos[_in_epochs(len(self._demos), place, seed, "demos")] for place in places]
 
     def turn_limit(self, step: int) -> int | None:
         limits, every = self._config.rollout.turn_limits, self._config.rollout.turn_limit_every
-        return limits[min((step - 1) // every, len(limits) - 1)] if limits else None
+        return limits[min(self._batches_before(step) // every, len(limits) - 1)] if limits else None
 
     def training(self, step: int, refill: int = 0) -> list[GroupSpec]:
         """The groups of a step, counted from 1; or those of its first, second, ... further batch.
@@ -119,11 +149,17 @@ class Schedule:
         Each `refill` goes through the items in an order of its own, so no step's items depend on what another played.
         """
         specs = []
-        for entry in self._config.data.train:
-            groups = entry.groups or self._config.rollout.groups
-            specs += [self._group(entry, (step - 1) * groups + index, refill) for index in range(groups)]
+        for entry in () if self._config.only_imitates(step) else self._config.data.train:
+            first = self._batches_before(step) * self._groups(entry)
+            specs += [self._group(entry, first + index, refill) for index in range(self._groups(entry))]
         progress = Progress(step, self.steps)
         return [replace(spec, max_turns=self.turn_limit(step), progress=progress) for spec in specs]
+
+    def upcoming(self, task: str, step: int, times: int) -> list[int]:
+        """The items that a step would play, if every step had so many times its groups."""
+        entry = next(entry for entry in self._config.data.train if entry.task == task)
+        count = times * self._groups(entry)
+        return [self._group(entry, self._batches_before(step) * count + index).item for index in range(count)]
 
     def evaluation(self) -> list[GroupSpec]:
         """The same items and seeds at every step, whatever the run's seed."""
@@ -131,7 +167,8 @@ class Schedule:
         settings = self._config.eval
         for entry in self._config.data.eval:
             rows, count = self.evaluation_rows(entry.task), entry.groups or settings.episodes
-            items = range(FIRST_EVAL_SEED, FIRST_EVAL_SEED + count) if rows is None else rows[:count]
+            first = 0 if settings.rows == "train" else FIRST_EVAL_SEED
+            items = range(first, first + count) if rows is None else rows[:count]
             temperature = settings.temperature if entry.temperature is None else entry.temperature
             sampling = entry.n or settings.n, self._config.max_tokens(entry), temperature
             specs += [GroupSpec(entry.task, item, derive_seed("eval", item), *sampling) for item in items]
@@ -148,6 +185,20 @@ class Schedule:
         spec = specs[attempt % len(specs)]
         return GroupSpec(task, spec.item, spec.seed, 1, spec.max_tokens, spec.temperature)
 
+    @property
+    def _plays(self) -> bool:
+        return not self._config.only_imitates(self._config.imitation.warmup_steps + 1)
+
+    @property
+    def _demos_a_step(self) -> int:
+        return min(self._config.imitation.batch, len(self._demos))
+
+    def _batches_before(self, step: int) -> int:
+        return max(step - 1 - self._config.imitation.warmup_steps, 0)
+
+    def _groups(self, entry: TrainEntry) -> int:
+        return entry.groups or self._config.rollout.groups
+
     def _group(self, entry: TrainEntry, position: int, refill: int = 0) -> GroupSpec:
         config = self._config
         stream: tuple[int | str, ...] = config.run.seed, entry.task
@@ -155,10 +206,15 @@ class Schedule:
             stream += "refill", refill
         if entry.task in self._rows:
             rows = self._rows[entry.task][0]
-            epoch, offset = divmod(position, len(rows))
-            item = int(rows[shuffled(len(rows), derive_seed(*stream, "epoch", epoch))[offset]])
+            item = int(rows[_in_epochs(len(rows), position, *stream)])
         else:
             item = derive_seed(*stream, "item", position) % FIRST_EVAL_SEED
         seed = derive_seed(*stream, "sampling", position)
         n = entry.n or config.rollout.n
         return GroupSpec(entry.task, item, seed, n, config.max_tokens(entry), config.temperature(entry))
+
+
+def _in_epochs(size: int, position: int, *stream: int | str) -> int:
+    """The number at this position, where each epoch goes through all of them in an order of its own."""
+    epoch, offset = divmod(position, size)
+    return int(shuffled(size, derive_seed(*stream, "epoch", epoch))[offset])

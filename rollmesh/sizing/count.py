@@ -72,7 +72,7 @@ def count(job: Job, dtype: str, tokens: int, all_layers: bool = False) -> Count:
     torch.set_num_threads(1)  # what is computed is too small to share
     config = AutoConfig.from_pretrained(job.model.folder)
     depth = config.get_text_config().num_hidden_layers
-    shallow = None if all_layers or job.settings.critic.path else few_layers(config)
+    shallow = None if all_layers or job.settings.critic.path or job.settings.teacher.path else few_layers(config)
     record = _record(job, config, shallow[0] if shallow else depth, dtype, tokens)
     if shallow:
         deeper = _record(job, config, shallow[1], dtype, tokens)
@@ -150,7 +150,7 @@ def _train(worker: LearnerWorker, batches: list[list[Sample]], ledger: Ledger) -
     deque(worker.weights(), maxlen=0)
     ledger.begin("saving")
     deque(worker.state("optimizer"), maxlen=0)
-    backends = filter(None, [models.policy, models.critic, models.reference])
+    backends = filter(None, [models.policy, models.critic, models.reference, models.teacher])
     weights = _storages(ledger, [weight for backend in backends for weight in backend.network.parameters()])
     peaks = [ledger.peaks(without) for without in (set(), moments, weights | gradients | moments)]
     return _Record([ledger.size(weights), most_gradients, ledger.size(moments)], peaks)

@@ -4,15 +4,17 @@ import base64
 import hashlib
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from rollmesh.errors import InputError
-from rollmesh.store.files import FORMAT, read_lines
+from rollmesh.store.episodes import episode_records, images_in
+from rollmesh.store.files import FORMAT, append_text, read_lines
 from rollmesh.store.s3.client import shown
 from rollmesh.store.s3.download import fetch, fetch_file
-from rollmesh.types import IMAGE_PLACE
+from rollmesh.types import IMAGE_PLACE, Group
+from rollmesh.utils import redaction
 
 Record = dict[str, Any]
 Said = tuple[str, str, list[str]]
@@ -37,16 +39,41 @@ def write_chats(run: Path, sides: Sequence[str], out: Path, unique: bool = False
             if unique and digest in seen:
                 continue
             seen.add(digest)
-            messages = [{"role": r, "content": _parts(text, len(i)) if with_images else text} for r, text, i in said]
-            chat = {"messages": messages, "task": record["task"], "step": record["step"]}
-            chat["reward"] = float(record["reward"])
-            if with_images:
-                chat["images"] = [_inline(run / "images" / f"{name}.png") for _, _, images in said for name in images]
-            if with_tools:  # as text, or a table would merge the parameters of all tools into each
-                chat["tools"] = json.dumps(tools or [])
-            file.write(re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(chat, ensure_ascii=False)) + "\n")
+            picture = (lambda name: _inline(_picture(run, name).read_bytes())) if with_images else None
+            file.write(_line(_chat(record, said, (tools or []) if with_tools else None, picture)))
             count += 1
     return count
+
+
+def read_chats(run: Path, side: str) -> list[Record]:
+    """The rows that `write_chats` would write, with the path of each image in place of its content."""
+    fetch(run / "episodes", side)
+    conversations = _conversations(run, [side])
+    return [_chat(record, said, tools, lambda name: str(_picture(run, name))) for record, said, tools in conversations]
+
+
+def append_chat(out: Path, group: Group) -> None:
+    """Add the group's one episode, whether or not it succeeded."""
+    (record,), pngs = episode_records(0, [group], None), {image.digest: image.png for image in images_in([group])}
+    picture = (lambda name: _inline(pngs[name])) if pngs else None
+    chat = _chat(record, list(_conversation(record)), record["tools"], picture) | {"success": record["success"]}
+    append_text(out, _line(redaction.without(redaction.certain(), chat)))
+
+
+def _chat(record: Record, said: Sequence[Said], tools: Any, picture: Callable[[str], str] | None) -> Record:
+    """With a `picture` for each image's name, the contents are lists of parts."""
+    messages = [{"role": role, "content": _parts(text, len(own)) if picture else text} for role, text, own in said]
+    chat = {"messages": messages, "task": record["task"], "step": record["step"], "item": record["item"]}
+    chat["reward"] = float(record["reward"])
+    if picture:
+        chat["images"] = [picture(name) for _, _, images in said for name in images]
+    if tools is not None:  # as text, or a table would merge the parameters of all tools into each
+        chat["tools"] = json.dumps(tools)
+    return chat
+
+
+def _line(chat: Record) -> str:
+    return re.sub("[\ud800-\udfff]", "\ufffd", json.dumps(chat, ensure_ascii=False)) + "\n"
 
 
 def _conversations(run: Path, sides: Sequence[str]) -> Iterator[tuple[Record, list[Said], Any]]:
@@ -98,9 +125,12 @@ def _parts(text: str, images: int) -> list[dict[str, str]]:
     return [part for part in parts if part.get("text") != ""] or parts
 
 
-def _inline(path: Path) -> str:
-    fetch_file(path)
-    try:
-        return f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
-    except FileNotFoundError:
-        raise InputError(f"an episode shows {shown(path)}, which is missing") from None
+def _picture(run: Path, name: str) -> Path:
+    fetch_file(path := run / "images" / f"{name}.png")
+    if not path.exists():
+        raise InputError(f"an episode shows {shown(path)}, which is missing")
+    return path
+
+
+def _inline(png: bytes) -> str:
+    return f"data:image/png;base64,{base64.b64encode(png).decode()}"

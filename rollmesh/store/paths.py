@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from rollmesh.config import Config, load_config
 from rollmesh.store.files import MARKER, read_versioned
@@ -25,6 +26,8 @@ def durable(path: str) -> Path:
 
 def run_dir(config: Config) -> Path:
     tasks = "+".join(re.sub(r"[^\w.-]", "_", entry.task) for entry in config.data.train or config.data.eval)
+    if config.algorithm.name == "sft":
+        tasks = f"{tasks}-sft" if config.eval.every else "sft"
     return durable(config.run.dir or f"runs/{tasks[:100]}-seed{config.run.seed}{'-dry' if config.dry_run else ''}")
 
 
@@ -41,16 +44,15 @@ def stored_config(files: Sequence[str], overrides: Sequence[str]) -> Path | None
 
 def with_absolute_paths(config: Config, directory: Path) -> Config:
     """The config as it is stored, which means the same from any folder."""
-    model, start = os.path.expanduser(config.model.path), config.run.init_from
-    # Ray's copy gets a new name whenever a file changes, and is every worker's current folder.
-    if os.path.isdir(model) and not _in_ray_copy():
-        model = os.path.abspath(model)
-    template = config.model.chat_template and os.path.expanduser(config.model.chat_template)
-    if template and os.path.exists(template) and not _in_ray_copy():
-        template = os.path.abspath(template)
-    run = config.run.model_copy(update={"dir": shown(directory), "init_from": start and shown(durable(start))})
-    paths = {"path": model, "chat_template": template}
-    return config.model_copy(update={"run": run, "model": config.model.model_copy(update=paths)})
+    model, start, teacher = config.model, config.run.init_from, config.teacher.path
+    template = model.chat_template and _absolute(model.chat_template)
+    changes: dict[str, dict[str, Any]] = {
+        "run": {"dir": shown(directory), "init_from": start and shown(durable(start))},
+        "model": {"path": _absolute(model.path), "chat_template": template},
+        "teacher": {"path": teacher and _absolute(teacher)},
+        "data": {"demos": list(map(_absolute, config.demos)) or None},
+    }
+    return config.model_copy(update={name: getattr(config, name).model_copy(update=changes[name]) for name in changes})
 
 
 def unused(folder: Path, pattern: str) -> Path:
@@ -58,6 +60,12 @@ def unused(folder: Path, pattern: str) -> Path:
     remote = {name.partition("/")[0] for name in bucket.files()} if (bucket := Bucket.behind(folder)) else set()
     paths = (folder / pattern.format(number) for number in itertools.count(1))
     return next(path for path in paths if not (path.exists() or path.name in remote))
+
+
+def _absolute(name: str) -> str:
+    """A name on the hub stays. So does a path in Ray's copy, which is renamed whenever a file changes."""
+    name = os.path.expanduser(name)
+    return os.path.abspath(name) if os.path.exists(name) and not _in_ray_copy() else name
 
 
 def _is_training(folder: Path) -> bool:

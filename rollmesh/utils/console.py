@@ -26,6 +26,8 @@ _STEP_COLUMNS = {
     "rollout/episode_length": "turns {:.1f}",
     "train/entropy": "entropy {:.2f}",
     "train/value_loss": "value loss {:.3f}",
+    "train/imitation_loss": "imitation loss {:.3f}",
+    "train/teacher_kl": "teacher kl {:.3f}",
     "train/kl": "kl {:.4f}",
     "train/grad_norm": "grad {:5.2f}",
     "train/logprob_gap": "gap {:.0e}",

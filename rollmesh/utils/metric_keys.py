@@ -41,3 +41,10 @@ def pass_rates(row: Mapping[str, Any], prefix: str) -> dict[int, Any]:
     """The pass@k of `eval/TASK`, by k."""
     pattern = re.compile(re.escape(prefix) + "/pass@([0-9]+)")
     return {int(match[1]): value for key, value in row.items() if (match := pattern.fullmatch(key))}
+
+
+def spent(row: Mapping[str, Any]) -> dict[str, float]:
+    """What a step's scored episodes cost. An episode holds its machine for all but the wait to get it."""
+    episodes = row.get("rollout/episodes") or 0
+    seconds = sum(row.get(f"time/episode_{phase}") or 0 for phase in ("environment", "generating"))
+    return {"episodes": episodes, "machine_hours": episodes * seconds / 3600}

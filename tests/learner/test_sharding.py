@@ -7,11 +7,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from rollmesh.algorithms.imitation import imitated
 from rollmesh.config import load_config
 from rollmesh.learner.worker import LearnerWorker
 from rollmesh.models.info import check_models, inspect_model
 from rollmesh.store.checkpoints import PARTS
 from tests.models.test_tree_attention import SPECIAL
+from tests.support.imitation import cross_entropy, gradient_of
 from tests.support.learning import (
     distance,
     first_gradient,
@@ -253,3 +255,21 @@ def test_a_checkpoint_moves_between_worker_counts_and_backends(on_both, tiny, ba
     assert distance(weights, unbroken) < 1e-5 < distance(start, unbroken) / 100
     assert distance(tensors(found), tensors(state)) < 1e-5
     assert sharded_metrics == pytest.approx(metrics, rel=1e-3, abs=1e-6)
+
+
+def taught_gradient(folder, batch, settings):
+    worker = make_worker(folder, "optim.grad_clip=0", *settings)
+    return [reading.teacher for reading in worker.forward(batch)], first_gradient(worker, batch)
+
+
+@on_each_backend
+def test_imitation_and_a_teacher_match_one_plain_process(on_both, tiny, tmp_path, backend):
+    model, teacher = load_model(tiny), make_model(tmp_path, seed=1)
+    played, shown = make_batch(model), imitated([(make_batch(model, (9,), members=1), 0.5)])
+    reference_gradient(model, played)
+    cross_entropy(model, shown).backward()
+    other = load_model(teacher)
+    expected = [reference_logprobs(other, one.context, one.sampled, one.temperature) for one in played + shown]
+    for taught, found in on_both(taught_gradient, tiny, played + shown, [backend, f"teacher.path={teacher}"]):
+        assert [value for own in taught for value in own] == pytest.approx(torch.cat(expected).tolist(), abs=1e-4)
+        assert distance(found, gradient_of(model)) < 1e-5

@@ -54,7 +54,7 @@ class LocalLearner:
         self.batches = []
 
     async def read(self, samples):
-        return self.worker.read(samples)
+        return self.worker.forward(samples)
 
     async def update(self, samples, *settings):
         self.batches.append(samples)

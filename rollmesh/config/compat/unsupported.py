@@ -261,7 +261,7 @@ _OF_TRAINING: dict[str, Rule] = {
         "path", "verl's samplers are not loaded. The filter section chooses the groups to train on"
     ),
     "trainer.resume_mode": _resume_mode,
-    "distillation": _without("enabled", "there is no distillation from a teacher. Leave it out to train on rewards"),
+    "distillation": _without("enabled", "verl's distillation keys are not read. Give the teacher as teacher.path"),
     # Rows
     "data.shuffle": _shuffle,
     "data.train_max_samples": _on_rows(

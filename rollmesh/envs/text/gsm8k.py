@@ -58,6 +58,10 @@ class Gsm8k(Rules):
         return Settings.of(config).own_files()
 
     @classmethod
+    def row_prompts(cls, config: Mapping[str, Any]) -> list[str]:
+        return [problem.question for problem in problems_of(Settings.of(config))]
+
+    @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:
         return Settings.of(config).max_steps
 

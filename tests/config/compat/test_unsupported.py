@@ -22,7 +22,7 @@ TURNS = f"{ROLLOUT}.multi_turn"
         (GRPO, f"{ACTOR}.megatron.tensor_model_parallel_size", None, "2", "FSDP launch line"),
         (GRPO, "trainer.v1.trainer_mode", "sync", "separate_async", "rollout.max_staleness"),
         (GRPO, "trainer.resume_mode", "auto", "resume_path", "run.init_from"),
-        (GRPO, "distillation.enabled", "False", "True", "no distillation"),
+        (GRPO, "distillation.enabled", "False", "True", "teacher.path"),
         (GRPO, "data.shuffle", "True", "False", "always shuffled"),
         (GRPO, "data.train_max_samples", "-1", "100", "a smaller file"),
         (GRPO, "data.custom_cls.path", "null", "mine.py", "to a file"),
