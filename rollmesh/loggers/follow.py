@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from rollmesh.loggers.cursor import Mark
+from rollmesh.utils.metric_keys import spent
 
 SAMPLE_EVERY = 10
 _MAX_CHARACTERS = 20_000
@@ -14,11 +15,15 @@ _MAX_CHARACTERS = 20_000
 
 @dataclass(frozen=True)
 class Entry:
-    """Figures of one step, and the sample episodes that go with them, by "train" or "eval"."""
+    """Figures of one step, and the sample episodes that go with them, by "train" or "eval".
+
+    `spent` is what training has cost up to there.
+    """
 
     step: int
     figures: dict[str, float]
     samples: dict[str, list[dict[str, Any]]]
+    spent: dict[str, float] = field(default_factory=dict)
 
 
 class Follower:
@@ -27,6 +32,7 @@ class Follower:
     def __init__(self, folder: Path, samples: int, mark: Mark) -> None:
         self.mark, self._folder, self._samples = mark, folder, samples
         self._offset = 0  # of the last row, the only one that can still change
+        self._spent, self._counted = spent({}), 0
 
     def news(self) -> Iterator[Entry]:
         try:
@@ -38,11 +44,14 @@ class Follower:
         for line in lines:
             self._offset, offset = offset, offset + len(line) + 1
             row = json.loads(line)
+            if row["step"] > self._counted:
+                self._spent = {name: self._spent[name] + cost for name, cost in spent(row).items()}
+                self._counted = row["step"]
             if (mark := Mark.after([row])) > self.mark:
                 new = list(row.items())[self.mark.keys if mark.step == self.mark.step else 0 :]
                 figures = {key: value for key, value in new if key != "step" and isinstance(value, int | float)}
                 figures = {_encodable(key): value for key, value in figures.items()}
-                yield Entry(mark.step, figures, self._sampled(mark.step, figures))
+                yield Entry(mark.step, figures, self._sampled(mark.step, figures), self._spent)
                 self.mark = mark
 
     def _sampled(self, step: int, figures: dict[str, float]) -> dict[str, list[dict[str, Any]]]:

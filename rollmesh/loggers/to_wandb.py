@@ -1,7 +1,7 @@
 """One W&B run for a run folder, however often that is resumed.
 
 W&B's own step only ever rises, and a row that it has cannot be added to. So ours is a figure like any other, which
-the charts take as their x axis.
+the charts take as their x axis. The `spent/` figures go with every row, so that a chart may take one of them.
 """
 
 import os
@@ -80,7 +80,8 @@ class WandB:
 
     def write(self, entry: Entry) -> None:
         tables = {f"episodes/{side}": self._table(entry.step, episodes) for side, episodes in entry.samples.items()}
-        self._run.log({"step": entry.step, "attempt": self._cursor.attempt, **entry.figures, **tables})
+        axes = {"step": entry.step} | {f"spent/{name}": cost for name, cost in entry.spent.items()}
+        self._run.log({**axes, "attempt": self._cursor.attempt, **entry.figures, **tables})
 
     def close(self, sent: Mark) -> None:
         summary = {}

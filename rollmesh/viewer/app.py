@@ -90,7 +90,7 @@ def make_app(index: RunIndex, access: Access) -> ASGIApp:
     def curves(request: Request) -> Response:
         runs = chosen(request)
         drawn = [
-            {"name": run.name, "point": run.point, "curves": shown, "tasks": run.task_curves}
+            {"name": run.name, "point": run.point, "curves": shown, "tasks": run.task_curves, "spent": run.spent}
             for run, shown in zip(runs, shown_curves(runs), strict=True)
         ]
         return Response(json.dumps(drawn, separators=(",", ":")), media_type="application/json")

@@ -3,16 +3,18 @@
 import json
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import yaml
 
 from rollmesh.store.folder import TRACEBACK
-from rollmesh.utils.metric_keys import split_component
+from rollmesh.utils.metric_keys import spent, split_component
 from rollmesh.utils.parsing import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Head, Marker, StoredEpisode, StoredFault, StoredTrial, Summary, parse, parse_head
@@ -101,6 +103,17 @@ class RunView:
             if slash and side in ("train", "eval"):
                 found[key] = {"task": task, "component": component is not None}
         return found
+
+    @property
+    def spent(self) -> dict[str, dict[int, float]]:
+        """For each axis that curves may have beside the step: what training had cost after each step."""
+        rows: dict[int, dict[str, float]] = defaultdict(dict)
+        for key, curve in self.curves.items():
+            for step, value in zip(*curve, strict=True):
+                rows[step][key] = value
+        steps = sorted(rows)
+        costs = [spent(rows[step]) for step in steps]
+        return {name: dict(zip(steps, accumulate(cost[name] for cost in costs), strict=True)) for name in spent({})}
 
     def latest(self, key: str) -> float | None:
         return curve.values[-1] if (curve := self.curves.get(key)) else None

@@ -173,6 +173,23 @@ def test_a_smoothed_curve_tells_each_steps_own_value(page, runs):
     check(page, "smoothed")
 
 
+def test_curves_go_against_episodes_played_or_machine_hours(page, runs):
+    rows = [row for row in read_lines(runs / "walk/metrics.jsonl") if REWARD in row]
+    page.goto("/overview?run=runs/walk")
+    page.get_by_label("Against").select_option("machine_hours")
+    page.reload()
+    drawn(page, REWARD)
+    chart = page.locator(f'[data-metric="{REWARD}"]')
+    episodes = [episode for path in runs.glob("walk/episodes/train-*") for episode in read_lines(path)]
+    held = sum(span["seconds"] for episode in episodes for span in episode["spans"] if span["name"] != "waiting")
+    assert chart.evaluate("chart => chart.data[0].x.at(-1)") == pytest.approx(held / 3600, rel=0.01)
+    page.goto("/overview?run=runs/walk&across=episodes")
+    drawn(page, REWARD)
+    assert chart.evaluate("chart => chart.data[0].x.at(-1)") == len(episodes)
+    chart.locator(".point").nth(5).click(force=True)
+    page.wait_for_url(re.compile(f"first={rows[5]['step']}&"))
+
+
 def test_a_timeline_keeps_its_step_and_its_zoom(page):
     page.goto("/timeline?run=runs/walk&side=eval")
     page.wait_for_url(re.compile("step=10"))

@@ -2,7 +2,7 @@
 "use strict";
 
 const board = document.getElementById("curves");
-const [filter, smoothing] = ["metric", "smoothing"].map((id) => document.getElementById(id));
+const [filter, smoothing, against] = ["metric", "smoothing", "across"].map((id) => document.getElementById(id));
 // A chart goes in the first section that takes it. A component's name is a user's text, so no pattern may see it.
 const SECTIONS = [
   ["Results", (metric) => named(metric, /^train\/(reward_mean|success_rate)$|^eval\/.*\/(success_rate|reward_mean|pass@\d+)$/s)],
@@ -42,14 +42,15 @@ function smooth(values, weight) {
 function tracesOf(metric) {
   return runs.flatMap((run, index) => {
     if (!Object.hasOwn(run.curves, metric)) return [];
-    const [x, y] = run.curves[metric];
+    const [steps, y] = run.curves[metric];
+    const x = against.value ? steps.map((step) => run.spent[against.value][step]) : steps;
     const weight = metric.startsWith("eval/") ? 0 : +smoothing.value;
     const line = { color: seriesColour(index), width: 2, dash: ["solid", "dash", "dot"][Math.floor(index / 10) % 3] };
     const settings = run.point.split(" ").filter(Boolean);
     const lines = runs.length > 1 ? [run.name.slice(-32), ...settings.map((one) => one.slice(0, 32))] : [];
-    const value = `step %{x}: %{customdata:.4~g}${weight ? " (smoothed %{y:.4~g})" : ""}<extra></extra>`;
+    const value = `step %{text}: %{customdata:.4~g}${weight ? " (smoothed %{y:.4~g})" : ""}<extra></extra>`;
     const hovertemplate = [value, ...lines.map(plain)].join("<br>");
-    const main = { x, y: smooth(y, weight), customdata: y, line, hovertemplate, meta: index, marker: { size: 5 } };
+    const main = { x, y: smooth(y, weight), customdata: y, text: steps, line, hovertemplate, meta: index, marker: { size: 5 } };
     main.mode = x.length > 40 ? "lines" : "lines+markers";
     const raw = { x, y, mode: "lines", line: { ...line, width: 1 }, opacity: 0.25, hoverinfo: "skip" };
     return weight ? [raw, main] : [main];
@@ -85,9 +86,11 @@ async function startPlotly() {
   await new Promise((onload) => document.head.append(make("script", { src: "static/plotly.min.js", onload })));
 }
 
+const zoomKey = (axis, metric) => `${axis}${axis === "x" ? against.value : ""}.${metric}`;
+
 // The range of a chart's axis that the reader has zoomed to, if any.
 function zoomed(axis, metric) {
-  const range = recall(`${axis}.${metric}`)?.split("_").map(Number);
+  const range = recall(zoomKey(axis, metric))?.split("_").map(Number);
   return range?.length === 2 && range.every(Number.isFinite) ? range : undefined;
 }
 
@@ -109,7 +112,7 @@ async function draw(chart) {
     hovermode: "closest",
     hoverdistance: 60,
     showlegend: false,
-    xaxis: { ...axis, showgrid: false, range: zoomed("x", metric), dtick: Math.max(...steps) - Math.min(...steps) < 8 ? 1 : undefined },
+    xaxis: { ...axis, showgrid: false, range: zoomed("x", metric), dtick: !against.value && Math.max(...steps) - Math.min(...steps) < 8 ? 1 : undefined },
     yaxis,
   };
   const fresh = !chart.data;
@@ -128,7 +131,7 @@ function listen(chart, metric) {
     drawNext();
   };
   const reset = () => {
-    for (const axis of "xy") remember(`${axis}.${metric}`, null);
+    for (const axis of "xy") remember(zoomKey(axis, metric), null);
     drawAgain();
   };
   const pressed = (event) => {
@@ -139,13 +142,14 @@ function listen(chart, metric) {
   chart.addEventListener("mousedown", pressed, { capture: true });
   chart.on("plotly_relayout", (changes) => {
     const axes = [..."xy"].filter((axis) => Object.keys(changes).some((key) => key.startsWith(`${axis}axis.range`)));
-    for (const axis of axes) remember(`${axis}.${metric}`, chart.layout[`${axis}axis`].range.map((end) => +end.toPrecision(7)).join("_"));
+    for (const axis of axes) remember(zoomKey(axis, metric), chart.layout[`${axis}axis`].range.map((end) => +end.toPrecision(7)).join("_"));
     if (axes.length) drawAgain(); // for whole steps as ticks
   });
   chart.on("plotly_click", ({ points: [point] }) => {
     if (double) return;
     const side = metric.startsWith("eval/") ? "eval" : "train";
-    const query = new URLSearchParams({ run: runs[point.data.meta].name, side, first: point.x, last: point.x });
+    const step = point.data.text[point.pointIndex];
+    const query = new URLSearchParams({ run: runs[point.data.meta].name, side, first: step, last: step });
     if (owners.has(metric)) query.set("task", owners.get(metric).task);
     opening = setTimeout(() => location.assign(`episodes?${query}`), DOUBLE_CLICK_MS);
   });
@@ -218,6 +222,11 @@ async function load() {
 filter.value = recall("metric") ?? "";
 smoothing.value = recall("smoothing") ?? localStorage.getItem("smoothing") ?? 0;
 if (+smoothing.value) remember("smoothing", smoothing.value);
+against.value = recall("across") ?? "";
+against.addEventListener("change", () => {
+  remember("across", against.value);
+  redraw();
+});
 smoothing.addEventListener("input", redraw);
 smoothing.addEventListener("change", () => {
   localStorage.setItem("smoothing", smoothing.value);
