@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from rollmesh.envs.waa.desktop import Desktop
 from rollmesh.envs.waa.evaluator import Evaluator
 from rollmesh.envs.waa.parser import Screen, parse_action, usage
 from rollmesh.envs.waa.pool import as_machines, distinct
-from rollmesh.envs.waa.scoring import score, scoring_problem
+from rollmesh.envs.waa.scoring import score, scoring_problem, separate_checks, share_passed
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import catalogue
 from rollmesh.harness.env import Check, Env
@@ -131,10 +132,21 @@ class WAADesktop(Env):
         else:
             self._warn("evaluate_at_done is false, so it is not scored")
         info = {"task_id": self._task.id} | ({"warnings": self._warnings} if self._warnings else {})
-        return Outcome(Observation(""), reward, done=True, success=reward >= 1, info=info)
+        outcome = Outcome(Observation(""), reward, done=True, success=reward >= 1, info=info)
+        if self.settings.partial_credit and self.settings.evaluate_at_done:
+            return await self._with_partial_credit(outcome)
+        return outcome
 
     async def close(self) -> None:
         await self._clients.aclose()
+
+    async def _with_partial_credit(self, outcome: Outcome) -> Outcome:
+        """The component `score` keeps WAA's own figure."""
+        reward = outcome.reward
+        if separate_checks(self._task) and not (outcome.success or self._gave_up):
+            share = await share_passed(self._task, self._desktop, self._evaluator)
+            reward = max(reward, self.settings.partial_credit * share)
+        return replace(outcome, reward=reward, components={"score": outcome.reward})
 
     async def _outcome(self, text: str, info: dict[str, Any], valid: bool = True) -> Outcome:
         if self._steps >= self.settings.max_steps:  # no model will see this screen

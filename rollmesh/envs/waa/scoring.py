@@ -1,5 +1,8 @@
 """Scores an episode, making up for what the evaluate server leaves out."""
 
+import statistics
+from typing import Any
+
 from rollmesh.envs.waa.desktop import Desktop
 from rollmesh.envs.waa.evaluator import Evaluator
 from rollmesh.envs.waa.stock_server import unusable_part
@@ -34,10 +37,31 @@ async def score(task: DesktopTask, gave_up: bool, desktop: Desktop, evaluator: E
         # /evaluate would pass over the step that saves the document. /setup runs them all, and in order.
         skipped = await evaluator.run(task.post_steps)
         source = {**source, "evaluator": {**task.evaluator, "postconfig": []}}
-    result = await evaluator.score(source)
+    return await _confirmed(await evaluator.score(source), desktop), skipped
+
+
+def separate_checks(task: DesktopTask) -> list[dict[str, Any]]:
+    """An evaluator for each check, without post-steps; none unless the task needs several to pass."""
+    whole = task.evaluator
+    if not isinstance(names := whole.get("func"), list) or len(names) < 2 or whole.get("conj") == "or":
+        return []
+    parts = {key: whole[key] for key in ("func", "result", "expected", "options") if key in whole}
+    lists = {key: part for key, part in parts.items() if isinstance(part, list)}
+    if any(len(part) != len(names) for part in lists.values()):
+        return []
+    return [parts | {key: part[place] or {} for key, part in lists.items()} for place in range(len(names))]
+
+
+async def share_passed(task: DesktopTask, desktop: Desktop, evaluator: Evaluator) -> float:
+    """The mean score of its `separate_checks`. Scoring the whole task has already run the post-steps."""
+    scores = [await evaluator.score({**task.source, "evaluator": check}) for check in separate_checks(task)]
+    return await _confirmed(statistics.fmean(scores), desktop)
+
+
+async def _confirmed(result: float, desktop: Desktop) -> float:
     if result < 1:
         try:
             await desktop.probe()
         except EnvFault as fault:  # the server gives a VM that it cannot reach the same 0 as a miss
             raise EnvFault(f"the VM went down during scoring, so the score of {result:g} is void: {fault}") from None
-    return result, skipped
+    return result

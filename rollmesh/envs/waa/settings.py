@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from rollmesh.config.schema import Count, NonNegative, Positive
+from rollmesh.config.schema import Count, NonNegative, Positive, Share
 from rollmesh.harness.settings import LISTED, EnvSettings, Names
 from rollmesh.web.addresses import parse_url
 
@@ -33,6 +33,9 @@ class Settings(EnvSettings):
     """The most replies, invalid ones included. The task's `max_turns`, if set, also applies."""
     evaluate_at_done: bool = True
     """If false, nothing is scored."""
+    partial_credit: Annotated[Share, Field(lt=1)] = 0
+    """For a task that needs several checks to pass: a failure is paid this times the share that do. Success is still
+    that of all checks."""
     action_type: Literal["fractional", "pixel"] = "fractional"
     """With `pixel`, coordinates are pixels of the screen, and not of a resized screenshot."""
     state_key: Literal["accessibility", "screenshot"] = "accessibility"

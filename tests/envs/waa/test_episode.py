@@ -202,3 +202,19 @@ async def test_a_task_that_the_stock_server_cannot_score_is_named(config, dead, 
     assert part in caplog.text
     for urls in ({}, {"evaluate_url": dead}):
         assert part in (await WAADesktop.checks(config | urls))[-1][1]
+
+
+@pytest.mark.parametrize(
+    ("conj", "scores", "reward"),
+    [("and", [0, 1, 0, 1], 0.4), ("and", [1], 1), ("and", [0.5, 0.5, 0.5, 0.5], 0.5), ("or", [0], 0)],
+)
+async def test_partial_credit_scores_each_check_and_leaves_success_alone(start, judge, conj, scores, reward):
+    results, saving = [{"type": name} for name in "abc"], [{"type": "sleep"}]
+    checks = {"func": ["x", "y", "z"], "result": results, "expected": [None, {"type": "rule"}, None], "conj": conj}
+    judge.script("/task/t", {"instruction": "Do all three.", "evaluator": checks | {"postconfig": saving}})
+    judge.script("/evaluate", *({"score": score} for score in scores))
+    final = await (await start(task_id="t", partial_credit=0.6)).finish()
+    assert (final.reward, final.success, final.components) == (pytest.approx(reward), reward == 1, {"score": scores[0]})
+    sent = [one["evaluator"] for one in judge.sent("/evaluate")]
+    assert len(sent) == len(scores)
+    assert sent[2:3] in ([], [{"func": "y", "result": {"type": "b"}, "expected": {"type": "rule"}}])
