@@ -66,6 +66,6 @@ $(BIN)/uv:
 
 .venv/.install: $(PINS) | $(BIN)/uv
 	@echo "installing rollmesh, with all that tests and benchmarks need, into .venv"
-	@$(PIP) -e $(PACKAGE) -e '.[4bit,deepspeed,wandb]' --group dev --override requirements/dev-overrides.txt $(TEST_VLLM)
+	@$(PIP) -e $(PACKAGE) -e '.[4bit,deepspeed,gymnasium,miniwob,reasoning-gym,textarena,wandb]' --group dev --override requirements/dev-overrides.txt $(TEST_VLLM)
 	@$(BIN)/python -m compileall -q rollmesh actors cluster jobs serve
 	@touch $@ .venv/.train

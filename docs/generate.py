@@ -20,9 +20,11 @@ from rollmesh.config.compat.grl import AgentConfig
 from rollmesh.config.compat.rule import Line
 from rollmesh.config.schema import Config, EvalEntry, Task
 from rollmesh.driver.diagnoses import _REMEDIES
-from rollmesh.envs import dataset, maze
+from rollmesh.envs import dataset, maze, reasoning_gym, textarena
 from rollmesh.envs.agentgym import settings as agentgym
+from rollmesh.envs.gymnasium import env as gymnasium
 from rollmesh.envs.incident import settings as incident
+from rollmesh.envs.miniwob import env as miniwob
 from rollmesh.envs.openenv import env as openenv
 from rollmesh.envs.terminal import settings as terminal
 from rollmesh.envs.text import bird, blocksworld, gsm8k, sokoban, tetris, webshop
@@ -49,6 +51,10 @@ ENVIRONMENTS: dict[str, tuple[type[BaseModel], str]] = {
     "waa": (waa.Settings, "guides/desktop.md"),
     "agentgym": (agentgym.Settings, "guides/env-servers.md"),
     "openenv": (openenv.Settings, "guides/env-servers.md"),
+    "gymnasium": (gymnasium.Settings, "guides/env-packages.md"),
+    "miniwob": (miniwob.Settings, "guides/env-packages.md"),
+    "reasoning_gym": (reasoning_gym.Settings, "guides/env-packages.md"),
+    "textarena": (textarena.Settings, "guides/env-packages.md"),
 }
 """Each built-in environment's settings, and the page that explains it."""
 

@@ -1,0 +1,1 @@
+"""MiniWoB++'s web tasks, in a real Chromium."""
