@@ -131,6 +131,7 @@ class Training:
         """The step's groups, their samples with advantages, and their figures."""
         config = self.config
         if config.only_imitates(step):
+            await self.run.stopper.unless_asked(asyncio.sleep(0))  # other steps stop while they collect
             return [], [], batch_metrics([])
         with self.folder.span("collect", step, times):
             groups, kept, refills = await self._fill(batches, step)

@@ -398,6 +398,7 @@ class Sample:
     the learner's sampled a `stale` call. A `probe` is compared with the sampler, and not trained on. For a batch that
     is `recovered`, the sampler does not hold the learner's weights, so there may be nothing to compare it by.
     A call with an `imitation` weight is trained on by cross-entropy alone, and its log-probs mean nothing.
+    One that is `reused` has been trained on before, and is not compared with the sampler again.
     """
 
     context: tuple[int, ...]
@@ -415,6 +416,7 @@ class Sample:
     forced: Forced | None = None
     recovered: bool = False
     imitation: float = 0.0
+    reused: bool = False
 
     @property
     def places(self) -> Sequence[int]:

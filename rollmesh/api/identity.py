@@ -3,12 +3,14 @@
 import hashlib
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rollmesh.config import Config, Task, dump_config, load_config
+from rollmesh.data.demos import demo_files
 from rollmesh.errors import InputError
 from rollmesh.harness.registry import data_files
 from rollmesh.store.paths import run_dir
@@ -16,8 +18,22 @@ from rollmesh.store.s3.client import shown
 from rollmesh.utils import functions
 from rollmesh.utils.fingerprint import fingerprint
 
-_WHAT_IS_LEARNED = "model", "tasks", "data", "rollout", "algorithm", "reward", "filter", "kl", "critic", "optim"
-_ALSO_LEARNED_FROM = "imitation", "teacher", "replay", "selection"
+_WHAT_IS_LEARNED = (
+    "model",
+    "tasks",
+    "data",
+    "rollout",
+    "algorithm",
+    "reward",
+    "filter",
+    "kl",
+    "critic",
+    "optim",
+    "imitation",
+    "teacher",
+    "replay",
+    "selection",
+)
 _FUNCTION_KEYS = "rewards", "tools"
 
 
@@ -38,11 +54,11 @@ def with_folder(config: Config, suffix: str = "") -> Config:
     if config.run.dir:
         return config
     written = yaml.safe_load(dump_config(config))
-    files = [file for name, task in config.tasks.items() for file in _files(name, task)]
-    files += [path for path in (Path(name).expanduser() for name in config.demos) if path.is_file()]
+    files = [file for name, task in config.tasks.items() for file in _files(partial(data_files, name, task))]
+    files += [file for name in config.demos for file in _files(partial(demo_files, name))]
     defaults = yaml.safe_load(dump_config(load_config()))
     defaults["tasks"] = dict.fromkeys(config.tasks, Task(env="-").model_dump(mode="json"))
-    settings = _changed({name: written[name] for name in (*_WHAT_IS_LEARNED, *_ALSO_LEARNED_FROM)}, defaults)
+    settings = _changed({name: written[name] for name in _WHAT_IS_LEARNED}, defaults)
     digest = fingerprint([settings, config.run.init_from, *map(_content, files)])
     folder = f"{run_dir(config)}-{digest}{suffix}"
     return config.model_copy(update={"run": config.run.model_copy(update={"dir": folder})})
@@ -90,10 +106,10 @@ def _with_functions(config: Config, change: Callable[[str], str]) -> Config:
     return config.model_copy(update={"tasks": tasks, "algorithm": config.algorithm.model_copy(update=names)})
 
 
-def _files(name: str, task: Task) -> list[Path]:
+def _files(find: Callable[[], list[Path]]) -> list[Path]:
     try:
-        paths = data_files(name, task)
-    except InputError:  # if the task is played, the run's own checks will refuse it
+        paths = find()
+    except InputError:  # if they are needed, the run's own checks will refuse it
         return []
     return [file for path in paths for file in (path, *sorted(path.glob("data-*.arrow"))) if file.is_file()]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollmesh.config import load_config
 from rollmesh.data.rows import SAVED_MARKER, Rows
 from rollmesh.data.sources import Source
 from rollmesh.errors import EnvFault, InputError
@@ -29,13 +30,14 @@ class Said(NamedTuple):
 
 @dataclass(frozen=True)
 class Demo:
-    """`task` and `item` say where it was played, if that is known."""
+    """`task` and `item` say where it was played, if that is known. `reply_prefix` is the environment's own."""
 
     said: Sequence[Said]
     tools: Sequence[Mapping[str, Any]] | None
     task: str | None
     item: int | None
     failed: bool
+    reply_prefix: str
 
 
 class Demos:
@@ -43,15 +45,7 @@ class Demos:
 
     def __init__(self, name: str) -> None:
         self._name = name
-        self._rows: Rows | list[dict[str, Any]]
-        path = durable(name) if is_url(name) or not Path(name).expanduser().exists() else Path(name).expanduser()
-        if is_url(name) or (path / MARKER).exists():
-            # A training run's evaluations are held out. An evaluation has nothing else, and its items are checked.
-            self._rows = read_chats(path, RunFolder(path).kind() or "train")
-            if not self._rows:
-                raise InputError(f"data.demos: {name} holds no successful episode")
-        else:
-            self._rows = Rows(_files(str(path) if path.exists() else name), "messages")
+        self._rows = _successes(folder) if (folder := _run_folder(name)) else Rows(_files(name), "messages")
 
     def __len__(self) -> int:
         return len(self._rows)
@@ -70,11 +64,37 @@ class Demos:
             raise InputError(str(fault)) from None
 
 
+def demo_files(name: str) -> list[Path]:
+    """Those that a source's demonstrations come from."""
+    return sorted(folder.path.glob("episodes/*.jsonl")) if (folder := _run_folder(name)) else _files(name)
+
+
+def _run_folder(name: str) -> RunFolder | None:
+    path = _located(name)
+    return RunFolder(path) if is_url(name) or (path / MARKER).exists() else None
+
+
+def _located(name: str) -> Path:
+    """In a job's working folder, or else where its results go."""
+    return path if not is_url(name) and (path := Path(name).expanduser()).exists() else durable(name)
+
+
+def _successes(folder: RunFolder) -> list[dict[str, Any]]:
+    """Those of training; or of an evaluation that was asked for other items than the held-out ones."""
+    side = folder.kind() or "train"
+    if side == "eval" and load_config([str(folder.path / "config.yaml")], training=False).eval.rows == "held_out":
+        raise InputError(f"data.demos: {folder.name} played held-out items; evaluate again with eval.rows=train")
+    if not (rows := read_chats(folder.path, side)):
+        raise InputError(f"data.demos: {folder.name} holds no successful episode")
+    return rows
+
+
 def _files(name: str) -> list[Path]:
-    if Path(name, SAVED_MARKER).exists():
-        return [Path(name)]
+    path = _located(name)
+    if (path / SAVED_MARKER).exists():
+        return [path]
     try:
-        return Source(dataset_path=name).files()
+        return Source(dataset_path=str(path) if path.exists() else name).files()
     except InputError as error:
         raise InputError(f"data.demos: {str(error).removeprefix('dataset_path: ')}") from None
 
@@ -89,7 +109,8 @@ def _parsed(row: Mapping[str, Any], locate: Callable[[str], Path]) -> Demo:
     ]
     item = str(row.get("item"))
     failed = str(row.get("success")).lower() in ("false", "0")
-    return Demo(said, tools or None, row.get("task"), int(item) if item.isdecimal() else None, failed)
+    task, prefix = row.get("task"), str(row.get("reply_prefix") or "")
+    return Demo(said, tools or None, task, int(item) if item.isdecimal() else None, failed, prefix)
 
 
 def _listed(row: Mapping[str, Any], column: str) -> list[Any]:

@@ -1,7 +1,7 @@
 """The demonstrations that a run imitates: all that `data.demos` names, less failures and what is held out."""
 
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,6 +19,10 @@ from rollmesh.utils.console import Console
 
 _HELD_OUT = "are of held-out items. To get others from a model, evaluate it with eval.rows=train"
 _FAILED = "did not succeed"
+_TELLING_WORDS = 6
+"""A held-out prompt of so many words also counts where a message only holds it."""
+
+Words = tuple[str, ...]
 
 
 class Demonstrations(Sequence[list[Sample]]):
@@ -69,10 +73,10 @@ class Demonstrations(Sequence[list[Sample]]):
             messages.append(Message(message.role, message.text, images=images, thoughts=thoughts))
         if not (imitated := {place for place, said in enumerate(demo.said) if said.imitated}):
             raise InputError("it has no assistant's message to imitate")
-        return imitator.calls(messages, imitated, demo.tools)
+        return imitator.calls(messages, imitated, demo.tools, demo.reply_prefix)
 
 
-def _plays(config: Config) -> bool:
+def _uses_tasks(config: Config) -> bool:
     """Otherwise its tasks may have nothing to do with the demonstrations."""
     return config.algorithm.name != "sft" or config.eval.every > 0
 
@@ -85,7 +89,7 @@ def _imitators(config: Config, renderer: Renderer) -> dict[str | None, Imitator]
         if task.truncation is None and find_env(task.env).truncates:
             task = task.model_copy(update={"truncation": "left"})
         imitators[entry.task] = Imitator(renderer, task, config.max_tokens(entry))
-    only_one = len(imitators) == 1 and _plays(config)
+    only_one = len(imitators) == 1 and _uses_tasks(config)
     imitators[None] = imitators[config.data.train[0].task] if only_one else Imitator(renderer, Task(env="-"))
     return imitators
 
@@ -97,26 +101,30 @@ class HeldOut:
     """
 
     def __init__(self, config: Config, schedule: Schedule) -> None:
-        self._tasks, self._plays = list(schedule.sizes), _plays(config)
-        self._rows: dict[str, set[int]] = {}
-        self._prompts: dict[str, set[bool]] = {}  # whether each row that has this prompt is held out
-        for name, (_, held_out) in schedule.splits.sides.items():
-            self._rows[name] = set(held_out.tolist())
+        self._tasks, self._any_task = schedule.sizes.keys(), _uses_tasks(config)
+        self._rows = {name: set(held_out.tolist()) for name, (_, held_out) in schedule.splits.sides.items()}
+        prompts: dict[bool, set[Words]] = {True: set(), False: set()}
+        for name, rows in self._rows.items():
             for row, prompt in enumerate(row_prompts(name, config.tasks[name]) or ()):
-                self._prompts.setdefault(_plain(prompt), set()).add(row in self._rows[name])
+                prompts[row in rows].add(tuple(prompt.split()))
+        # A prompt on both sides tells nothing, as where only the pictures differ.
+        self._held_out, self._free = prompts[True] - prompts[False], prompts[False] - prompts[True]
+        self._by_start: dict[Words, list[Words]] = defaultdict(list)
+        for words in self._held_out:
+            self._by_start[words[:_TELLING_WORDS]].append(words)
 
     def __contains__(self, demo: Demo) -> bool:
-        prompts = (_plain(said.message.text) for said in demo.said if said.message.role == "user")
-        sides = [self._prompts[prompt] for prompt in prompts if prompt in self._prompts]
-        if {True} in sides:
+        prompts = {tuple(said.message.text.split()) for said in demo.said if said.message.role == "user"}
+        if any(words in self._held_out or self._quotes_one(words) for words in prompts - self._free):
             return True
-        if demo.item is None or {False} in sides:
+        if demo.item is None or prompts & self._free:
             return False
-        names = [demo.task] if demo.task in self._tasks else self._tasks if self._plays else []
+        names = [demo.task] if demo.task in self._tasks else self._tasks if self._any_task else []
+        return demo.item >= FIRST_EVAL_SEED or any(demo.item in self._rows.get(name, ()) for name in names)
+
+    def _quotes_one(self, words: Words) -> bool:
         return any(
-            demo.item in self._rows[name] if name in self._rows else demo.item >= FIRST_EVAL_SEED for name in names
+            words[start : start + len(prompt)] == prompt
+            for start in range(len(words) - _TELLING_WORDS + 1)
+            for prompt in self._by_start.get(words[start : start + _TELLING_WORDS], ())
         )
-
-
-def _plain(prompt: str) -> str:
-    return " ".join(prompt.split())

@@ -82,7 +82,7 @@ def of_error(error: BaseException) -> Diagnosis:
 
 def of_steps(rows: Sequence[Row], config: Config, steps: int) -> list[Diagnosis]:
     """What holds now, in a training run of so many `steps`."""
-    rows = [row for row in rows if "time/step" in row]
+    rows = [row for row in rows if "time/step" in row and not config.only_imitates(row.get("step", 1))]
     recent = _Steps(rows[-WINDOW:])
     found = []
     if count := recent.total("rollout/out_of_memory"):
@@ -134,12 +134,13 @@ class _Steps(NamedTuple):
 def _rewards(recent: _Steps, config: Config) -> Iterator[Diagnosis]:
     # With a critic, a baseline wider than the group or none, it still learns from differences between groups.
     reward = config.reward
-    if config.teacher.path or recent.total("train/imitated_tokens"):  # those give a gradient without rewards
+    if config.algorithm.name == "distill":
         return
+    taught = config.teacher.path or recent.total("train/imitated_tokens")  # then equal groups are no standstill
     within_groups = config.algorithm.name in COMPARING and reward.grouping == "group" and reward.normalize != "identity"
     if recent.all("train/reward_max", lambda top: top == 0) and recent.all("train/reward_std", lambda std: std == 0):
         yield Diagnosis("all_rewards_zero", "every episode's reward was 0, so there is nothing to learn from")
-    elif recent.unsolved and not config.dry_run:
+    elif recent.unsolved and not (config.dry_run or taught):
         if within_groups and recent.all("train/varied_groups", lambda share: share < 0.1):
             equal = 1 - recent.mean("train/varied_groups")
             yield Diagnosis("no_reward_variance", f"in {equal:.0%} of groups all episodes scored alike: no gradient")

@@ -63,13 +63,11 @@ class Experience:
         return range(self._config.imitation.warmup_steps + 1, step + 1)
 
     def _with_gradient(self, step: int) -> list[Sample]:
-        """Without the groups that were filtered; and, unless a teacher scores them, those that scored alike."""
-        episodes = self.past.episodes(step)
-        advantages = [(episode["group"], call["advantage"]) for episode in episodes for call in episode["calls"]]
-        moving = {group for group, value in advantages if value or (value is not None and self._config.teacher.path)}
-        return [
-            replace(sample, recovered=True)  # the sampler does not get the weights between two updates of a step
-            for member, episode in enumerate(episodes)
-            if episode["group"] in moving
-            for sample in self.past.samples(episode, member)
+        """The groups that were trained on; or none, if they all scored alike and there is no teacher."""
+        episodes = [
+            one for one in self.past.episodes(step) if one["calls"] and one["calls"][0]["advantage"] is not None
         ]
+        if not (self._config.teacher.path or any(call["advantage"] for one in episodes for call in one["calls"])):
+            return []
+        samples = (sample for member, episode in enumerate(episodes) for sample in self.past.samples(episode, member))
+        return [replace(sample, reused=True) for sample in samples]

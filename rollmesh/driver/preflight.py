@@ -57,7 +57,8 @@ def run_preflight(
 ) -> Findings:
     """`origin` is the run that the weights come from, whose training rows are not evaluated."""
     console = console or Console(io.StringIO())
-    entries = [*config.data.train, *(config.data.eval if config.eval.every else ())] if training else config.data.eval
+    evaluated = config.data.eval if config.eval.every or config.demos else []  # no demonstration may be of their rows
+    entries = [*config.data.train, *evaluated] if training else config.data.eval
     if not entries:
         raise InputError("data.eval: lists no task")
     if training:

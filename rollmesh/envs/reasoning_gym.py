@@ -3,6 +3,7 @@
 import ast
 import asyncio
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -20,10 +21,11 @@ from rollmesh.types import Observation, Outcome
 
 # The package scores these by running the answer: with Python's `eval`, or with SymPy's parser, which calls that.
 EVALUATED = {"binary_matrix", "n_queens", "spiral_matrix", "string_insertion"}
-PARSED = {"countdown", "intermediate_integration", "polynomial_multiplication", "puzzle24", "simple_integration"}
+ARITHMETIC = {"countdown", "puzzle24"}
+PARSED = {*ARITHMETIC, "intermediate_integration", "polynomial_multiplication", "simple_integration"}
 _FUNCTIONS = "a?(?:sin|cos|tan)h?|sec|csc|cot|exp|log|ln|sqrt|[aA]bs|pi"
 _FORMULA = re.compile(rf"(?:[\d\s+\-*/^(),]|\.(?=\d)|(?:{_FUNCTIONS}|[A-Za-z])(?![A-Za-z]))*+")
-_HUGE_POWER = re.compile(r"\*\*[\s(]*(?:\d{4}|[\d\s+\-*/().]*[\d)]\s*\*\*)")
+_MOST_DEGREE = 1000
 
 
 class Settings(EnvSettings):
@@ -79,17 +81,33 @@ class ReasoningGym(Env):
 
 def is_inert(task: str, answer: str) -> bool:
     """Whether the task's scoring would run none of the answer as a program."""
-    if task in PARSED:
-        return bool(_FORMULA.fullmatch(answer)) and not _HUGE_POWER.search(answer)
-    if task not in EVALUATED:
+    if task not in EVALUATED | PARSED:
         return True
     try:
         with warnings.catch_warnings(action="ignore"):
-            nodes = ast.walk(ast.parse(answer, mode="eval"))
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return True
+            tree = ast.parse(answer, mode="eval")
+        if task in PARSED:
+            lettered = task in ARITHMETIC and re.search("[A-Za-z]", answer)
+            return bool(_FORMULA.fullmatch(answer)) and not lettered and _degree(tree) <= _MOST_DEGREE
+    except (SyntaxError, ValueError):  # such as a grid of numbers, which `eval` would refuse too
+        return task in EVALUATED
+    except (RecursionError, MemoryError, OverflowError):
+        return False
     plain = ast.Expression, ast.List, ast.Tuple, ast.Constant, ast.Name, ast.Load, ast.UnaryOp, ast.USub
-    return all(isinstance(node, plain) for node in nodes)
+    return all(isinstance(node, plain) for node in ast.walk(tree))
+
+
+def _degree(node: ast.AST) -> float:
+    """A bound on the power to which a formula raises anything. Computing a huge one would freeze the process."""
+    if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Pow)):
+        return max(map(_degree, ast.iter_child_nodes(node)), default=1)
+    parts = list(ast.walk(node.right))
+    if any(isinstance(part, ast.Pow | ast.Call) for part in parts):
+        return math.inf
+    numbers = [
+        abs(part.value) for part in parts if isinstance(part, ast.Constant) and isinstance(part.value, int | float)
+    ]
+    return _degree(node.left) * math.prod(1 + max(number, 1 / (number or 1)) for number in numbers)
 
 
 def _key(config: Mapping[str, Any]) -> str:

@@ -154,7 +154,7 @@ class LearnerWorker:
         before, during = _Tally(), _Tally()
         for part in minibatches[1:] + unmoved:
             self._run(self._score_only, part, before, during)
-        played = [sample for sample in samples if not sample.imitation]
+        played = [sample for sample in samples if not (sample.imitation or sample.reused)]
         norms: list[float] = []
         critic_norms: list[float] = []
         for part in minibatches * config.algorithm.epochs:
@@ -254,7 +254,7 @@ class LearnerWorker:
             part([sample for sample in whole if sample.group in moving] + share, whole + share)
             for whole, share in itertools.zip_longest(wholes, shares, fillvalue=list[Sample]())
         ]
-        rest = [sample for sample in samples if sample.probe or sample.group not in moving]
+        rest = [sample for sample in samples if sample.probe or not (sample.group in moving or sample.reused)]
         return minibatches, [part(rest, rest)] if rest else []
 
     def _passes(self, part: _Part) -> list[MicroBatch]:

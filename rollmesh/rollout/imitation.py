@@ -25,11 +25,13 @@ class Imitator:
     task: Task
     max_tokens: int | None = None
 
-    def calls(self, messages: Sequence[Message], imitated: Container[int], tools: Tools) -> list[Sample]:
-        """One for each message whose place is among the `imitated`."""
+    def calls(
+        self, messages: Sequence[Message], imitated: Container[int], tools: Tools, prefix: str = ""
+    ) -> list[Sample]:
+        """One for each message whose place is among the `imitated`. `prefix` is the environment's own."""
         history: list[Message] = []
         samples: list[Sample] = []
-        opening = 0
+        opening, prefix = 0, self.task.reply_prefix or prefix
         for place, message in enumerate(messages):
             if place not in imitated:
                 history.append(message)
@@ -37,7 +39,7 @@ class Imitator:
             if not history:
                 raise InputError("it starts with a reply; put what the model was asked before that")
             opening = opening or len(history)
-            sample, reply = self._call(history, message, tools)
+            sample, reply = self._call(history, message, tools, prefix)
             while (length := self._length(sample)) > self.renderer.model.context:
                 replies = [at for at in range(opening, len(history)) if history[at].role == "assistant"]
                 if self.task.truncation != "left" or len(replies) < 2:
@@ -46,12 +48,12 @@ class Imitator:
                         "or raise model.max_context"
                     )
                 del history[opening : replies[1]]
-                sample, reply = self._call(history, message, tools)
+                sample, reply = self._call(history, message, tools, prefix)
             samples.append(sample)
             history.append(reply)
         return samples
 
-    def _call(self, history: Sequence[Message], given: Message, tools: Tools) -> tuple[Sample, Message]:
+    def _call(self, history: Sequence[Message], given: Message, tools: Tools, prefix: str) -> tuple[Sample, Message]:
         """Also returns the reply as later calls see it."""
         renderer, task = self.renderer, self.task
         shown = with_recent_images(history, task.images.keep)
@@ -59,7 +61,7 @@ class Imitator:
             shown, tools = in_plain_text(shown, tools), None
         elif tools:
             renderer.check_tools()
-        prefix = task.reply_prefix if given.content.startswith(task.reply_prefix) and not given.thoughts else ""
+        prefix = prefix if given.content.startswith(prefix) and not given.thoughts else ""
         suffix = task.reply_suffix if given.content.endswith(task.reply_suffix) else ""
         text = given.content.removeprefix(prefix).removesuffix(suffix)
         context = renderer.render(shown, prefix, tools)

@@ -65,6 +65,8 @@ def _chat(record: Record, said: Sequence[Said], tools: Any, picture: Callable[[s
     messages = [{"role": role, "content": _parts(text, len(own)) if picture else text} for role, text, own in said]
     chat = {"messages": messages, "task": record["task"], "step": record["step"], "item": record["item"]}
     chat["reward"] = float(record["reward"])
+    if "reply_prefix" in record:
+        chat["reply_prefix"] = record["reply_prefix"]
     if picture:
         chat["images"] = [picture(name) for _, _, images in said for name in images]
     if tools is not None:  # as text, or a table would merge the parameters of all tools into each

@@ -40,6 +40,7 @@ def episode_records(step: int, groups: Sequence[Group], advantages: GroupAdvanta
                 "role": episode.opening.observation.role,
                 "images": _names(episode.opening.observation.images),
                 **_if_any(components=episode.components, earlier=_messages(episode.opening.observation.earlier)),
+                **_if_any(reply_prefix=episode.opening.reply_prefix),
                 "turns": [
                     {"reply": turn.reply, "role": turn.outcome.observation.role, **outcome_record(turn.outcome)}
                     | ({"request": _request(turn.asked)} if turn.asked else {})

@@ -7,9 +7,10 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from rollmesh import evaluate
 from rollmesh.config import dump_config, load_config
 from rollmesh.driver.preflight import run_preflight
-from rollmesh.errors import InputError
+from rollmesh.errors import InputError, Interrupted
 from rollmesh.rollout.render import Renderer
 from rollmesh.store.chats import write_chats
 from rollmesh.types import FIRST_EVAL_SEED
@@ -66,6 +67,32 @@ async def test_sft_goes_through_each_epoch_whole_and_resumes_where_it_was(tmp_pa
     assert again.learner.batches == {step: unbroken.learner.batches[step] for step in (3, 4, 5)}
 
 
+async def test_sft_stops_when_it_is_asked_to_and_saves(tmp_path, demos):
+    class Stopping(Learner):
+        async def update(self, *arguments):
+            rig.run.stopper.ask()
+            return await super().update(*arguments)
+
+    rig = Rig(configure(f"run={{dir: {tmp_path}/run, steps: 9}}", demos, "algorithm.name=sft"))
+    with pytest.raises(Interrupted):
+        await rig.train(Stopping())
+    assert rig.run.folder.checkpoints.steps() == [1]
+
+
+def test_an_evaluation_gives_demonstrations_only_on_training_items_and_with_the_environments_prefix(tmp_path):
+    task = {"env": "tests.support.imitation:Polite"}
+    for rows in ("train", "held_out"):
+        settings = (
+            "engine={name: scripted, replies: [' yes']}",
+            f"eval={{rows: {rows}, episodes: 2}}",
+            "run.viewer=false",
+        )
+        evaluate([{"tasks": {"own": task}}, *settings, "cluster.local=true", f"run.dir={tmp_path / rows}"])
+    assert replies(f"data.demos={tmp_path}/train", "algorithm.name=sft")[0] == [" yes", " yes"]
+    with pytest.raises(InputError, match=r"played held-out items; evaluate again with eval\.rows=train"):
+        replies(f"data.demos={tmp_path}/held_out", "algorithm.name=sft")
+
+
 def test_sft_without_a_task_of_the_users_evaluates_nothing_and_its_config_reads_back(tmp_path, demos):
     config = load_config([], [demos, "algorithm.name=sft"])
     (tmp_path / "config.yaml").write_text(dump_config(config))
@@ -90,14 +117,18 @@ def test_held_out_items_and_failures_are_left_out(tmp_path):
     rows += [chat("?", "renamed", task="other", item=held), chat("?", "failed", success=False), chat("?", "unknown")]
     assert replies(sized, f"data.demos={write_demos(tmp_path / 'a.jsonl', *rows)}")[0] == ["kept", "unknown"]
     with pytest.raises(InputError, match=r"no demonstration is left, since 1 are of held-out .*eval\.rows=train"):
-        replies(f"data.demos={write_demos(tmp_path / 'b.jsonl', chat('?', 'a', item=FIRST_EVAL_SEED))}")
+        file = write_demos(tmp_path / "b.jsonl", chat("?", "a", task="other", item=FIRST_EVAL_SEED))
+        replies(f"data.demos={file}", "algorithm.name=sft")
 
 
 def test_a_held_out_prompt_is_known_wherever_its_demonstration_comes_from(tmp_path):
     train = write_demos(tmp_path / "train.jsonl", {"prompt": "One?", "answer": "1"}, {"prompt": "Two?", "answer": "2"})
-    test = write_demos(tmp_path / "test.jsonl", {"prompt": chat("Three  now?")["messages"], "answer": "3"})
+    test = write_demos(
+        tmp_path / "test.jsonl", {"prompt": chat("What is  one and two together?")["messages"], "answer": "3"}
+    )
     config = {"path": str(train), "eval_path": str(test), "rewards": "tests.support.datasets:exact"}
-    rows = chat("One?", "1", task="walk", item=2), chat("Three now?\r\n", "3"), chat("Four?", "4")
+    rows = chat("One?", "1", task="walk", item=2), chat("What is one and two together?\r\n", "3"), chat("Four?", "4")
+    rows += (chat("Question: What is one and two together? Think first.", "3"),)
     task = f"tasks.walk={json.dumps({'env': 'dataset', 'config': config})}"
     assert replies(task, f"data.demos={write_demos(tmp_path / 'demos.jsonl', *rows)}")[0] == ["1", "4"]
 

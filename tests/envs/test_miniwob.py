@@ -5,6 +5,7 @@ import io
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -98,14 +99,17 @@ async def test_lists_are_chosen_from_and_typed_text_stays_text(start):
     assert not outcome.done and hostile in outcome.observation.text
 
 
-async def test_a_crash_is_a_fault_and_the_next_episode_gets_a_new_browser_which_ends_when_idle(start, monkeypatch):
+@pytest.mark.parametrize("name", ["chrom", "node|MainThread"])
+async def test_a_crash_is_a_fault_and_the_next_episode_gets_a_browser_which_ends_when_idle(start, monkeypatch, name):
     env, _ = await start("focus-text")
-    for process in (old := browsers()):
+    old = browsers()
+    for process in [one for one in {*old, *(one.parent() for one in old)} if re.search(name, one.name())]:
         process.kill()
     assert await gone(old)
     with pytest.raises(EnvFault, match="Chromium failed"):
         await env.step("click 1")
-    await env.close()
+    with suppress(EnvFault):
+        await env.close()
     env, _ = await start("focus-text")
     assert (await env.step("click 1")).success
     new = browsers()

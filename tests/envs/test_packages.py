@@ -70,6 +70,13 @@ async def test_an_episode_is_the_packages_own_for_that_seed(name, words):
             assert numbers == pytest.approx(list(seen), abs=1e-3)
 
 
+async def test_a_pole_that_falls_is_no_success():
+    env, _ = await start("gymnasium", id="CartPole-v1")
+    while not (outcome := await env.step("1")).done:
+        pass
+    assert (outcome.reward, outcome.success) == (1, False)
+
+
 async def test_pictures_text_actions_and_a_users_own_description():
     env, opening = await start("gymnasium", id="Painter-v0")
     assert (opening.observation.text, opening.observation.images[0].size) == ("word: red", (30, 20))
@@ -104,6 +111,8 @@ def test_the_tasks_that_run_answers_are_all_known():
     files = Path(find_spec("reasoning_gym").origin).parent.rglob("*.py")
     assert {file.stem for file in files if runs.search(file.read_text())} == EVALUATED | PARSED
     assert not any(is_inert("countdown", text) for text in ("9**9**9**9", "x.func", "exit()", "9 ** (9**9)"))
+    assert not any(is_inert("simple_integration", text) for text in ("9**(999*999*999)", "((9**99)**99)**99"))
+    assert is_inert("simple_integration", "x**3/3 + 2**x/log(2)") and not is_inert("n_queens", "len([])" + "+1" * 9000)
 
 
 async def test_textarena_games_that_take_turns_do_not_change_each_other():

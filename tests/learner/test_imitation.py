@@ -74,6 +74,13 @@ def test_imitation_is_added_to_the_policy_loss_and_leaves_its_mean_alone(tiny, l
     assert distance(first_gradient(worker, played + shown), gradient_of(model)) < 1e-5
 
 
+def test_a_reused_batch_has_the_gradient_that_it_had_when_fresh(tiny):
+    batch = make_batch(load_model(tiny), still=(0, 2))
+    reused = [replace(sample, stale=True, reused=True) for sample in batch]
+    fresh, again = (first_gradient(make_worker(tiny, UNCLIPPED), samples) for samples in (batch, reused))
+    assert distance(again, fresh) < 1e-4
+
+
 def test_imitated_tokens_hide_no_disagreement(tiny):
     played, shown = mixed_batch(load_model(tiny))
     wrong = [replace(sample, logprobs=tuple(value - 0.1 for value in sample.logprobs)) for sample in played]

@@ -27,6 +27,17 @@ class Lottery(Env):
         return Outcome(Observation("Again."), float(won), self.turns == 2, won)
 
 
+class Polite(Env):
+    def reply_prefix(self):
+        return "Well,"
+
+    async def reset(self, seed):
+        return Observation("Agreed?")
+
+    async def step(self, reply):
+        return Outcome(Observation(""), 1.0, done=True, success=True)
+
+
 def chat(*texts, **columns):
     """The user and the assistant take turns."""
     roles = "user", "assistant"

@@ -31,7 +31,7 @@ class Settings(EnvSettings):
     """A name for each discrete action, in order. The default is the environment's own names, or else the numbers."""
     success_return: Number | None = None
     """The sum of rewards from which an ended episode is a success. With null, `success` or `is_success` in the last
-    `info` decides; or else, that it terminated with a reward above 0."""
+    `info` decides; or else, that it terminated with its first reward above 0 or reached its `reward_threshold`."""
 
 
 class Gymnasium(Env):
@@ -40,7 +40,7 @@ class Gymnasium(Env):
         self.settings = Settings.of(config)
         self._describe = self.settings.describe and Function(self.settings.describe, "describe function")
         self._env: Any = None
-        self._return = 0.0
+        self._rewards: list[float] = []
 
     @classmethod
     def size(cls, config: Mapping[str, Any]) -> None:
@@ -104,13 +104,19 @@ class Gymnasium(Env):
 
     def _act(self, action: Any) -> Outcome:
         observation, reward, terminated, truncated, info = self._env.step(action)
-        self._return += float(reward)
+        self._rewards.append(float(reward))
         done = bool(terminated or truncated)
-        if self.settings.success_return is None:
-            success = info.get("success", info.get("is_success", terminated and reward > 0))
-        else:
-            success = done and self._return >= self.settings.success_return
-        return Outcome(self._look(observation, info), float(reward), done, bool(success))
+        return Outcome(self._look(observation, info), float(reward), done, done and self._succeeded(terminated, info))
+
+    def _succeeded(self, terminated: bool, info: Mapping[str, Any]) -> bool:
+        """Where each step pays, as for balancing a pole, terminating is how an episode is lost."""
+        *earlier, last = self._rewards
+        if self.settings.success_return is not None:
+            return sum(self._rewards) >= self.settings.success_return
+        threshold = self._env.spec.reward_threshold
+        reached = threshold is not None and sum(self._rewards) >= threshold
+        won = terminated and last > 0 and max(earlier, default=0) <= 0
+        return bool(info.get("success", info.get("is_success", won or reached)))
 
     def _look(self, observation: Any, info: Mapping[str, Any]) -> Observation:
         from rollmesh.envs.gymnasium.spaces import shown, without_colours

@@ -14,11 +14,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from rollmesh.errors import EnvFault, InputError
+from rollmesh.utils.redaction import describe
 
 T = TypeVar("T")
 
 WIDTH, HEIGHT = 160, 210
 IDLE_SECONDS = 600.0
+SILENT_SECONDS = 30.0
 _NAMES = "chromium", "chromium-browser", "google-chrome", "google-chrome-stable"
 _FLAGS = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
 _FLAGS += " --disable-gpu"
@@ -36,8 +38,8 @@ def find_browser(given: str | None) -> str:
 class Browser:
     """It starts when a tab is asked for, also after a crash, and ends when it has long been idle. Tabs are reused."""
 
-    def __init__(self, program: str) -> None:
-        self._program, self._loop = program, asyncio.new_event_loop()
+    def __init__(self, program: str, sandbox: bool) -> None:
+        self._program, self._sandbox, self._loop = program, sandbox, asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="browser", daemon=True).start()
         self._starting = asyncio.Lock()
         self._playwright: Any = None
@@ -48,18 +50,19 @@ class Browser:
 
     async def run(self, work: Coroutine[Any, Any, T]) -> T:
         """Do work that uses a tab, from any loop. Trouble with the browser is no doing of the agent's."""
-        from playwright.async_api import Error
-
         try:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
-        except Error as error:
-            raise EnvFault(f"Chromium failed: {error.message.splitlines()[0]}") from None
+        except Exception as error:  # Playwright raises a plain one when its driver has died
+            hint = "; its sandbox may not work here, which sandbox=false does without" * (
+                "sandboxing failed" in str(error)
+            )
+            raise EnvFault(f"Chromium failed: {describe(error).splitlines()[0]}{hint}") from None
 
     async def take(self) -> Any:
         async with self._starting:
             if self._idling:
                 self._idling.cancel()
-            if not (self._context and self._context.browser.is_connected()):
+            if not await self._answers():
                 await self._start()
             tab = self._free.pop() if self._free else await self._context.new_page()
             self._taken += 1
@@ -75,6 +78,11 @@ class Browser:
         else:
             await tab.close()
 
+    async def _answers(self) -> bool:
+        with suppress(Exception):
+            return self._context and await asyncio.wait_for(self._context.cookies(), SILENT_SECONDS) is not None
+        return False
+
     async def _start(self) -> None:
         from playwright.async_api import async_playwright
 
@@ -82,7 +90,10 @@ class Browser:
         self._playwright = await async_playwright().start()
         as_root = hasattr(os, "geteuid") and os.geteuid() == 0  # Chromium's sandbox refuses that
         browser = await self._playwright.chromium.launch(
-            executable_path=self._program, args=_FLAGS.split(), chromium_sandbox=not as_root, handle_sigint=False
+            executable_path=self._program,
+            args=_FLAGS.split(),
+            chromium_sandbox=self._sandbox and not as_root,
+            handle_sigint=False,
         )
         context = await browser.new_context(viewport=_WINDOW, offline=True, locale="en-US", timezone_id="UTC")
         await context.add_init_script(path=Path(__file__).with_name("page.js"))
@@ -98,4 +109,4 @@ class Browser:
         playwright, self._playwright, self._context, self._free = self._playwright, None, None, []
         if playwright:
             with suppress(Exception):  # it may be what has crashed
-                await playwright.stop()
+                await asyncio.wait_for(playwright.stop(), 2 * SILENT_SECONDS)

@@ -32,6 +32,8 @@ class Settings(EnvSettings):
     """Seconds that pass on the page after each action. They cost no real time, and between actions its clock stands."""
     browser: Name | None = None
     """Chromium's or Chrome's program; null looks on PATH."""
+    sandbox: bool = True
+    """Chromium's own. Some containers cannot start it, and as root it is always off."""
 
 
 class MiniWoB(Env):
@@ -56,7 +58,7 @@ class MiniWoB(Env):
 
     async def reset(self, seed: int) -> Observation:
         self._name = self.settings.tasks[seed % len(self.settings.tasks)]
-        self._browser = _browser(find_browser(self.settings.browser))
+        self._browser = _browser(find_browser(self.settings.browser), self.settings.sandbox)
         await self._browser.run(self._open(seed))
         return self._observation(self._page["instruction"])
 
@@ -114,8 +116,8 @@ class MiniWoB(Env):
 
 
 @cache
-def _browser(program: str) -> Browser:
-    return Browser(program)
+def _browser(program: str, sandbox: bool) -> Browser:
+    return Browser(program, sandbox)
 
 
 @cache

@@ -44,14 +44,14 @@ window.rollmesh = (() => {
     now = until;
   }
 
-  const FURNITURE = new Set(["query", "reward-display", "sync-task-cover", "click-canvas"]);
+  const FURNITURE = "#query, #reward-display, #sync-task-cover, #click-canvas, .ui-resizable-handle";
   const CONTROLS = "a, button, input, select, textarea, .alink";
   const words = (text) => text.replace(/\s+/g, " ").trim();
   let targets = [];
 
   function isShown(element) {
     const style = getComputedStyle(element);
-    return style.display !== "none" && style.visibility !== "hidden" && !FURNITURE.has(element.id);
+    return style.display !== "none" && style.visibility !== "hidden" && !element.matches(FURNITURE);
   }
 
   function control(element) {
