@@ -25,6 +25,7 @@ nav:
       - guides/machines.md
       - guides/python.md
       - guides/algorithms.md
+      - guides/few-episodes.md
       - guides/models.md
       - guides/memory.md
       - guides/clusters.md
@@ -38,6 +39,7 @@ nav:
       - guides/desktop.md
       - guides/incidents.md
       - guides/env-servers.md
+      - guides/env-packages.md
   - Reference:
       - reference/configuration.md
       - reference/generated/config.md

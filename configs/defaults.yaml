@@ -155,7 +155,7 @@ eval:
   episodes: 64               # items for each task; at most its held-out rows
   n: 1                       # episodes on each item, for pass@k
   temperature: 0.0           # 0 is greedy
-  rows: held_out             # held_out | train | all; `rollmesh eval` alone may take the last two
+  rows: held_out             # held_out | train | all; `rollmesh eval` alone may take the last two, and `all` needs a data set
 
 faults:
   retries: 2                 # further attempts at a faulty episode before it is dropped

@@ -94,7 +94,7 @@ class Gymnasium(Env):
                 raise InputError(
                     f"observe: {settings.id} has no render mode {mode}; it has {', '.join(modes) or 'none'}"
                 )
-            env = gymnasium.make(settings.id, **settings.kwargs | {"render_mode": mode})
+            env = gymnasium.make(settings.id, **dict[str, Any](settings.kwargs, render_mode=mode))
         self._env, self._mode = env, mode
         self._actions = Actions(env, settings.actions)
         return env
