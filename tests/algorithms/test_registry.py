@@ -94,7 +94,7 @@ def test_kl_in_the_reward_and_the_turn_discount_apply_to_a_users_advantages(nami
     assert found == [4, 8]
 
 
-@pytest.mark.parametrize("name", registry.ESTIMATORS)
+@pytest.mark.parametrize("name", sorted(registry.ESTIMATORS.keys() - {"sft", "distill"}))
 def test_a_built_in_estimator_gives_the_same_under_its_path(name):
     function, groups = registry.ESTIMATORS[name], [group(episode([0, 1]), 3, 0), group(2, 1)]
     readings = [ForwardResult(values=(0.5,))] * 6

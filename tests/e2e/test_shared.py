@@ -20,8 +20,10 @@ from tests.support import dashboard, plugins, wandb
 from tests.support.audit import TURNS, Audit, LogWatcher
 from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
 from tests.support.engines import VLLM_ON_GPU, VLLM_SETTINGS, needs_vllm
+from tests.support.imitation import chat, write_demos
 from tests.support.local import tiny_run
 from tests.support.machine import FakeMachine
+from tests.support.models import make_model
 from tests.support.processes import end_family, running, titled, wait_for
 from tests.support.secrets import CONFIG, PLANTED, leaks
 
@@ -324,3 +326,30 @@ def test_a_wrong_token_is_bad_input(cluster, tmp_path):
     with cluster.train(*DRY, f"run.dir={tmp_path}/run", RAY_AUTH_TOKEN="another") as command:
         assert command.status() == 2
         assert "needs its token" in command.output
+
+
+@pytest.mark.extended
+def test_two_workers_learn_in_a_browser_from_demonstrations_a_teacher_and_replay(cluster, tiny, tmp_path):
+    demos = write_demos(tmp_path / "demos.jsonl", chat("Focus into the textbox.", "click 1"))
+    settings = [
+        *tiny_run(tiny, tmp_path),
+        "tasks.parity={env: miniwob, config: {tasks: focus-text}, max_turns: 1, reply_prefix: 'click ', max_tokens: 1}",
+        f"data.demos={demos}",
+        "imitation={warmup_steps: 2, warmup_lr: 0.01}",
+        f"teacher={{path: {make_model(tmp_path / 'teacher', seed=1)}, coef: 0.01}}",
+        "replay={successes: 1, updates: 1}",
+        "selection.candidates=2",
+        "rollout.max_staleness=1",
+        "learner.workers=2",
+        "run.steps=6",
+    ]
+    with cluster.train(*settings) as command:
+        command.wait_to_say("step 3/")
+        browsers = titled(cluster.processes(), "chromium")
+        assert command.status() == 0, command.output
+    rows = rows_of(tmp_path / "run")
+    assert [row["rollout/episodes"] for row in rows[1:]] == [0, 0, 8, 8, 8, 8]
+    assert all(row["train/teacher_kl"] and row["train/logprob_gap"] < 1e-4 for row in rows[3:])
+    assert rows[2]["train/imitation_loss"] < rows[1]["train/imitation_loss"]
+    assert browsers
+    wait_for(lambda: not running(browsers))

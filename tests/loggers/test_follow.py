@@ -1,5 +1,5 @@
 import threading
-from unittest.mock import Mock, call
+from unittest.mock import ANY, Mock, call
 
 import pytest
 from hypothesis import given
@@ -25,6 +25,16 @@ def test_each_figure_comes_once_and_a_half_written_line_waits(tmp_path):
     assert news() == [(1, {"a": 1})] and news() == []
     path.write_text(to_lines([{"step": 1, "a": 1, "nan": None, "eval/b": 2}, {"step": 2, "a": 3}]))
     assert news() == [(1, {"eval/b": 2}), (2, {"a": 3})]
+
+
+def test_each_entry_has_all_that_training_has_spent_also_after_a_resume(tmp_path):
+    step = {"rollout/episodes": 4, "time/episode_environment": 800, "time/episode_generating": 100}
+    path, rows = tmp_path / "metrics.jsonl", [{"step": 0, "eval/a": 0}, {"step": 1, **step}, {"step": 2, **step}]
+    path.write_text(to_lines(rows))
+    follower = Follower(tmp_path, 0, Mark.after(rows[:2]))
+    assert [entry.spent for entry in follower.news()] == [{"episodes": 8, "machine_hours": 2}]
+    path.write_text(to_lines([*rows[:2], rows[2] | {"eval/a": 1}]))
+    assert [entry.spent for entry in follower.news()] == [{"episodes": 8, "machine_hours": 2}]
 
 
 @pytest.mark.slow
@@ -65,7 +75,10 @@ def test_a_service_that_comes_back_as_the_run_ends_gets_every_step(tmp_path, mon
     sink.open.side_effect = [Unreachable("down"), (Mark(), "there")]
     (tmp_path / "metrics.jsonl").write_text(to_lines([{"step": 1, "a": 2}]))
     process.follow(sink, Job(str(tmp_path), "train", "run", None, None, 0), ending)
-    assert told == ["warn", "say"] and sink.mock_calls[2:] == [call.write(Entry(1, {"a": 2}, {})), call.close((1, 2))]
+    assert told == ["warn", "say"] and sink.mock_calls[2:] == [
+        call.write(Entry(1, {"a": 2}, {}, ANY)),
+        call.close((1, 2)),
+    ]
 
 
 def test_a_name_that_is_no_valid_unicode_is_made_fit_to_send(tmp_path):

@@ -114,5 +114,6 @@ def test_evaluation_can_take_the_training_rows_or_all():
 
     assert rows("train") == sorted(trained(schedule(20), 18))
     assert rows("all") == sorted(rows("train") + rows("held_out")) == list(range(20))
+    assert rows("train", None) == list(range(len(rows("held_out", None))))
     with pytest.raises(InputError, match="task walk is no data set"):
-        rows("train", None)
+        rows("all", None)

@@ -41,7 +41,7 @@ def latest(logged):
     """Rows as in metrics.jsonl, where the last value of each step's figure counts."""
     rows = {}
     for one in logged:
-        figures = {key: value for key, value in one.items() if not re.match("_|attempt|episodes/", key)}
+        figures = {key: value for key, value in one.items() if not re.match("_|attempt|episodes/|spent/", key)}
         rows.setdefault(one["step"], {}).update(figures)
     return [rows[step] for step in sorted(rows)]
 
