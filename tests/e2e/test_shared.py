@@ -24,7 +24,7 @@ from tests.support.imitation import chat, write_demos
 from tests.support.local import tiny_run
 from tests.support.machine import FakeMachine
 from tests.support.models import make_model
-from tests.support.processes import end_family, running, titled, wait_for
+from tests.support.processes import end_family, running, title, titled, wait_for
 from tests.support.secrets import CONFIG, PLANTED, leaks
 
 pytestmark = pytest.mark.slow
@@ -345,7 +345,7 @@ def test_two_workers_learn_in_a_browser_from_demonstrations_a_teacher_and_replay
     ]
     with cluster.train(*settings) as command:
         command.wait_to_say("step 3/")
-        browsers = titled(cluster.processes(), "chromium")
+        browsers = [one for one in running(cluster.processes()) if "chromium" in title(one)]
         assert command.status() == 0, command.output
     rows = rows_of(tmp_path / "run")
     assert [row["rollout/episodes"] for row in rows[1:]] == [0, 0, 8, 8, 8, 8]

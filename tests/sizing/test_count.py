@@ -27,6 +27,16 @@ def test_the_state_is_shared_among_the_workers(call, tmp_path):
     assert found.moments == pytest.approx(2 * found.weights, rel=1e-5)
 
 
+def test_a_teacher_adds_its_own_weights_and_no_state(call, tmp_path):
+    student = config_folder(tmp_path / "student", SMALL, num_hidden_layers=1)
+    teacher = config_folder(tmp_path / "teacher", SMALL, num_hidden_layers=3)
+    settings = ["model.lora_rank=2"]
+    alone, taught = (call(counted, student, settings + more, 64) for more in ([], [f"teacher.path={teacher}"]))
+    layer, embeddings = 14_912_384, 151_936 * 896
+    assert taught.weights - alone.weights == 2 * (3 * layer + embeddings + 896)
+    assert (taught.gradients, taught.moments) == (alone.gradients, alone.moments)
+
+
 @pytest.mark.extended
 @pytest.mark.parametrize(
     "settings",
