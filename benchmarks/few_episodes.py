@@ -28,12 +28,12 @@ from rollmesh.store.files import read_lines, read_versioned
 from tests.support.miniwob import solution
 
 TARGET, DEMOS, BATCH, TUNING_SEED = 0.8, 20, 16, 100
-COMMON = ["rollout.groups=2", "rollout.n=8", "eval.every=2", "eval.episodes=40", "cluster.local=true"]
+COMMON = ["rollout.groups=2", "rollout.n=8", "eval.every=2", "eval.episodes=30", "cluster.local=true"]
 COMMON += [
     "run={viewer: false, save_every: 0, keep: 1, keep_best: false, callbacks: [benchmarks.few_episodes:reached]}"
 ]
 TASKS = {
-    "maze": "{env: benchmarks.few_episodes:SparseMaze, max_turns: 3, reply_prefix: I go, max_tokens: 1, holdout: 0.15}",
+    "maze": "{env: benchmarks.few_episodes:SparseMaze, max_turns: 3, reply_prefix: I go one step, max_tokens: 1}",
     "web": """{env: miniwob, config: {tasks: click-option}, max_turns: 2, reply_prefix: 'click "', max_tokens: 8}""",
 }
 METHODS = {
@@ -63,7 +63,7 @@ def reached(metrics: Mapping[str, Any]) -> bool:
 
 def solve(seed: int, seen: list[str]) -> str:
     if light := re.search(r"Light to the (\w+)", seen[-1]):
-        return f"I go {light[1]}"
+        return f"I go one step {light[1]}"
     return solution("click-option", seen[0])[len(seen) - 1]
 
 

@@ -92,7 +92,8 @@ def made_up_run(path, steps=2, groups=2, n=4, turns=2, tokens=8):
     (path / "config.yaml").write_text("engine: {name: scripted}\ntasks: {walk: {env: maze}}\n")
     (path / "summary.json").write_text(to_json({"status": "finished", "steps": steps, "episodes": steps * groups * n}))
     rng = random.Random(0)
-    rows = [{"step": step, "train/reward_mean": rng.random()} for step in range(1, steps + 1)]
+    spent = {"rollout/episodes": groups * n, "time/episode_generating": turns, "time/episode_environment": turns}
+    rows = [{"step": step, "train/reward_mean": rng.random(), **spent} for step in range(1, steps + 1)]
     (path / "metrics.jsonl").write_text(to_lines(rows))
     specs = [GroupSpec("walk", item, 0, n, tokens, 1.0) for item in range(groups)]
     batch = [Group(spec, tuple(_episode(rng, member < n - 1, turns, tokens) for member in range(n))) for spec in specs]

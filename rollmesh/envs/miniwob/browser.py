@@ -53,10 +53,10 @@ class Browser:
         try:
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
         except Exception as error:  # Playwright raises a plain one when its driver has died
-            hint = "; its sandbox may not work here, which sandbox=false does without" * (
-                "sandboxing failed" in str(error)
-            )
-            raise EnvFault(f"Chromium failed: {describe(error).splitlines()[0]}{hint}") from None
+            problem = describe(error).splitlines()[0]
+            if "sandboxing failed" in str(error):
+                problem = "its sandbox does not work here; set sandbox=false in the task's config"
+            raise EnvFault(f"Chromium failed: {problem}") from None
 
     async def take(self) -> Any:
         async with self._starting:
