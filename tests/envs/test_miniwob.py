@@ -62,7 +62,7 @@ async def test_a_seed_repeats_its_page_and_a_wrong_click_pays_nothing(start):
     wrong = next(text for text in re.findall(r'link (".*")', seen.text.partition("\n")[2]) if text not in right)
     for reply in ("dance", "click 99", 'click "absent"', "click 500 500", "type 1 \x00"):
         assert not (await env.step(reply)).valid
-    outcome = await env.step(f"click {wrong}")
+    outcome = await env.step(f"Click {wrong}, please.")
     assert (outcome.reward, outcome.done, outcome.success) == (0, True, False)
     await env.close()
     assert (await start("click-link", 5))[1] == seen != (await start("click-link", 6))[1]

@@ -78,11 +78,12 @@ def _typing(rest: str, targets: Sequence[Part]) -> Action:
 
 
 def _target(name: str, targets: Sequence[Part]) -> Part:
-    """By its number; or else by its text, with a control before plain text."""
-    if number := re.fullmatch(_NUMBER, name):
+    """By its number; or else by its text, with a control before plain text. A sentence may go on after either."""
+    if number := re.match(_NUMBER + r"(?!\w)", name):
         found = [part for part in targets if part["number"] == int(number[1])]
     else:
-        found = [part for part in targets if part["text"] and part["text"] == _unquoted(name)]
+        named = [part for part in targets if part["text"]]
+        found = [part for part in named if name == part["text"] or name.startswith(f'"{part["text"]}"')]
     if not found:
         raise InvalidAction("there is no such element")
     return min(found, key=lambda part: part["kind"] == "text")
