@@ -94,7 +94,7 @@ async def test_a_resumed_run_is_one_run_that_loses_no_figure_and_shows_no_secret
     records = list(wandb.records(folder))
     ((_, name, project),) = {(r.run.run_id, r.run.display_name, r.run.project) for r in records if r.HasField("run")}
     assert (name, project) == ("walking", "rollmesh")
-    assert all("spent/episodes" in one for one in logged) and logged[-1]["spent/episodes"] == sum(n for _, n in trained)
+    assert all("spent/episodes" in one for one in logged) and logged[-1]["spent/episodes"] == 2 + 2 + 3 + 3
     assert {r.metric.step_metric for r in records if r.metric.glob_name == "*"} == {"step"}
     assert not any(r.HasField("stats") or r.environment.args or r.environment.host for r in records)
     tables = [json.loads(path.read_text()) for path in folder.rglob("*.table.json")]
