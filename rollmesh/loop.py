@@ -140,11 +140,8 @@ class Training:
         metrics = batch_metrics(groups) | self._supply_metrics(groups, kept, refills) | teacher_metrics(samples)
         self.folder.write_episodes("train", step, groups, advantages)
         self.run.experience.past.forget(step)
-        return (
-            groups,
-            await self._with_probes(batches, with_teacher(samples, config.teacher.coef), step, times),
-            metrics,
-        )
+        samples = await self._with_probes(batches, with_teacher(samples, config.teacher.coef), step, times)
+        return groups, samples, metrics
 
     async def _record(self, step: int, metrics: Metrics, started: float) -> None:
         """A step that has only been redone keeps its row."""

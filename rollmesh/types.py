@@ -253,12 +253,16 @@ class Episode:
         return bool(self.turns and self.turns[-1].outcome.success) or bool(self.final and self.final.success)
 
     def contexts(self) -> Iterator[tuple[int, ...]]:
-        """The whole context of each call, exactly as the sampler received it."""
-        sequences: list[tuple[int, ...]] = []
-        for call in self.calls:
-            context = (() if call.parent is None else sequences[call.parent][: call.shared]) + call.prompt
-            sequences.append(context + call.reply)
-            yield context
+        return contexts_of(self.calls)
+
+
+def contexts_of(calls: Sequence[Call]) -> Iterator[tuple[int, ...]]:
+    """The whole context of each call of an episode, exactly as the sampler received it."""
+    sequences: list[tuple[int, ...]] = []
+    for call in calls:
+        context = (() if call.parent is None else sequences[call.parent][: call.shared]) + call.prompt
+        sequences.append(context + call.reply)
+        yield context
 
 
 @dataclass(frozen=True)

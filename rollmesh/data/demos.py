@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from rollmesh.config import load_config
 from rollmesh.data.rows import SAVED_MARKER, Rows
 from rollmesh.data.sources import Source
-from rollmesh.errors import EnvFault, InputError
+from rollmesh.errors import InputError
 from rollmesh.harness.messages import from_messages
 from rollmesh.store.chats import read_chats
 from rollmesh.store.files import MARKER
@@ -56,12 +56,9 @@ class Demos:
         return f"{self._name}: a success of step {self._rows[index]['step']}, on item {self._rows[index]['item']}"
 
     def __getitem__(self, index: int) -> Demo:
-        """Raises `InputError`, which does not say where."""
+        """Raises `InputError` or `EnvFault`, which do not say where."""
         folder = self._rows.place(index)[0].parent if isinstance(self._rows, Rows) else Path()
-        try:
-            return _parsed(self._rows[index], lambda name: folder / name if (folder / name).exists() else Path(name))
-        except EnvFault as fault:
-            raise InputError(str(fault)) from None
+        return _parsed(self._rows[index], lambda name: folder / name if (folder / name).exists() else Path(name))
 
 
 def demo_files(name: str) -> list[Path]:

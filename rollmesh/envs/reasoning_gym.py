@@ -17,6 +17,7 @@ from rollmesh.config.schema import Count, Whole
 from rollmesh.errors import InputError
 from rollmesh.harness.env import Env
 from rollmesh.harness.settings import EnvSettings, Names, need_extra
+from rollmesh.replies.reader import after_thoughts
 from rollmesh.types import Observation, Outcome
 
 # The package scores these by running the answer: with Python's `eval`, or with SymPy's parser, which calls that.
@@ -72,7 +73,7 @@ class ReasoningGym(Env):
         return Observation(self._row["question"])
 
     async def step(self, reply: str) -> Outcome:
-        answer = reply.rpartition("</think>")[2].rpartition("<answer>")[2].partition("</answer>")[0].strip()
+        answer = after_thoughts(reply).rpartition("<answer>")[2].partition("</answer>")[0].strip()
         valid = bool(answer) and is_inert(self._name, answer)
         score = float(await asyncio.to_thread(self._generator.score_answer, answer, self._row)) if valid else 0.0
         components = {self._name: score} if len(self.settings.tasks) > 1 else {}

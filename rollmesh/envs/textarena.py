@@ -12,6 +12,7 @@ from rollmesh.config.schema import Name
 from rollmesh.errors import InputError
 from rollmesh.harness.env import Env
 from rollmesh.harness.settings import EnvSettings, need_extra
+from rollmesh.replies.reader import after_thoughts
 from rollmesh.types import Observation, Outcome
 
 
@@ -45,7 +46,7 @@ class TextArena(Env):
         return self._start(seed)
 
     async def step(self, reply: str) -> Outcome:
-        move, state = reply.rpartition("</think>")[2].strip(), self._game.state
+        move, state = after_thoughts(reply).strip(), self._game.state
         errors = getattr(state, "error_count", 0)
         with self._own_randomness():
             done, _ = self._game.step(move if "[" in move else f"[{move}]")

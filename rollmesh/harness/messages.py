@@ -36,6 +36,11 @@ def from_messages(
     return replace(last, earlier=tuple(earlier))
 
 
+def without_image_places(text: str) -> str:
+    """An instruction, a page or a quoted reply must not claim a place for an image."""
+    return text.replace(IMAGE_PLACE, "<image >")
+
+
 def _message(message: Any) -> Observation:
     """None stands for an image that comes from elsewhere."""
     if isinstance(message, Observation):

@@ -34,6 +34,11 @@ TAGS = (
 )
 
 
+def after_thoughts(reply: str) -> str:
+    """What follows the last `</think>`, or else all of it."""
+    return reply.rpartition(THINK.closing)[2]
+
+
 @dataclass(frozen=True)
 class Reading:
     """A reply, taken apart. `content` is what is left without thoughts and calls, and `text` without calls alone.

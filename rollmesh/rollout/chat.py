@@ -8,9 +8,10 @@ from typing import Any, Protocol
 from rollmesh.errors import InputError
 from rollmesh.replies.reader import Reader
 from rollmesh.rollout.grammar import grammars_of
+from rollmesh.rollout.message import images_of
 from rollmesh.rollout.render import Memo, Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
-from rollmesh.types import Call, Completion, GroupSpec, Image, Request
+from rollmesh.types import Call, Completion, GroupSpec, Request
 from rollmesh.web.openai.shape import Shape
 
 _BRANCHES = 8
@@ -80,7 +81,7 @@ class Chat:
         self, messages: Sequence[Message], prefix: str, tools: Sequence[Mapping[str, Any]] | None
     ) -> bool:
         """Whether the context leaves the next reply fewer tokens than it may have."""
-        length = self._renderer.length(self._renderer.render(messages, prefix, tools, self._memo), _images(messages))
+        length = self._renderer.length(self._renderer.render(messages, prefix, tools, self._memo), images_of(messages))
         return length + self._spec.max_tokens > self._renderer.model.context
 
     async def complete(
@@ -95,7 +96,7 @@ class Chat:
         options = options or Options()
         context = self._renderer.render(messages, options.begun or prefix, tools, self._memo)
         self.reader = self._renderer.reader_after(self._memo)
-        images = _images(messages)
+        images = images_of(messages)
         room = model.context - self._renderer.length(context, images)
         if room < 1:
             raise ContextFull
@@ -147,10 +148,6 @@ class Chat:
             return any(one in text for one in stop)
 
         return bisect_left(range(len(ids)), True, key=stops) if stop and stops(len(ids)) else None
-
-
-def _images(messages: Sequence[Message]) -> tuple[Image, ...]:
-    return tuple(image for message in messages if message.images for image in message.images if image)
 
 
 def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:

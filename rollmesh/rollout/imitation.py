@@ -1,17 +1,15 @@
 """Turns a conversation into the calls that an episode would have made, had the model given its replies."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from rollmesh.config import Task
 from rollmesh.errors import InputError
+from rollmesh.replies.forms import Tools
 from rollmesh.rollout.history import in_plain_text, with_recent_images
-from rollmesh.rollout.message import Message
+from rollmesh.rollout.message import Message, images_of
 from rollmesh.rollout.render import Renderer
 from rollmesh.types import Sample
-
-Tools = Sequence[Mapping[str, Any]] | None
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Imitator:
     max_tokens: int | None = None
 
     def calls(
-        self, messages: Sequence[Message], imitated: Container[int], tools: Tools, prefix: str = ""
+        self, messages: Sequence[Message], imitated: Container[int], tools: Tools | None, prefix: str = ""
     ) -> list[Sample]:
         """One for each message whose place is among the `imitated`. `prefix` is the environment's own."""
         history: list[Message] = []
@@ -53,7 +51,9 @@ class Imitator:
             history.append(reply)
         return samples
 
-    def _call(self, history: Sequence[Message], given: Message, tools: Tools, prefix: str) -> tuple[Sample, Message]:
+    def _call(
+        self, history: Sequence[Message], given: Message, tools: Tools | None, prefix: str
+    ) -> tuple[Sample, Message]:
         """Also returns the reply as later calls see it."""
         renderer, task = self.renderer, self.task
         shown = with_recent_images(history, task.images.keep)
@@ -71,10 +71,9 @@ class Imitator:
             ids = renderer.written(shown, self._in_parts(text, given.thoughts, tools), tools)
         reply = Message("assistant", prefix, renderer.decode(ids[:-1], context), ids[:-1], suffix)
         ids = ids[:-1] if len(ids) - 1 == self.max_tokens else ids
-        images = tuple(image for message in shown for image in message.images if image)
-        return Sample(context, ids, (0.0,) * len(ids), 1.0, 0.0, images=images), reply
+        return Sample(context, ids, (0.0,) * len(ids), 1.0, 0.0, images=images_of(shown)), reply
 
-    def _in_parts(self, text: str, thoughts: str, tools: Tools) -> Message:
+    def _in_parts(self, text: str, thoughts: str, tools: Tools | None) -> Message:
         """With its thoughts and calls apart where the template has a form for them, whichever form they came in."""
         template = self.renderer.template
         reader = replace(template.reader, thinking=False)

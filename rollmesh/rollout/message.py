@@ -1,5 +1,6 @@
 """A message of a conversation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollmesh.replies.calls import ToolCall
@@ -33,3 +34,8 @@ class Message:
         if not self.tool_calls:
             return said
         return "\n".join(filter(None, [said, *(call.spelled() for call in self.tool_calls)]))
+
+
+def images_of(messages: Sequence[Message]) -> tuple[Image, ...]:
+    """Those that are still in the context."""
+    return tuple(image for message in messages if message.images for image in message.images if image)

@@ -2,7 +2,7 @@
 
 import io
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from rollmesh.store.episode_log import BatchId
 from rollmesh.store.files import read_lines
 from rollmesh.store.s3.client import shown
 from rollmesh.store.s3.download import fetch_file
-from rollmesh.types import Forced, GroupRecord, Image, Sample
+from rollmesh.types import Call, Forced, GroupRecord, Image, Sample, contexts_of
 
 Record = dict[str, Any]
 
@@ -43,17 +43,18 @@ class PastBatches:
 
     def samples(self, episode: Record, member: int = 0) -> list[Sample]:
         """Its calls, with the advantages that they were trained with."""
-        samples: list[Sample] = []
-        sequences: list[tuple[int, ...]] = []
-        for call in episode["calls"]:
-            before = () if call["parent"] is None else sequences[call["parent"]][: call["shared"]]
-            context, sampled = (*before, *call["prompt"]), tuple(call["sampled"])
-            forced = Forced(tuple(call["forced"]["ids"]), tuple(call["forced"]["places"])) if "forced" in call else None
-            sequences.append(context + (forced.ids if forced else sampled))
-            sampling = context, sampled, tuple(call["logprobs"]), call["temperature"], call["advantage"] or 0.0
-            images = tuple(map(self._image, call["images"]))
-            samples.append(Sample(*sampling, episode["group"], member, images, stale=True, forced=forced))
-        return samples
+        records = episode["calls"]
+        images = {digest: self._image(digest) for digest in {name for one in records for name in one["images"]}}
+        calls = [_call(record, images) for record in records]
+        return [
+            Sample(
+                *(context, call.sampled, call.logprobs, call.temperature, record["advantage"] or 0.0),
+                *(episode["group"], member, call.images),
+                stale=True,
+                forced=call.forced,
+            )
+            for record, call, context in zip(records, calls, contexts_of(calls), strict=True)
+        ]
 
     def _image(self, digest: str) -> Image:
         fetch_file(path := self._run / "images" / f"{digest}.png")
@@ -61,6 +62,21 @@ class PastBatches:
             raise RunError(f"an episode that is replayed shows {shown(path)}, which is gone")
         png = path.read_bytes()
         return Image(digest, PIL.Image.open(io.BytesIO(png)).size, png)
+
+
+def _call(record: Record, images: Mapping[str, Image]) -> Call:
+    stored = record.get("forced")
+    return Call(
+        parent=record["parent"],
+        shared=record["shared"],
+        prompt=tuple(record["prompt"]),
+        sampled=tuple(record["sampled"]),
+        logprobs=tuple(record["logprobs"]),
+        version=record["version"],
+        temperature=record["temperature"],
+        images=tuple(images[digest] for digest in record["images"]),
+        forced=Forced(tuple(stored["ids"]), tuple(stored["places"])) if stored else None,
+    )
 
 
 def _summarised(step: int, episodes: list[Record]) -> Iterator[GroupRecord]:

@@ -9,6 +9,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 COMPONENT = "/reward/"
+SPENT_FROM = "rollout/episodes", "time/episode_environment", "time/episode_generating"
 
 
 def split_component(key: str, keys: Container[str]) -> tuple[str, str] | None:
@@ -45,6 +46,6 @@ def pass_rates(row: Mapping[str, Any], prefix: str) -> dict[int, Any]:
 
 def spent(row: Mapping[str, Any]) -> dict[str, float]:
     """What a step's scored episodes cost. An episode holds its machine for all but the wait to get it."""
-    episodes = row.get("rollout/episodes") or 0
-    seconds = sum(row.get(f"time/episode_{phase}") or 0 for phase in ("environment", "generating"))
+    episodes, acting, generating = (row.get(key) or 0 for key in SPENT_FROM)
+    seconds = acting + generating
     return {"episodes": episodes, "machine_hours": episodes * seconds / 3600}

@@ -3,7 +3,6 @@
 import json
 import math
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,7 +13,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from rollmesh.store.folder import TRACEBACK
-from rollmesh.utils.metric_keys import spent, split_component
+from rollmesh.utils.metric_keys import SPENT_FROM, spent, split_component
 from rollmesh.utils.parsing import parse_yaml
 from rollmesh.viewer.files import Digest, Folder
 from rollmesh.viewer.records import Head, Marker, StoredEpisode, StoredFault, StoredTrial, Summary, parse, parse_head
@@ -107,12 +106,9 @@ class RunView:
     @property
     def spent(self) -> dict[str, dict[int, float]]:
         """For each axis that curves may have beside the step: what training had cost after each step."""
-        rows: dict[int, dict[str, float]] = defaultdict(dict)
-        for key, curve in self.curves.items():
-            for step, value in zip(*curve, strict=True):
-                rows[step][key] = value
-        steps = sorted(rows)
-        costs = [spent(rows[step]) for step in steps]
+        steps = sorted(set().union(*(curve.steps for curve in self.curves.values())))
+        columns = {key: dict(zip(*self.curves[key], strict=True)) for key in SPENT_FROM if key in self.curves}
+        costs = [spent({key: column.get(step) for key, column in columns.items()}) for step in steps]
         return {name: dict(zip(steps, accumulate(cost[name] for cost in costs), strict=True)) for name in spent({})}
 
     def latest(self, key: str) -> float | None:

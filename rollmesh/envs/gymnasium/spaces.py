@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import Env, spaces
 
 from rollmesh.errors import InputError
+from rollmesh.replies.reader import after_thoughts
 from rollmesh.types import Observation
 
 _ACTIONS = {  # Gymnasium gives these only in its documentation
@@ -73,7 +74,7 @@ class Actions:
             return reply.strip() if reply.strip() in self._space else None
         numbers = {name.lower(): number for number, name in enumerate(self.names, int(self._space.start))}
         longest_first = "|".join(map(re.escape, sorted(numbers, key=len, reverse=True)))
-        named = set(re.findall(rf"(?<![\w-])(?:{longest_first})(?!\w)", reply.rpartition("</think>")[2].lower()))
+        named = set(re.findall(rf"(?<![\w-])(?:{longest_first})(?!\w)", after_thoughts(reply).lower()))
         return numbers[named.pop()] if len(named) == 1 else None
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollmesh.config.explain import nearest
 from rollmesh.harness.http_client import MAX_REPLY_CHARACTERS, TOO_LONG
+from rollmesh.replies.reader import after_thoughts
 
 POSTMORTEM = "submit_postmortem"
 PARAMS = {
@@ -48,7 +49,7 @@ def parse_action(reply: str) -> Action:
     """The first action after any thoughts. Text around it, and parameters that it does not take, are ignored."""
     if len(reply) > MAX_REPLY_CHARACTERS:
         raise InvalidAction(TOO_LONG)
-    found = _first_action(reply.rpartition("</think>")[2])
+    found = _first_action(after_thoughts(reply))
     name, given = found["action_type"], found.get("params") or {}
     if not (isinstance(name, str) and name in PARAMS):
         raise InvalidAction(f"Unknown action_type {name!r:.40}{nearest(str(name)[:40], PARAMS)}")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollmesh.envs.miniwob.browser import HEIGHT, WIDTH
+from rollmesh.replies.reader import after_thoughts
 
 Part = Mapping[str, Any]
 """A piece of the page, as page.js gives it. One with a `number` can be acted on."""
@@ -48,7 +49,7 @@ def _line(part: Part) -> str:
 
 def parse(reply: str, parts: Sequence[Part]) -> Action:
     """The action in the first line, after any thoughts."""
-    line = reply.rpartition("</think>")[2].strip().partition("\n")[0].strip()
+    line = after_thoughts(reply).strip().partition("\n")[0].strip()
     verb, _, rest = line.partition(" ")
     verb, rest, targets = verb.lower(), rest.strip(), [part for part in parts if "number" in part]
     if verb == "wait":

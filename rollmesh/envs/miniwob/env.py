@@ -14,8 +14,9 @@ from rollmesh.envs.miniwob.actions import Action, InvalidAction, as_text, parse
 from rollmesh.envs.miniwob.browser import HEIGHT, WIDTH, Browser, find_browser
 from rollmesh.errors import InputError
 from rollmesh.harness.env import Env
+from rollmesh.harness.messages import without_image_places
 from rollmesh.harness.settings import EnvSettings, Names, need_extra
-from rollmesh.types import IMAGE_PLACE, Observation, Outcome
+from rollmesh.types import Observation, Outcome
 
 _USAGE = {
     "text": 'Reply with click "text", click NUMBER or type NUMBER "text".',
@@ -86,7 +87,7 @@ class MiniWoB(Env):
 
     def _observation(self, heading: str) -> Observation:
         page = "" if self.settings.observe == "screenshot" else as_text(self._page["parts"])
-        return Observation(f"{heading}\n{page}".strip().replace(IMAGE_PLACE, "<image >"), self._pictures)
+        return Observation(without_image_places(f"{heading}\n{page}".strip()), self._pictures)
 
     async def _open(self, seed: int) -> None:
         """Each episode loads its page anew, since some keep state from one problem to the next."""

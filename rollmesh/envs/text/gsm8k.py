@@ -59,7 +59,7 @@ class Gsm8k(Rules):
 
     @classmethod
     def row_prompts(cls, config: Mapping[str, Any]) -> list[str]:
-        return [problem.question for problem in problems_of(Settings.of(config))]
+        return cls.row_ids(config)
 
     @classmethod
     def turn_limit(cls, config: Mapping[str, Any]) -> int | None:

@@ -19,6 +19,7 @@ from rollmesh.envs.waa.scoring import score, scoring_problem, separate_checks, s
 from rollmesh.envs.waa.settings import Settings
 from rollmesh.envs.waa.tasks import catalogue
 from rollmesh.harness.env import Check, Env
+from rollmesh.harness.messages import without_image_places
 from rollmesh.types import Observation, Outcome
 
 log = logging.getLogger(__name__)
@@ -150,22 +151,17 @@ class WAADesktop(Env):
 
     async def _outcome(self, text: str, info: dict[str, Any], valid: bool = True) -> Outcome:
         if self._steps >= self.settings.max_steps:  # no model will see this screen
-            return Outcome(Observation("" if valid else _without_markers(text)), done=True, valid=valid, info=info)
+            return Outcome(Observation("" if valid else without_image_places(text)), done=True, valid=valid, info=info)
         return Outcome(await self._look(text), valid=valid, info=info)
 
     async def _look(self, text: str) -> Observation:
         png, size = await self._desktop.screenshot()
         self._screen = Screen(*size, fractional=self.settings.action_type == "fractional")
-        return Observation(_without_markers(text), (png,), await self._desktop.state_key(png))
+        return Observation(without_image_places(text), (png,), await self._desktop.state_key(png))
 
     def _warn(self, problem: str) -> None:
         self._warnings.append(problem)
         _log_once(f"task {self._task.id}: {problem}")
-
-
-def _without_markers(text: str) -> str:
-    """An instruction or a quoted reply must not claim a place for an image."""
-    return text.replace("<image>", "<image >")
 
 
 @cache
