@@ -1,6 +1,7 @@
 """The actor that plays the episodes."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator, Mapping, Sequence
 
 import ray
@@ -14,7 +15,7 @@ from rollmesh.rollout.collect import Collection, Sessions
 from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.rollout.patient_sampler import PatientSampler
 from rollmesh.rollout.render import Renderer
-from rollmesh.types import Completion, Entry, Group, GroupSpec, OpenGroup, Request
+from rollmesh.types import Completion, Entry, Group, GroupSpec, OpenGroup, Request, Written
 from rollmesh.utils import tracing
 from rollmesh.utils.process_tuning import collect_rarely
 
@@ -50,6 +51,8 @@ class Collector:
         self._meter = Meter(app)
         self._counting: _Counting | None = None
         self._patient: PatientSampler | None = None
+        self._numbers = itertools.count()
+        self._unconfirmed: dict[int, asyncio.Future[None]] = {}
 
     async def connect(self, sessions: Sessions, sampler: Sampler | OpenAIClient) -> None:
         """Apart from the constructor, so that this process starts while the Serve app does."""
@@ -66,14 +69,15 @@ class Collector:
 
     async def play(
         self, groups: Sequence[OpenGroup], version: int
-    ) -> AsyncIterator[tuple[list[tuple[int, Entry]], list[tracing.Event]]]:
-        """Yields entries as they come, each with the place of its group."""
+    ) -> AsyncIterator[tuple[int, list[tuple[int, Entry]], list[tracing.Event]]]:
+        """Yields numbered parcels of entries, each with the place of its group. Every parcel must be `confirm`ed."""
         entries: list[tuple[int, Entry]] = []
-        news = asyncio.Event()
+        news, parcels = asyncio.Event(), [self._new_parcel()]
 
-        def report(place: int, entry: Entry) -> None:
+        def report(place: int, entry: Entry) -> Written:
             entries.append((place, entry))
             news.set()
+            return self._unconfirmed.get(parcels[-1])
 
         async def play_all() -> None:
             with tracing.span("batch", version=version, groups=len(groups)):
@@ -87,10 +91,19 @@ class Collector:
                 await asyncio.wait([playing], timeout=GATHER_SECONDS)
                 news.clear()
                 taken, entries = entries, []
-                yield taken, tracing.drain()
+                parcels.append(self._new_parcel())
+                yield parcels[-2], taken, tracing.drain()
             playing.result()
+            await asyncio.gather(*filter(None, map(self._unconfirmed.get, parcels[:-1])))
         finally:
             playing.cancel()
+            for number in parcels:
+                await self.confirm(number)
+
+    async def confirm(self, parcel: int) -> None:
+        """Its episodes are on disk, so others may take their slots."""
+        if (written := self._unconfirmed.pop(parcel, None)) and not written.done():
+            written.set_result(None)
 
     async def hold(self, held: bool) -> None:
         if self._patient:
@@ -105,6 +118,11 @@ class Collector:
 
     async def ping(self) -> None:
         """Answers unless this process is frozen."""
+
+    def _new_parcel(self) -> int:
+        number = next(self._numbers)
+        self._unconfirmed[number] = asyncio.get_running_loop().create_future()
+        return number
 
     def _report(self) -> None:
         self._meter.set("queue_depth", self._collection.waiting, queue="slot")

@@ -17,6 +17,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
@@ -108,12 +109,14 @@ def episode_log(benchmark: Benchmark) -> Iterator[str]:
 
 
 _APPEND = EpisodeLog.append
+_NO_WRITE = Future[None]()
+_NO_WRITE.set_result(None)
 _writer_seconds: list[float] = []
 
 
 def switch_log(step: int) -> None:
     """A callback, in the driver. Only odd steps are logged."""
-    EpisodeLog.append = _APPEND if step % 2 == 0 else lambda *_: None
+    EpisodeLog.append = _APPEND if step % 2 == 0 else lambda *_: _NO_WRITE
     writer = next(thread for thread in threading.enumerate() if thread.name.startswith("episode-log"))
     _writer_seconds.append(time.clock_gettime(time.pthread_getcpuclockid(writer.ident)))
     folder = next(word for word in sys.argv if word.startswith("run.dir=")).removeprefix("run.dir=")

@@ -5,6 +5,7 @@ import itertools
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 import ray
@@ -85,10 +86,11 @@ class CollectorClient:
             stream = actor.play.remote([groups[place] for place in places], version)
             try:
                 async for reference in stream:
-                    entries, events = await reference
+                    parcel, entries, events = await reference
                     tracing.adopt(events)
-                    for index, entry in entries:
-                        report(places[index], entry)
+                    writes = [report(places[index], entry) for index, entry in entries]
+                    written = asyncio.gather(*filter(None, writes))
+                    written.add_done_callback(partial(_confirm, actor, parcel))
             except BaseException:
                 ray.cancel(stream, recursive=False)
                 raise
@@ -110,3 +112,7 @@ class CollectorClient:
                 log.warning("%s", lost)
                 if actor is self._actor:
                     self.stop()  # so that the next ping is sure to fail
+
+
+def _confirm(actor: Any, parcel: int, _written: object) -> None:
+    actor.confirm.remote(parcel)

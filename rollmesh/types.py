@@ -1,5 +1,6 @@
 """The nouns that cross every boundary."""
 
+import asyncio
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -352,7 +353,10 @@ class GroupEnd:
 Entry = Played | FailureRecord | GroupEnd
 """What there is to tell of a group while it is played."""
 
-Report = Callable[[int, Entry], None]
+Written = asyncio.Future[None] | None
+"""Done once an entry is on disk. None where nothing writes it."""
+
+Report = Callable[[int, Entry], Written]
 """Takes the place of a group in its batch, and an entry for it."""
 
 

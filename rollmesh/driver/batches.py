@@ -10,7 +10,19 @@ from rollmesh.driver.settings_digest import SettingsDigests
 from rollmesh.errors import LearnerLost
 from rollmesh.store.episode_log import SET_ASIDE, BatchId, EpisodeLog, Seal
 from rollmesh.store.folder import RunFolder
-from rollmesh.types import Completion, Entry, Episode, Group, GroupEnd, GroupSpec, OpenGroup, Played, Report, Request
+from rollmesh.types import (
+    Completion,
+    Entry,
+    Episode,
+    Group,
+    GroupEnd,
+    GroupSpec,
+    OpenGroup,
+    Played,
+    Report,
+    Request,
+    Written,
+)
 
 T = TypeVar("T")
 
@@ -152,12 +164,14 @@ class LoggedBatches:
     async def _play(self, batches: Batches, batch: BatchId, groups: dict[str, OpenGroup], version: int) -> list[Group]:
         keys = [key for key, group in groups.items() if not group.end]
 
-        def report(place: int, entry: Entry) -> None:
+        def report(place: int, entry: Entry) -> Written:
             entry = self._with_weights(entry)
             groups[keys[place]].add(entry)
-            self._log.append(batch, keys[place], entry)
-            if isinstance(entry, Played):
-                self._on_episode()
+            written = self._log.append(batch, keys[place], entry)
+            if not isinstance(entry, Played):
+                return None
+            self._on_episode()
+            return asyncio.wrap_future(written)
 
         if keys:
             play = batches.play if isinstance(batches, Reporting) else partial(_play_whole, batches)

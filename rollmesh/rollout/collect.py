@@ -5,7 +5,7 @@ import logging
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -30,6 +30,7 @@ from rollmesh.types import (
     Report,
     Request,
     Transcript,
+    Written,
 )
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,13 @@ class Sessions(Protocol):
         """Wait for a slot to play in, with a machine if the task has any. `isolated` asks for a process of its own."""
 
 
+@dataclass
+class _Slot:
+    """One of a task's `max_concurrent`. It stays taken until its episode is `written`, so a kill costs no more."""
+
+    written: Written = None
+
+
 class _Slots(asyncio.Semaphore):
     waiting = 0
 
@@ -53,6 +61,18 @@ class _Slots(asyncio.Semaphore):
             return await super().acquire()
         finally:
             self.waiting -= 1
+
+    @asynccontextmanager
+    async def taken(self) -> AsyncIterator[_Slot]:
+        await self.acquire()
+        slot = _Slot()
+        try:
+            yield slot
+        finally:
+            if slot.written:
+                slot.written.add_done_callback(lambda _: self.release())
+            else:
+                self.release()
 
 
 class Collection:
@@ -103,7 +123,7 @@ class Collection:
         except Fault as fault:
             raise RunError(f"the sampler could not be compared with the learner: {fault}") from None
 
-    async def _group(self, group: OpenGroup, version: int, report: Callable[[Entry], None]) -> None:
+    async def _group(self, group: OpenGroup, version: int, report: Callable[[Entry], Written]) -> None:
         spec, results = group.spec, dict[int, Episode | list[Failure]](group.episodes)
         lacking = [member for member in range(spec.n) if member not in results]
         new = await _all([self._episode(spec, member, version, report) for member in lacking])
@@ -125,7 +145,7 @@ class Collection:
         report(GroupEnd(tuple(members), dropped_by_replies))
 
     async def _scored_together(
-        self, spec: GroupSpec, episodes: list[Episode], report: Callable[[Entry], None]
+        self, spec: GroupSpec, episodes: list[Episode], report: Callable[[Entry], Written]
     ) -> list[Episode]:
         """After a fault only the scoring is done again. If that never succeeds, the episodes are dropped."""
 
@@ -142,7 +162,7 @@ class Collection:
         for tries in range(1 + self._retries):
             await asyncio.sleep(SCORING_PAUSE * tries)
             try:
-                async with self._session(spec.task, isolated) as session:
+                async with self._slots[spec.task].taken(), self._session(spec.task, isolated) as session:
                     finals = await session.score_group(spec.item, transcripts, spec.progress)
             except Fault as fault:
                 note(str(fault))
@@ -154,7 +174,7 @@ class Collection:
         return []
 
     async def _episode(
-        self, spec: GroupSpec, member: int, version: int, report: Callable[[Entry], None]
+        self, spec: GroupSpec, member: int, version: int, report: Callable[[Entry], Written]
     ) -> Episode | list[Failure]:
         """One episode, retried with the same seeds; or, if no attempt got through, how each failed."""
         task = self._tasks[spec.task]
@@ -163,10 +183,10 @@ class Collection:
         for _ in range(1 + self._retries):
             attempt = Attempt(task, self._chat(spec, member, version))
             try:
-                async with self._session(spec.task, isolated) as session:
+                async with self._slots[spec.task].taken() as slot, self._session(spec.task, isolated) as session:
                     episode = await attempt.play(session, spec.item, spec.max_turns, spec.progress)
                     self._note_faults(spec, attempt, report)
-                    report(Played(member, episode))  # before closing, which may be slow
+                    slot.written = report(Played(member, episode))  # before closing, which may be slow
                     return episode
             except Fault as fault:
                 self._note_faults(spec, attempt, report, attempt.timeline.failure_record(str(fault)))
@@ -184,7 +204,7 @@ class Collection:
         return Chat(self._sampler, self._renderer, spec, member, version)
 
     def _note_faults(
-        self, spec: GroupSpec, attempt: Attempt, report: Callable[[Entry], None], *last: FailureRecord
+        self, spec: GroupSpec, attempt: Attempt, report: Callable[[Entry], Written], *last: FailureRecord
     ) -> None:
         for fault in (*map(FailureRecord, attempt.chat.retried_errors), *last):
             report(fault)
@@ -192,15 +212,14 @@ class Collection:
 
     @asynccontextmanager
     async def _session(self, task: str, isolated: bool) -> AsyncIterator[Session]:
-        async with self._slots[task]:
-            session = await self._sessions.open(task, isolated)
+        session = await self._sessions.open(task, isolated)
+        try:
+            yield session
+        finally:
             try:
-                yield session
-            finally:
-                try:
-                    await session.close()
-                except Fault as fault:  # the score, or the fault that came first, stands
-                    log.warning("task %s: %s", task, fault)
+                await session.close()
+            except Fault as fault:  # the score, or the fault that came first, stands
+                log.warning("task %s: %s", task, fault)
 
 
 async def whole_groups(

@@ -76,13 +76,14 @@ class EpisodeLog:
     def batches(self) -> list[BatchId]:
         return list(self._files)
 
-    def append(self, batch: BatchId, group: str, entry: Entry | Seal) -> None:
-        """Returns at once. It raises what an earlier write has met, such as a full disk."""
+    def append(self, batch: BatchId, group: str, entry: Entry | Seal) -> Future[None]:
+        """Returns at once, with the write to come. It raises what an earlier write has met, such as a full disk."""
         self._check()
         self._waiting.append((batch, group, entry))
         if not self._due:
             self._due = True
-            self._writer.submit(self._write_waiting)
+            self._next_write = self._writer.submit(self._write_waiting)
+        return self._next_write
 
     def flush(self) -> Future[None]:
         """Done once all that has been appended is on disk."""

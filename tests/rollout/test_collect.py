@@ -8,7 +8,7 @@ import pytest
 from rollmesh import EnvFault, Observation, Outcome
 from rollmesh.errors import Fault, SessionLost
 from rollmesh.harness.guard import GuardedEnv
-from rollmesh.types import Stop
+from rollmesh.types import GroupSpec, OpenGroup, Played, Stop
 from tests.support.rig import Rig, configure, first, hang
 
 WALK = "tests.support.rig:Walk"
@@ -129,6 +129,23 @@ async def test_max_concurrent_bounds_open_sessions():
         now += {"open": 1, "close": -1}.get(phase, 0)
         most = max(most, now)
     assert most == 2
+
+
+async def test_an_episode_keeps_its_slot_until_it_is_on_disk():
+    rig, writes = Rig(configure("tasks.walk.max_concurrent=2")), asyncio.Queue()
+
+    def report(place, entry):
+        if isinstance(entry, Played):
+            writes.put_nowait(written := asyncio.Future())
+            return written
+
+    playing = asyncio.create_task(rig.collection.play([OpenGroup(GroupSpec("walk", 7, 11, 3, 32, 1.0))], 0, report))
+    first, _ = await writes.get(), await writes.get()
+    await asyncio.sleep(0.05)
+    assert (len(rig.seen("open")), len(rig.seen("close"))) == (2, 2)
+    first.set_result(None)
+    await playing
+    assert len(rig.seen("open")) == 3
 
 
 async def test_cancelling_a_batch_closes_its_environments():

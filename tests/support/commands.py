@@ -8,10 +8,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from tests.support.processes import end_family, family, titled, wait_for
+from tests.support.processes import end_family, family, title, titled, wait_for
 
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
@@ -152,4 +152,10 @@ class Cluster:
     def wait_until_clean(self):
         """Until all that is left is Ray's own, and idle machine locks."""
         ours = "ServeReplica", "Session", "Collector", "WeightStore", "LearnerLink", "Janitor", "RayTrain", "TrainContr"
-        wait_for(lambda: not any(titled(self.processes(), f"ray::{title}") for title in ours), 90)
+
+        def left():
+            return [title(one) for name in ours for one in titled(self.processes(), f"ray::{name}")]
+
+        with suppress(AssertionError):
+            wait_for(lambda: not left(), 90)
+        assert not left(), f"left after 90 s: {left()}"
