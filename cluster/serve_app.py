@@ -106,14 +106,17 @@ def remove_app(name: str, limit: float) -> None:
 
 async def start_janitor(name: str, weights: StoredWeights, limit: float) -> None:
     options = {"name": f"Janitor-{name}", "namespace": NAMESPACE, "lifetime": "detached", "max_concurrency": 2}
-    janitor = Janitor.options(**on_node(this_node()), **options).remote()  # type: ignore[attr-defined]
-    janitor.watch.remote(name, weights, limit)
+    janitor = Janitor.options(**on_node(this_node()), **options).remote((name, weights, limit))  # type: ignore[attr-defined]
     await reply_of("janitor", janitor.ping.remote())
 
 
 @ray.remote
 class Janitor:
     """Detached, like a Serve app. Removes the app once an actor that the driver owns has died, and then exits."""
+
+    def __init__(self, watched: tuple[str, StoredWeights, float] | None = None) -> None:
+        if watched:  # a call from the driver would never come, if that died while this process started
+            ray.get_runtime_context().current_actor.watch.remote(*watched)
 
     def watch(self, name: str, weights: StoredWeights, limit: float) -> None:
         try:
@@ -124,7 +127,7 @@ class Janitor:
             ray.kill(ray.get_runtime_context().current_actor)
 
     def ping(self) -> None:
-        """Answers once `watch`, which was sent first, has been received."""
+        """Answers once the constructor has run."""
 
 
 def _alive(weights: StoredWeights) -> bool:

@@ -154,7 +154,7 @@ class Cluster:
         ours = "ServeReplica", "Session", "Collector", "WeightStore", "LearnerLink", "Janitor", "RayTrain", "TrainContr"
 
         def left():
-            return [title(one) for name in ours for one in titled(self.processes(), f"ray::{name}")]
+            return [title(one).strip() for name in ours for one in titled(self.processes(), f"ray::{name}")]
 
         with suppress(AssertionError):
             wait_for(lambda: not left(), 90)
