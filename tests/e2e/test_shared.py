@@ -18,7 +18,7 @@ from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.files import read_lines
 from tests.support import dashboard, plugins, wandb
 from tests.support.audit import TURNS, Audit, LogWatcher
-from tests.support.commands import DRY, ROOT, Cluster, rows_of, summary_of
+from tests.support.commands import DRY, ROOT, Cluster, rows_of, run, summary_of
 from tests.support.engines import VLLM_ON_GPU, VLLM_SETTINGS, needs_vllm
 from tests.support.imitation import chat, write_demos
 from tests.support.local import tiny_run
@@ -353,3 +353,19 @@ def test_two_workers_learn_in_a_browser_from_demonstrations_a_teacher_and_replay
     assert rows[2]["train/imitation_loss"] < rows[1]["train/imitation_loss"]
     assert browsers
     wait_for(lambda: not running(browsers))
+
+
+@pytest.mark.extended
+def test_a_janitor_ends_though_its_driver_was_killed_while_it_started(cluster):
+    program = """
+import asyncio, contextlib, os, ray
+from rollmesh.actors.weight_store import StoredWeights, WeightStore
+from rollmesh.cluster.serve_app import start_janitor
+ray.init()
+with contextlib.suppress(TimeoutError):
+    asyncio.run(asyncio.wait_for(start_janitor("gone", StoredWeights(WeightStore.remote()), 1), 0.1))
+os._exit(0)
+"""
+    run("python", "-c", program, RAY_ADDRESS=cluster.address, **cluster.variables)
+    wait_for(lambda: titled(cluster.processes(), "Janitor"), 60)
+    cluster.wait_until_clean()
