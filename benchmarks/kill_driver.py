@@ -26,6 +26,7 @@ MOST_STEPS = 5
 """Before a kill is aimed. One that is aimed at a save waits for the next."""
 STEPS_A_KILL = 10
 AT_ONCE = 3
+MOST_SECONDS = 1800
 SETTINGS = [
     f"tasks.parity={{env: tests.support.repeats:Dawdling, max_turns: 2, max_concurrent: {AT_ONCE}}}",
     "rollout={n: 4, groups: 2, max_tokens: 4}",
@@ -72,7 +73,7 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
     with cluster.train(*settings, f"run.dir={unbroken}", f"run.keep={steps}", TALLY=f"{root}/needed") as command:
         command.wait_to_say("Learner ready")
         start_seconds = time.monotonic() - began
-        assert command.status() == 0, command.output
+        assert command.process.wait(MOST_SECONDS) == 0, command.output
     expected, killer, hits = content(unbroken), Killer(broken, unbroken, start_seconds, options.seed), Counter()
     saved, resumes, wasted = None, 0, 0
 
@@ -97,7 +98,7 @@ def violations(root: Path, cluster: Cluster, options: argparse.Namespace) -> Ite
             break
 
     with cluster.train(*settings, f"run.dir={broken}", TALLY=f"{root}/begun") as command:
-        assert command.status() == 0, command.output
+        assert command.process.wait(MOST_SECONDS) == 0, command.output
         resumes += bool(saved)
         yield from not_resumed(command.output, saved)
     cluster.wait_until_clean()
