@@ -1,60 +1,81 @@
 """How many episodes each method needs to reach 80% held-out success, where plain GRPO starts under 10%.
 
 Run it from the checkout's root, as `python -m benchmarks.few_episodes FOLDER`. Finished runs there are not repeated.
-Every method gets the same rates, and is reported at the one that is best for it on a further seed.
+Plain GRPO has the default batch, and every other method is added to the recipe `scarce`.
+Given several rates, each method is reported at the one that is best for it on a further seed.
 """
 
 import argparse
 import asyncio
 import itertools
 import re
+import shutil
 import statistics
-import subprocess
 import sys
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
+import rollmesh
 from benchmarks.scripted_play import record
-from rollmesh import Outcome
+from rollmesh import Env, Observation, Outcome
 from rollmesh.config import load_config
 from rollmesh.driver.preflight import run_preflight
-from rollmesh.envs.maze import Maze
 from rollmesh.store.files import read_lines, read_versioned
-from tests.support.miniwob import solution
 
-TARGET, DEMOS, BATCH, TUNING_SEED = 0.8, 20, 16, 100
-COMMON = ["rollout.groups=2", "rollout.n=8", "eval.every=2", "eval.episodes=30", "cluster.local=true"]
-COMMON += [
-    "run={viewer: false, save_every: 0, keep: 1, keep_best: false, callbacks: [benchmarks.few_episodes:reached]}"
-]
+TARGET, DEMOS, EVAL_EPISODES_APART, WARM_START, TUNING_SEED = 0.8, 20, 32, 4, 100
+COMMON = {
+    "eval": {"episodes": 20},
+    "cluster": {"local": True},
+    "run": {"viewer": False, "save_every": 0, "keep_best": False, "callbacks": ["benchmarks.few_episodes:reached"]},
+}
 TASKS = {
-    "maze": "{env: benchmarks.few_episodes:SparseMaze, max_turns: 3, reply_prefix: I go one step, max_tokens: 1}",
-    "web": """{env: miniwob, config: {tasks: click-option}, max_turns: 2, reply_prefix: 'click "', max_tokens: 8}""",
+    "forks": {
+        "env": "benchmarks.few_episodes:Forks",
+        "max_turns": 4,
+        "reply_prefix": "I turn",
+        "max_tokens": 1,
+        "holdout": 0.15,
+    },
+    "web": {
+        "env": "miniwob",
+        "config": {"tasks": ["focus-text-2", "click-tab"]},
+        "max_turns": 1,
+        "reply_prefix": "click",
+        "max_tokens": 2,
+        "max_concurrent": 8,
+    },
 }
-METHODS = {
-    "grpo": [],
-    "replay": ["replay.successes=2"],
-    "reuse": ["replay.updates=3"],
-    "selection": ["selection.candidates=4"],
-    "replay+reuse": ["replay.successes=2", "replay.updates=3"],
-    "demos": ["data.demos={folder}/demos.jsonl", "imitation.warmup_steps=8", "imitation.batch=10"],
-    "distill": ["teacher.path={folder}/teacher"],
-}
+METHODS = "grpo", "scarce", "replay", "reuse", "selection", "demos", "distill"
+WAYS = dict.fromkeys(("cat", "dog", "cow"), "left") | dict.fromkeys(("3", "5", "8"), "right")
+ROUTES = list(itertools.product(WAYS, repeat=4))
 
 Curve = list[tuple[int, float]]
 
 
-class SparseMaze(Maze):
-    """Pays only at the exit."""
+class Forks(Env):
+    """At each fork a sign says which way to turn, by a rule that is never stated. Only the last turn pays."""
+
+    @classmethod
+    def size(cls, config: Mapping[str, Any]) -> int:
+        return len(ROUTES)
+
+    def system_prompt(self) -> str:
+        return "Turn left or right."
+
+    async def reset(self, seed: int) -> Observation:
+        self._signs, self._lost = list(ROUTES[seed]), False
+        return Observation(self._signs[0])
 
     async def step(self, reply: str) -> Outcome:
-        outcome = await super().step(reply)
-        return replace(outcome, reward=float(outcome.success))
+        self._lost |= not reply.endswith(WAYS[self._signs.pop(0)])
+        if self._signs:
+            return Outcome(Observation(self._signs[0]))
+        return Outcome(Observation(""), float(not self._lost), done=True, success=not self._lost)
 
 
 def reached(metrics: Mapping[str, Any]) -> bool:
@@ -62,9 +83,10 @@ def reached(metrics: Mapping[str, Any]) -> bool:
 
 
 def solve(seed: int, seen: list[str]) -> str:
-    if light := re.search(r"Light to the (\w+)", seen[-1]):
-        return f"I go one step {light[1]}"
-    return solution("click-option", seen[0])[len(seen) - 1]
+    """On both pages, the instruction's digit is the number of the element to click."""
+    if seen[-1] in WAYS:
+        return f"I turn {WAYS[seen[-1]]}"
+    return "click " + re.findall(r"\d", seen[0])[0]
 
 
 class Experiment:
@@ -72,19 +94,18 @@ class Experiment:
 
     def __init__(self, folder: Path, task: str, budget: int) -> None:
         self._folder, self._budget = folder, budget
-        self._settings = [f"tasks.task={TASKS[task]}", *COMMON]
+        self._settings = COMMON | {"tasks": {"task": TASKS[task]}}
+        self._teacher = folder / "teacher"
         folder.mkdir(parents=True, exist_ok=True)
-        config = load_config([], [*self._settings, "engine={name: scripted, replies: [a]}"])
-        items = run_preflight(config, training=True).schedule.upcoming("task", 1, DEMOS // 2)
-        asyncio.run(record(folder / "demos.jsonl", "task", config.tasks["task"], solve, items))
 
     def curve(self, method: str, rate: float, seed: int) -> Curve:
         """Held-out success by the episodes played, demonstrations included."""
-        if method == "distill" and not (self._folder / "teacher").exists():
-            taught = self._train("demos", rate, TUNING_SEED)
-            _rollmesh("export", f"run.dir={taught}", "--out", str(self._folder / "teacher"))
+        run = self._folder / f"{method}-{rate:g}-seed{seed}"
+        if not _has_finished(run):
+            self._train(run, method, rate, seed)
+            shutil.rmtree(run / "checkpoints")
         curve, played = [], 0
-        for row in read_lines(self._train(method, rate, seed) / "metrics.jsonl"):
+        for row in read_lines(run / "metrics.jsonl"):
             played += row.get("rollout/episodes", 0) + DEMOS * (method == "demos" and row["step"] == 1)
             if "eval/task/success_rate" in row:
                 curve.append((played, row["eval/task/success_rate"]))
@@ -94,44 +115,75 @@ class Experiment:
         """A run that never gets there costs its whole budget."""
         return next((played for played, success in curve if success >= TARGET), self._budget)
 
-    def _train(self, method: str, rate: float, seed: int) -> Path:
-        run = self._folder / f"{method}-{rate:g}-seed{seed}"
-        if not ((run / "summary.json").exists() and read_versioned(run / "summary.json")["status"] == "finished"):
-            own = [setting.format(folder=self._folder) for setting in METHODS[method]]
-            steps = self._budget // BATCH + load_config([], own).imitation.warmup_steps
-            _rollmesh(
-                "train", *self._settings, *own, f"optim.lr={rate}", f"run={{dir: {run}, seed: {seed}, steps: {steps}}}"
-            )
-        return run
+    def best_rate(self, method: str, rates: Sequence[float]) -> float:
+        if len(rates) == 1:
+            return rates[0]
+        return min(rates, key=lambda rate: self.cost(self.curve(method, rate, TUNING_SEED)))
+
+    def _train(self, run: Path, method: str, rate: float, seed: int) -> Any:
+        recipes = [] if method == "grpo" else ["scarce"]
+        rollout = load_config(recipes).rollout
+        batch = rollout.n * rollout.groups
+        steps = self._budget // batch + WARM_START * (method == "demos")
+        own = {
+            "optim": {"lr": rate},
+            "eval": {"every": EVAL_EPISODES_APART // batch},
+            "run": {"dir": str(run), "seed": seed, "steps": steps},
+        }
+        with redirect_stdout(sys.stderr):
+            return rollmesh.train([*recipes, self._method(method, rate, seed), self._settings, own])
+
+    def _method(self, method: str, rate: float, seed: int) -> Any:
+        if method == "demos":
+            imitation = {"warmup_steps": WARM_START, "warmup_lr": 1e-4, "batch": DEMOS // 2}
+            return {"data": {"demos": str(self._demonstrate(seed))}, "imitation": imitation}
+        if method == "distill" and not self._teacher.exists():
+            self._train(self._folder / "taught", "demos", rate, TUNING_SEED).export(self._teacher)
+            shutil.rmtree(self._folder / "taught" / "checkpoints")
+        return {
+            "grpo": {},
+            "replay": {"replay": {"successes": 1}},
+            "reuse": {"replay": {"updates": 2}},
+            "selection": {"selection": {"candidates": 4}},
+            "scarce": {},
+            "distill": {"teacher": {"path": str(self._teacher)}},
+        }[method]
+
+    def _demonstrate(self, seed: int) -> Path:
+        """On items that a run with this seed trains on."""
+        path = self._folder / f"demos-seed{seed}.jsonl"
+        if not path.exists():
+            config = load_config([self._settings], [f"run.seed={seed}", "engine={name: scripted, replies: [a]}"])
+            items = run_preflight(config, training=True).schedule.upcoming("task", 1, DEMOS // 4)
+            asyncio.run(record(path, "task", config.tasks["task"], solve, items))
+        return path
 
 
-def _rollmesh(*arguments: str) -> None:
-    subprocess.run([sys.executable, "-m", "rollmesh.jobs.cli", *arguments], check=True, stdout=sys.stderr)
+def _has_finished(run: Path) -> bool:
+    summary = run / "summary.json"
+    return summary.exists() and read_versioned(summary)["status"] == "finished"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-5, 3e-5, 1e-4], help="with one, nothing is tuned")
+    parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-5, 3e-5, 1e-4])
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--budget", type=int, default=640, help="episodes for each run")
+    parser.add_argument("--budget", type=int, default=320, help="episodes for each run")
     options = parser.parse_args()
     figure = Figure(figsize=(4.8 * len(options.tasks), 3.4), layout="constrained")
     for task, axes in zip(options.tasks, figure.subplots(1, len(options.tasks), squeeze=False)[0], strict=True):
         experiment = Experiment(options.folder.absolute() / task, task, options.budget)
-        for number, method in enumerate(options.methods):
-            tuning = {rate: experiment.curve(method, rate, TUNING_SEED) for rate in options.rates if options.rates[1:]}
-            rate = min(
-                tuning, key=lambda rate: (experiment.cost(tuning[rate]), -tuning[rate][-1][1]), default=options.rates[0]
-            )
+        for method in options.methods:
+            rate = experiment.best_rate(method, options.rates)
             curves = [experiment.curve(method, rate, seed) for seed in range(options.seeds)]
             costs, missed = list(map(experiment.cost, curves)), sum(curve[-1][1] < TARGET for curve in curves)
-            figures = f"median {statistics.median(costs):g} ({min(costs)} to {max(costs)}), {missed} never got there"
-            print(f"{task:5} {method:13} lr {rate:<7g} {figures}", flush=True)
+            figures = f"median {statistics.median(costs):g} of {costs}; {missed} never got there"
+            print(f"{task:5} {method:9} lr {rate:<6g} {figures}", flush=True)
             for curve, label in itertools.zip_longest(curves, [method]):
-                axes.plot(*zip(*curve, strict=True), color=f"C{number}", label=label, linewidth=1)
+                axes.plot(*zip(*curve, strict=True), color=f"C{METHODS.index(method)}", label=label, linewidth=1)
         axes.set(title=task, xlabel="episodes played", ylabel="held-out success", ylim=(0, 1.02))
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.legend(frameon=False, fontsize="small")

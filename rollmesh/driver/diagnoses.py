@@ -27,8 +27,9 @@ _OUT_OF_MEMORY = re.compile(
 _REMEDIES = {
     "all_rewards_zero": "Check with `rollmesh play` that a good reply is paid. Then give data.demos with "
     "imitation.warmup_steps, or a teacher.path; start from easier items; or pay for progress.",
-    "no_reward_variance": "Where successes are rare, set replay.successes=1 and replay.updates=3, or give data.demos. "
-    "Where only some items vary, set selection.candidates=4. Else raise rollout.temperature, or pay for progress.",
+    "no_reward_variance": "Where successes are rare, give data.demos with imitation.warmup_steps. Where entropy has "
+    "fallen, lower optim.lr. Else raise rollout.temperature, or pay for progress. --config scarce spends fewer "
+    "episodes on each equal group.",
     "different_starts": "Make the environment's reset follow its seed, or use algorithm.name=ppo or reinforce_pp, "
     "which compare no episodes. If only a clock or an id differs, give the observation a state_key.",
     "invalid_actions": "Read the replies in `rollmesh view`. Show the format in the system prompt, or start each reply "

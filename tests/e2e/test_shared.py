@@ -201,6 +201,7 @@ def test_an_environment_that_ends_or_blocks_its_process_costs_a_retry_at_most(cl
     assert summary_of(tmp_path / "run")["faults"] >= 6
 
 
+@pytest.mark.extended
 def test_code_that_uses_alarms_blocks_or_leaks_scores_as_it_does_alone(cluster, tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "a", "sleeps": 0}')
     rows = {"path": f"{tmp_path}/rows.jsonl", "rewards": ["tests.support.habits:guarded"]}
