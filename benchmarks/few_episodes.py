@@ -2,7 +2,7 @@
 
 Run it from the checkout's root, as `python -m benchmarks.few_episodes FOLDER`. Finished runs there are not repeated.
 Plain GRPO has the default batch, and every other method is added to the recipe `scarce`.
-Given several rates, each method is reported at the one that is best for it on a further seed.
+GRPO and `scarce` each get the rate that is best for them on a further seed, and the added methods take that of `scarce`.
 """
 
 import argparse
@@ -50,6 +50,7 @@ TASKS = {
         "max_concurrent": 8,
     },
 }
+RATES = {"forks": [3e-6, 1e-5, 3e-5], "web": [1e-5, 3e-5, 1e-4]}
 METHODS = "grpo", "scarce", "replay", "reuse", "selection", "demos", "distill"
 WAYS = dict.fromkeys(("cat", "dog", "cow"), "left") | dict.fromkeys(("3", "5", "8"), "right")
 ROUTES = list(itertools.product(WAYS, repeat=4))
@@ -116,9 +117,11 @@ class Experiment:
         return next((played for played, success in curve if success >= TARGET), self._budget)
 
     def best_rate(self, method: str, rates: Sequence[float]) -> float:
+        """The one that gets there first. Where none does, the one with the highest mean success."""
         if len(rates) == 1:
             return rates[0]
-        return min(rates, key=lambda rate: self.cost(self.curve(method, rate, TUNING_SEED)))
+        curves = {rate: self.curve("grpo" if method == "grpo" else "scarce", rate, TUNING_SEED) for rate in rates}
+        return min(rates, key=lambda rate: (self.cost(curves[rate]), -statistics.mean(dict(curves[rate]).values())))
 
     def _train(self, run: Path, method: str, rate: float, seed: int) -> Any:
         recipes = [] if method == "grpo" else ["scarce"]
@@ -169,7 +172,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=METHODS)
-    parser.add_argument("--rates", nargs="+", type=float, default=[1e-5, 3e-5, 1e-4])
+    parser.add_argument("--rates", nargs="+", type=float, help="to choose from, in place of each task's own three")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--budget", type=int, default=320, help="episodes for each run")
     options = parser.parse_args()
@@ -177,7 +180,7 @@ def main() -> None:
     for task, axes in zip(options.tasks, figure.subplots(1, len(options.tasks), squeeze=False)[0], strict=True):
         experiment = Experiment(options.folder.absolute() / task, task, options.budget)
         for method in options.methods:
-            rate = experiment.best_rate(method, options.rates)
+            rate = experiment.best_rate(method, options.rates or RATES[task])
             curves = [experiment.curve(method, rate, seed) for seed in range(options.seeds)]
             costs, missed = list(map(experiment.cost, curves)), sum(curve[-1][1] < TARGET for curve in curves)
             figures = f"median {statistics.median(costs):g} of {costs}; {missed} never got there"
