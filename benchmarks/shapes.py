@@ -16,8 +16,13 @@ def group(
     members: int = 8,
     opening: Sequence[int] = (),
     images: tuple[Image, ...] = (),
+    observed: int = OBSERVED,
+    rewritten: int | None = None,
 ) -> list[Sample]:
-    """Episodes that share `opening` and then `prompt` tokens, and nothing after. Their log-probs are zeros."""
+    """Episodes that share `opening` and then `prompt` tokens, and nothing after. Their log-probs are zeros.
+
+    Where replies are `rewritten`, so many other tokens stand for each in the history.
+    """
 
     def tokens(count: int) -> tuple[int, ...]:
         return tuple(draw.choices(range(100, 30_000), k=count))
@@ -27,5 +32,5 @@ def group(
         context, advantage = shared, draw.uniform(-1, 1)
         for _ in range(turns):
             samples.append(Sample(context, tokens(reply), (0.0,) * reply, 1.0, advantage, 0, member, images))
-            context += samples[-1].sampled + tokens(OBSERVED)
+            context += (samples[-1].sampled if rewritten is None else tokens(rewritten)) + tokens(observed)
     return samples

@@ -409,7 +409,7 @@ class Sample:
     One that is `reused` has been trained on before, and is not compared with the sampler again.
     """
 
-    context: tuple[int, ...]
+    context: Sequence[int]
     sampled: tuple[int, ...]
     logprobs: tuple[float, ...]
     temperature: float
@@ -434,7 +434,11 @@ class Sample:
     @property
     def inputs(self) -> tuple[int, ...]:
         """All that the model had read when it sampled the last token."""
-        return self.context + (self.forced.ids[: self.places[-1]] if self.forced else self.sampled[:-1])
+        return (*self.context, *self.reply_inputs)
+
+    @property
+    def reply_inputs(self) -> tuple[int, ...]:
+        return self.forced.ids[: self.places[-1]] if self.forced else self.sampled[:-1]
 
 
 Metrics = dict[str, float]

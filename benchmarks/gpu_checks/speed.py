@@ -70,7 +70,9 @@ def _flops(worker: LearnerWorker, samples: Sequence[Sample]) -> float:
     blocks = sum(parameter.numel() for parameter in model.get_decoder().layers.parameters())
     total = 0
     for one in worker.plan(samples):
-        attention = 2 * config.num_hidden_layers * config.hidden_size * int((one.tree.depths + 1).sum())
+        attention = (
+            2 * config.num_hidden_layers * config.hidden_size * int((one.tree.depths[one.tree.cached :] + 1).sum())
+        )
         total += 6 * (blocks * len(one.tree) + head * len(one.slot_nodes) + attention)
     return total
 

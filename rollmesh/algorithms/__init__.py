@@ -13,6 +13,7 @@ from rollmesh.algorithms.registry import find_estimator
 from rollmesh.algorithms.settings import AdvantageSettings
 from rollmesh.config.schema import KlConfig
 from rollmesh.errors import RunError
+from rollmesh.models.contexts import linked_contexts
 from rollmesh.types import Call, Episode, ForwardResult, Group, Sample
 from rollmesh.utils.functions import Function
 from rollmesh.utils.redaction import describe
@@ -36,7 +37,7 @@ def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int, weig
         )
         for number, group in enumerate(groups)
         for member, episode in enumerate(group.episodes if kept[number] else ())
-        for call, context in zip(episode.calls, episode.contexts(), strict=True)
+        for call, context in zip(episode.calls, linked_contexts(episode.calls), strict=True)
     ]
 
 

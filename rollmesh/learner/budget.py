@@ -34,6 +34,7 @@ class TokenBudget:
 
     def __init__(self, tokens: int, abandon: Callable[[], None] | None) -> None:
         self.tokens, self._abandon = tokens, abandon
+        self.trunks = True
 
     def fit(self, plan: Callable[[], list[MicroBatch]], work: Callable[[list[MicroBatch]], T]) -> T:
         """Do `work` on the passes that `plan` makes for the budget. It may be started again, on smaller ones."""
@@ -45,6 +46,8 @@ class TokenBudget:
                 pass  # until this block ends, the traceback holds the activations
             assert self._abandon
             self._abandon()  # also if the run ends here, since it may still save a checkpoint
+            for trunk in filter(None, (one.trunk for one in passes)):
+                trunk.forget()
             gc.collect()
             torch.cuda.empty_cache()
             self._halve(passes)
@@ -77,11 +80,18 @@ class TokenBudget:
         return result
 
     def _halve(self, passes: list[MicroBatch]) -> None:
-        """As often as it takes to split the largest pass."""
-        calls = [len(path) for one in passes for path in one.tree.paths.values()]
-        largest, longest_call = greatest(max(len(one.tree) for one in passes), max(calls, default=1))
+        """As often as it takes to split the largest pass. Where one call sets their size, trunks are given up."""
+        trees = [one.tree for one in passes]
+        largest, longest_call = greatest(
+            max(len(tree.tokens) for tree in trees), 1 + max(int(tree.depths.max()) for tree in trees)
+        )
+        if min(largest, self.tokens) <= longest_call and any(one.trunk for one in passes):
+            log.warning("a worker ran out of memory; from now on, each pass computes its own prefix")
+            self.trunks = False
+            return
         if largest <= longest_call:
             raise out_of_memory(f"in passes no larger than one call of {longest_call} tokens, which cannot be split")
+        self.tokens //= 2
         while self.tokens >= largest:
             self.tokens //= 2
         log.warning(

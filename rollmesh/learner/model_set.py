@@ -14,6 +14,7 @@ from rollmesh.learner.deepspeed import DeepSpeedBackend
 from rollmesh.learner.fsdp import Fsdp
 from rollmesh.learner.loading import load_network
 from rollmesh.learner.settings import LearnerSettings
+from rollmesh.models.contexts import compacted
 from rollmesh.models.device import pick_dtype
 from rollmesh.models.info import ModelInfo, critic_model, teacher_model
 from rollmesh.models.old_checkpoints import current_name
@@ -32,6 +33,7 @@ class ModelSet:
         learner = config.learner
         self.dtype = pick_dtype(model.dtype, device)
         self.branching = learner.packing != "flat"
+        self.takes_trunks = learner.backend == "fsdp"  # they take more memory, and only FSDP can do without them later
         self._all: list[Backend] = []
 
         def join(info: ModelInfo, trained: bool = True, head: str | None = None) -> Backend:
@@ -39,6 +41,7 @@ class ModelSet:
             if learner.packing == "tree" and network.masking == "none":
                 raise InputError(f"learner.packing: {info.name} computes a tree differently from its rows; use flat")
             self.branching &= network.masking != "none"
+            self.takes_trunks &= network.takes_trunks
             if head:
                 network.add_value_head(keep_logits=head == "head")
             if learner.gradient_checkpointing and trained:
@@ -79,7 +82,8 @@ class ModelSet:
         keyed, readers = samples, [backend for backend in self._all if (backend is self.teacher) == for_teacher]
         for vision in filter(None, (backend.network.vision for backend in readers)):
             vision.forget_keys()
-            keyed = [replace(sample, context=vision.keys(sample.context, sample.images)) for sample in samples]
+            keys = iter(compacted(vision.keys(sample.context, sample.images) for sample in samples if sample.images))
+            keyed = [replace(sample, context=next(keys)) if sample.images else sample for sample in samples]
         return keyed
 
     def weights(self) -> Iterator[Chunk]:

@@ -1,6 +1,7 @@
 """A model as the learner runs it: a tree goes in, and scores, values or both come out."""
 
 import operator
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,8 +10,9 @@ from torch import nn
 from rollmesh.learner.chunked_logits import Scorer, slice_head
 from rollmesh.models.cpu_kernels import speed_up_linears
 from rollmesh.models.prefix_tree import Tree
+from rollmesh.models.sparse_attention import Sharing
 from rollmesh.models.tower import tower_names
-from rollmesh.models.tree_attention import Judge, choose_masking, tree_inputs
+from rollmesh.models.tree_attention import Judge, choose_masking, shares_keys, tree_inputs
 
 if TYPE_CHECKING:
     from rollmesh.models.vision import Vision
@@ -36,6 +38,7 @@ class Network(nn.Module):
         if device.type == "cpu":
             speed_up_linears(model)
         self.masking = choose_masking(model, device, dtype, judge)
+        self.takes_trunks = self.masking in ("flex", "blocks") and judge(partial(shares_keys, model))
         self.sliced = slice_head(model, judge)
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -52,13 +55,18 @@ class Network(nn.Module):
             self.model.set_output_embeddings(nn.Identity())
             self._has_logits = False
 
-    def forward(self, tree: Tree, nodes: torch.Tensor, scorer: Scorer) -> tuple[torch.Tensor, ...]:
+    def forward(
+        self, tree: Tree, nodes: torch.Tensor, scorer: Scorer, sharing: Sharing | None = None
+    ) -> tuple[torch.Tensor, ...]:
         """What `scorer` makes of the logits that follow these nodes, and then their values; as far as it has each."""
         ahead = self.vision.lookahead(tree.tokens) if self.vision else None
         inputs = tree_inputs(self.model.config, tree, self.masking, nodes.device, self.dtype, ahead)
         if self.vision and (steps := self.vision.rotary_steps(tree.tokens)):
             offsets, moves = steps
-            inputs["position_ids"] = torch.from_numpy(offsets + tree.sums_above(moves)).to(nodes.device)[:, None]
+            positions = torch.from_numpy(offsets + tree.sums_above(moves))
+            inputs["position_ids"] = positions[:, None, tree.cached :].to(nodes.device)
+        if sharing:
+            inputs["sharing"] = sharing
         if self.sliced:
             hidden = self.model.base_model(**inputs).last_hidden_state[0, nodes]
             scores = self.model.get_output_embeddings()(hidden, scorer) if self._has_logits else ()

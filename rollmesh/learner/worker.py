@@ -46,7 +46,7 @@ class _Part:
     samples: Sequence[Sample]
     terms: LossInputs
     passes: list[MicroBatch] = field(default_factory=list)
-    budget: int = 0
+    budget: tuple[int, bool] | None = None
     old_logprobs: torch.Tensor | None = None
 
 
@@ -191,7 +191,8 @@ class LearnerWorker:
         }
 
     def plan(self, samples: Sequence[Sample]) -> list[MicroBatch]:
-        return plan_passes(samples, self.budget.tokens, self.models.branching, *rank_and_size(), self.device)
+        trunks = self.budget.trunks and self.models.takes_trunks
+        return plan_passes(samples, self.budget.tokens, self.models.branching, *rank_and_size(), self.device, trunks)
 
     def weights(self) -> Iterator[Chunk]:
         return self.models.weights()
@@ -258,8 +259,8 @@ class LearnerWorker:
         return minibatches, [part(rest, rest)] if rest else []
 
     def _passes(self, part: _Part) -> list[MicroBatch]:
-        if part.budget != self.budget.tokens:
-            part.passes, part.budget = self.plan(part.samples), self.budget.tokens
+        if part.budget != (budget := (self.budget.tokens, self.budget.trunks)):
+            part.passes, part.budget = self.plan(part.samples), budget
             if part.old_logprobs is not None:
                 for microbatch in part.passes:
                     microbatch.old_logprobs = part.old_logprobs.to(self.device)[microbatch.term_places]
@@ -302,11 +303,13 @@ class LearnerWorker:
     def _train_policy_at_once(self, part: _Part, before: _Tally, during: _Tally, seed: int) -> None:
         """Every worker calls the loss on the whole mini-batch, and then sends its own tokens' gradients backwards.
 
-        Only one pass's activations fit, so all passes but the first run twice: without gradients, and later with them.
+        Only one pass's activations fit, so passes run twice: without gradients, and later with them. The first is
+        spared that, unless it is a trunk.
         """
         table = torch.zeros(3, len(part.terms.weight), device=self.device)
-        for microbatch in reversed(part.passes):
-            with torch.set_grad_enabled(microbatch is part.passes[0]):
+        once = None if part.passes[0].trunk else part.passes[0]
+        for microbatch in sorted(part.passes, key=lambda one: one is once):
+            with torch.set_grad_enabled(microbatch is once):
                 scores = self._score(microbatch, part.terms[microbatch.term_places], before)
             table[:, microbatch.term_places] = torch.stack(
                 [scores.logprobs, scores.old_logprobs, scores.entropy]
@@ -315,7 +318,7 @@ class LearnerWorker:
         found = token_gradients(logprobs, old_logprobs, entropy, part.terms, self.config, self._loss, seed)
         for microbatch in part.passes:
             places, terms = microbatch.term_places, part.terms[microbatch.term_places]
-            if microbatch is not part.passes[0]:
+            if microbatch is not once:
                 scores = self._score(microbatch, terms, before)
             imitation = imitation_loss(scores.logprobs, terms)
             during.add(loss=found.losses[places] @ terms.weight + imitation, clipped=found.clipped[places])
@@ -327,16 +330,15 @@ class LearnerWorker:
     ) -> None:
         if values:
             loss = loss + self.config.critic.coef * self._value_loss(values[0], one, terms, during)
-        self.models.policy.backward(loss * rank_and_size()[1])  # backends average over workers; we want their sum
+        one.backward(loss * rank_and_size()[1], self.models.policy.backward)  # backends average; we want the sum
 
     def _train_critic(self, part: _Part, before: _Tally, during: _Tally) -> None:
         critic = self.models.critic
         assert critic
         for microbatch in part.passes:
             (values,) = microbatch.through(critic.forward)
-            critic.backward(
-                self._value_loss(values, microbatch, part.terms[microbatch.term_places], during) * rank_and_size()[1]
-            )
+            loss = self._value_loss(values, microbatch, part.terms[microbatch.term_places], during)
+            microbatch.backward(loss * rank_and_size()[1], critic.backward)
 
     def _value_loss(self, values: torch.Tensor, one: MicroBatch, terms: LossInputs, during: _Tally) -> torch.Tensor:
         loss = value_loss(values[one.term_slots], terms, self.config.critic.clip) @ terms.weight

@@ -22,6 +22,9 @@ _KEPT = 1024  # in a larger tree, each block's keys and mask are made again for 
 _RECOMPILES = 64
 _stock_sdpa = AttentionInterface()["sdpa"]
 
+Sharing = Callable[[Any, torch.Tensor, torch.Tensor], tuple[torch.Tensor, ...]]
+"""Takes an attention layer with its keys and values, and returns those to attend to, with any of a trunk's first."""
+
 
 def outline(
     ends: torch.Tensor, depths: torch.Tensor, window: int | None, lasts: torch.Tensor | None = None
@@ -141,8 +144,11 @@ def _sdpa(module: Any, query: Any, key: Any, value: Any, *arguments: Any, **opti
 def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, **options: Any) -> tuple[Any, None]:
     """Transformers' SDPA, which also takes an outline or a block mask, and honours a cap on the scores and sinks.
 
-    Inputs are (rows, heads, nodes, width).
+    Inputs are (rows, heads, nodes, width). A model hands on the `sharing` that it was called with.
     """
+    if sharing := options.pop("sharing", None):
+        key, value = sharing(module, key, value)
+    cached = key.shape[2] - query.shape[2]  # the queries are the last of the keys
     needs_scores = bool(options.get("softcap")) or options.get("s_aux") is not None
     if isinstance(attention_mask, BlockMask):
         if needs_scores:
@@ -155,10 +161,9 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
     def block(start: int, queries: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
         stop = start + queries.shape[2]
         if is_outline:
-            seen, mask = _seen_by(attention_mask, start, stop)
+            seen, mask = _seen_by(attention_mask, cached + start, cached + stop)
             key, value = key.index_select(2, seen), value.index_select(2, seen)
-        elif attention_mask is None:  # causal, and the queries are the last of the keys
-            cached = key.shape[2] - query.shape[2]
+        elif attention_mask is None:  # causal
             key, value = key[:, :, : cached + stop], value[:, :, : cached + stop]
             mask = torch.ones(stop - start, cached + stop, dtype=torch.bool, device=key.device).tril(cached + start)
         else:
@@ -167,7 +172,7 @@ def _attend(module: Any, query: Any, key: Any, value: Any, attention_mask: Any, 
             return _by_scores(queries, key, value, mask, options)
         return _sdpa(module, queries, key, value, mask, **options)[0]
 
-    again = torch.is_grad_enabled() and (needs_scores or query.shape[2] > _KEPT)
+    again = torch.is_grad_enabled() and (needs_scores or key.shape[2] > _KEPT)
     run = partial(checkpoint, block, use_reentrant=False) if again else block
     size = BLOCK if query.is_cpu or needs_scores else 8 * BLOCK
     return torch.cat(

@@ -75,23 +75,23 @@ def tree_inputs(
 ) -> dict[str, Any]:
     """The arguments with which a model reads this tree. `ahead` is how many of the nodes after it each node sees."""
     tokens, depths, ends = (torch.from_numpy(array).to(device) for array in (tree.tokens, tree.depths, tree.ends))
-    inputs = {"input_ids": tokens[None], "use_cache": False}
-    is_row = tree.depths[-1] + 1 == len(tree) and ahead is None
+    inputs = {"input_ids": tokens[None, tree.cached :], "use_cache": False}
+    is_row = tree.depths[-1] + 1 == len(tree) and ahead is None and not tree.cached
     windowed = any(window and window <= len(tree) for window in _windows(config).values())
     # Any model takes a plain row, and runs it fastest unmasked; but for a sliding window it would build a dense mask.
     if is_row and not (windowed and masking in ("flex", "blocks")):
         return inputs
-    index = torch.arange(len(tree), device=device)
+    index = torch.arange(len(tokens), device=device)
     lasts = index if ahead is None else index + torch.from_numpy(ahead).to(device)
     outline = partial(sparse_attention.outline, ends, depths, lasts=lasts)
-    if masking == "flex":
+    if masking == "flex" and not tree.cached:
         masks = _by_layer_type(config, lambda window: sparse_attention.block_mask(outline(window)))
-    elif masking == "blocks":
+    elif masking in ("flex", "blocks"):
         masks = _by_layer_type(config, outline)
     else:
         sees = (index[None, :] <= lasts[:, None]) & (index[:, None] < ends[None, :])
         masks = tree_masks(config, sees, depths, depths, dtype)
-    return inputs | {"position_ids": depths[None], "attention_mask": masks}
+    return inputs | {"position_ids": depths[None, tree.cached :], "attention_mask": masks}
 
 
 def takes_trees(model: Any, masking: Masking = "dense", judge: Judge = operator.call) -> bool:
@@ -123,6 +123,19 @@ def _tree_equals_rows(model: Any, masking: Masking) -> bool:
     )
     log.info("tree and flat log-probs differ by %g (%s)", difference, masking)
     return is_rounding(difference, model.dtype)
+
+
+@torch.no_grad()
+def shares_keys(model: Any) -> bool:
+    """Whether each of the model's layers calls a `Sharing` once, as a trunk needs."""
+    layers = []
+
+    def note(layer: Any, *keys_and_values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        layers.append(layer)
+        return keys_and_values
+
+    model.base_model(input_ids=torch.arange(2, device=model.device)[None], use_cache=False, sharing=note)
+    return len(layers) == len(set(layers)) == model.config.get_text_config().num_hidden_layers
 
 
 def is_rounding(difference: float, dtype: torch.dtype) -> bool:

@@ -9,11 +9,12 @@ from typing import Any
 import PIL.Image
 
 from rollmesh.errors import RunError
+from rollmesh.models.contexts import linked_contexts
 from rollmesh.store.episode_log import BatchId
 from rollmesh.store.files import read_lines
 from rollmesh.store.s3.client import shown
 from rollmesh.store.s3.download import fetch_file
-from rollmesh.types import Call, Forced, GroupRecord, Image, Sample, contexts_of
+from rollmesh.types import Call, Forced, GroupRecord, Image, Sample
 
 Record = dict[str, Any]
 
@@ -53,7 +54,7 @@ class PastBatches:
                 stale=True,
                 forced=call.forced,
             )
-            for record, call, context in zip(records, calls, contexts_of(calls), strict=True)
+            for record, call, context in zip(records, calls, linked_contexts(calls), strict=True)
         ]
 
     def _image(self, digest: str) -> Image:

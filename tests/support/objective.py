@@ -65,7 +65,7 @@ class Plain:
             weight = (logprobs.detach() - torch.tensor(one.logprobs)).exp() if one.stale else torch.tensor(1.0)
             gap = torch.tensor(one.reading.reference) - logprobs
             loss = -weight * (weight <= 2) * torch.tensor(one.advantage) * logprobs - 0.05 * policy.entropy()
-            loss += 0.3 * (gap.exp() - gap - 1)
+            loss += 0.3 * (gap.exp() - gap - 1).clamp(max=10)
             share = 0.7 if self.config.critic.kind == "head" else 1
             loss += share * (self._values(one) - torch.tensor(one.returns)) ** 2 / 2
             total += loss.sum() / lengths[one.group, one.episode] / len(lengths)
