@@ -2,7 +2,7 @@
 
 Run it from the checkout's root, as `python -m benchmarks.few_episodes FOLDER`. Finished runs there are not repeated.
 Plain GRPO has the default batch, and every other method is added to the recipe `scarce`.
-GRPO and `scarce` each get the rate that is best for them on a further seed, and the added methods take that of `scarce`.
+GRPO and `scarce` each get the rate that is best on a further seed, and the added methods take that of `scarce`.
 """
 
 import argparse

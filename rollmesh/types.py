@@ -99,6 +99,14 @@ BASE_VERSION = -1
 """The weights as they are in `model.path`. Version k, from 0 up, is the learner's weights after k steps."""
 
 
+Updates = tuple[tuple[int, int], ...]
+"""Changes of the weights within a reply: how many tokens had been sampled, and the version that sampled the next."""
+
+
+class Thread:
+    """Stands for one conversation, for as long as it goes on."""
+
+
 @dataclass(frozen=True)
 class Request:
     """A request to the sampler, for weights no older than `min_version`. Temperature 0 is greedy.
@@ -116,6 +124,7 @@ class Request:
     images: tuple[Image, ...] = ()
     stop: tuple[str, ...] = ()
     grammar: str = ""
+    thread: Thread | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -133,7 +142,7 @@ class Forced:
 class Completion:
     """Sampled ids, a stop token included, with their log-probs at the request's temperature.
 
-    A `refusal` says why the reply could not be kept to its grammar.
+    `version` sampled the first. A `refusal` says why the reply could not be kept to its grammar.
     """
 
     ids: tuple[int, ...]
@@ -141,6 +150,7 @@ class Completion:
     version: int = BASE_VERSION
     forced: Forced | None = None
     refusal: str = ""
+    updates: Updates = ()
 
 
 @dataclass(frozen=True)
@@ -161,10 +171,23 @@ class Call:
     cut: bool = False
     images: tuple[Image, ...] = ()
     forced: Forced | None = None
+    updates: Updates = ()
 
     @property
     def reply(self) -> tuple[int, ...]:
         return self.forced.ids if self.forced else self.sampled
+
+    @property
+    def last_version(self) -> int:
+        return self.updates[-1][1] if self.updates else self.version
+
+    @property
+    def versions(self) -> tuple[int, ...]:
+        """Of the weights that sampled each token."""
+        versions = (self.version,) * len(self.sampled)
+        for place, version in self.updates:
+            versions = versions[:place] + (version,) * (len(versions) - place)
+        return versions
 
 
 @dataclass(frozen=True)
@@ -403,8 +426,9 @@ class Sample:
     """One call as the learner sees it. `group` and `episode` number those within the batch.
 
     `advantage` is one for all of its tokens, or one for each; `returns` are the critic's targets. Older weights than
-    the learner's sampled a `stale` call. A `probe` is compared with the sampler, and not trained on. For a batch that
-    is `recovered`, the sampler does not hold the learner's weights, so there may be nothing to compare it by.
+    the learner's sampled a `stale` call; where that holds for only some tokens, there is a flag for each.
+    A `probe` is compared with the sampler, and not trained on. For a batch that is `recovered`, the sampler does not
+    hold the learner's weights, so there may be nothing to compare it by.
     A call with an `imitation` weight is trained on by cross-entropy alone, and its log-probs mean nothing.
     One that is `reused` has been trained on before, and is not compared with the sampler again.
     """
@@ -419,7 +443,7 @@ class Sample:
     images: tuple[Image, ...] = ()
     reading: ForwardResult = ForwardResult()
     returns: tuple[float, ...] = ()
-    stale: bool = False
+    stale: bool | tuple[bool, ...] = False
     probe: bool = False
     forced: Forced | None = None
     recovered: bool = False

@@ -32,13 +32,19 @@ def to_samples(groups: Sequence[Group], kept: Sequence[bool], version: int, weig
     return [
         Sample(
             *(context, call.sampled, call.logprobs, call.temperature, 0.0, number, member, call.images),
-            stale=call.version != version or episode.weights not in ("", weights),
+            stale=episode.weights not in ("", weights) or _is_stale(call, version),
             forced=call.forced,
         )
         for number, group in enumerate(groups)
         for member, episode in enumerate(group.episodes if kept[number] else ())
         for call, context in zip(episode.calls, linked_contexts(episode.calls), strict=True)
     ]
+
+
+def _is_stale(call: Call, version: int) -> bool | tuple[bool, ...]:
+    if call.updates and call.last_version == version:
+        return tuple(own != version for own in call.versions)
+    return call.version != version or bool(call.updates)
 
 
 def estimate(

@@ -183,7 +183,7 @@ class LoggedBatches:
         def named(episode: Episode) -> Episode:
             if episode.weights or not episode.calls:
                 return episode
-            return replace(episode, weights=self.weights.get(max(call.version for call in episode.calls), ""))
+            return replace(episode, weights=self.weights.get(max(call.last_version for call in episode.calls), ""))
 
         if isinstance(entry, Played):
             return Played(entry.member, named(entry.episode))

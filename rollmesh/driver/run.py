@@ -214,7 +214,8 @@ class Run:
 
     def _check(self, groups: Sequence[Group], allowed: range) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
-        versions = {call.version for episode in episodes for call in episode.calls}
+        calls = (call for episode in episodes for call in episode.calls)
+        versions = {version for call in calls for version in (call.version, call.last_version)}
         if wrong := versions - set(allowed):
             wanted = f"{allowed[0]} to {allowed[-1]}" if len(allowed) > 1 else allowed[0]
             raise Disagreement(f"the sampler used weights of version {min(wrong)} in place of {wanted}")

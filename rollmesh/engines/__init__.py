@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from importlib import metadata
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from rollmesh.config.schema import EngineConfig
 from rollmesh.errors import InputError
@@ -16,7 +16,7 @@ NO_PICTURES_ON_CPUS = "on CPUs vLLM does not let the parts of a picture attend t
 
 
 class Engine(Protocol):
-    """Used from one thread. `load`, `sleep` and `wake` are called only while no request is in flight."""
+    """Used from one thread. `load`, `sleep` and `wake` are called only while no request is running."""
 
     def describe(self) -> str: ...
 
@@ -45,6 +45,17 @@ class Discarding(Engine, Protocol):
 
     def restore(self, chunks: Iterable[Chunk] | None) -> None:
         """Wake and `load`; with None, wake as the base model. It is awake also after a `Disagreement`."""
+
+
+@runtime_checkable
+class Pausing(Protocol):
+    """An engine that can `load` in the middle of replies."""
+
+    def pause(self) -> dict[str, int]:
+        """Keep of each request only its tokens so far. Returns how many each has drawn."""
+
+    def resume(self) -> None:
+        """Read them again, with the present weights, so that each later token is a draw from those alone."""
 
 
 def discard_weights(engine: object) -> bool:

@@ -64,6 +64,10 @@ class Reply:
             except ValueError as error:
                 self._refusal = str(error)
 
+    @property
+    def drawn(self) -> int:
+        return len(self._draws)
+
     def take(self, token: int, logprob: float) -> bool:
         """A draw from the whole distribution. Returns whether it has become the next token."""
         self._draws.append((token, logprob, len(self.ids)))

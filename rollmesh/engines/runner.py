@@ -1,4 +1,4 @@
-"""Drives an engine on a thread of its own, and changes its weights only while no request is in flight."""
+"""Drives an engine on a thread of its own, and changes its weights as requests ask for newer ones."""
 
 import asyncio
 import itertools
@@ -7,10 +7,10 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
-from rollmesh.engines import Discarding, Engine, abort_request, close_engine, discard_weights
+from rollmesh.engines import Discarding, Engine, Pausing, abort_request, close_engine, discard_weights
 from rollmesh.errors import Disagreement, Fault, InputError, RunError
 from rollmesh.models.weights import Chunk, load_version
 from rollmesh.types import BASE_VERSION, Completion, Request
@@ -30,15 +30,21 @@ class WeightSource(Protocol):
 
 @dataclass
 class _Job:
-    """A request; or, with none, the order to sleep."""
+    """A request; or, with none, the order to sleep. `versions` are by the first token that each was to sample."""
 
     request: Request | None
     source: WeightSource
     future: asyncio.Future[Any]
+    versions: dict[int, int] = field(default_factory=dict)
 
     @property
     def given_up(self) -> bool:
         return self.future.cancelled()
+
+    def complete(self, completion: Completion) -> None:
+        (_, first), *later = self.versions.items()
+        updates = tuple(update for update in later if update[0] < len(completion.ids))
+        self.resolve(replace(completion, version=first, updates=updates))
 
     def resolve(self, result: Any) -> None:
         def deliver() -> None:
@@ -166,7 +172,7 @@ class EngineRunner:
                 del self._flying[key]
         while waiting:
             job, request = waiting[0], waiting[0].request
-            needs_drain = request is None or not (job.given_up or self._holds(job.source, request))
+            needs_drain = request is None or not (job.given_up or self._can_join(job.source, request))
             if self._flying and needs_drain:
                 break
             if request is None:
@@ -177,7 +183,7 @@ class EngineRunner:
             waiting.pop(0)
         if self._flying:
             for key, completion in self._engine.step().items():
-                self._flying.pop(key).resolve(replace(completion, version=self.version))
+                self._flying.pop(key).complete(completion)
 
     def _admit(self, job: _Job, request: Request) -> None:
         if self._asleep:
@@ -193,20 +199,35 @@ class EngineRunner:
                 job.resolve(Disagreement(f"version {request.min_version} of the weights was never published"))
                 return
             if not version == self.version == BASE_VERSION:  # which is the same in every source
+                load = self._load_in_flight if self._flying else self._load
                 try:
                     with tracing.span("load weights", version=version):
-                        self._load(version, chunks)
+                        load(version, chunks)
                 except Disagreement as error:  # a new replica would fare no better, but other weights may
                     self.version = _NO_VERSION
+                    for key in list(self._flying):
+                        abort_request(self._engine, key)
+                        self._flying.pop(key).resolve(error)
                     job.resolve(error)
                     return
             self._loaded_from, self.version = job.source, version
         key = next(self._keys)
         self._engine.add(key, request)
-        self._flying[key] = job
+        self._flying[key], job.versions[0] = job, self.version
+
+    def _can_join(self, source: WeightSource, request: Request) -> bool:
+        """The replies in flight may go on with newer weights, but never with those of another source."""
+        return self._holds(source, request) or (source == self._loaded_from and isinstance(self._engine, Pausing))
 
     def _holds(self, source: WeightSource, request: Request) -> bool:
         return source == self._loaded_from and request.min_version <= self.version
+
+    def _load_in_flight(self, version: int, chunks: Iterable[Chunk]) -> None:
+        engine = cast(Pausing, self._engine)
+        for key, drawn in engine.pause().items():
+            self._flying[key].versions[drawn] = version
+        self._load(version, chunks)
+        engine.resume()
 
     def _load(self, version: int, chunks: Iterable[Chunk]) -> None:
         if not self._discarded:

@@ -58,12 +58,21 @@ class TransformersEngine:
         return f"Transformers, {self._device.type}, {dtype_name(self._model.dtype)}{slow}{self._why}"
 
     def add(self, key: str, request: Request) -> None:
-        prompt = self._vision.keys(request.prompt, request.images) if self._vision else request.prompt
-        self._sequences.append(Sequence(key, request, prompt, self._vocabulary, self._device))
+        self._sequences.append(Sequence(key, request, self._keys(request), self._vocabulary, self._device))
 
     def abort(self, key: str) -> bool:
         self._remove({key})
         return True
+
+    def pause(self) -> dict[str, int]:
+        if self._rows:
+            self._rows.keep(())
+        return {sequence.key: sequence.reply.drawn for sequence in self._sequences}
+
+    def resume(self) -> None:
+        for sequence in self._sequences:
+            sequence.tokens = [*self._keys(sequence.reply.request), *sequence.reply.ids]
+            sequence.path.clear()
 
     @torch.no_grad()
     def step(self) -> dict[str, Completion]:
@@ -121,6 +130,9 @@ class TransformersEngine:
                 own[name].copy_(value)
         if chunks is not None:
             self.load(chunks)
+
+    def _keys(self, request: Request) -> tuple[int, ...]:
+        return self._vision.keys(request.prompt, request.images) if self._vision else request.prompt
 
     def _remove(self, keys: Container[str]) -> None:
         self._sequences = [sequence for sequence in self._sequences if sequence.key not in keys]

@@ -123,6 +123,12 @@ class VllmEngine:
     def step(self) -> dict[str, Completion]:
         return self._requests.step()
 
+    def pause(self) -> dict[str, int]:
+        return self._requests.pause()
+
+    def resume(self) -> None:
+        self._requests.resume(self._weights.lora)
+
     def load(self, chunks: Iterable[Chunk]) -> None:
         with _threads(self._load_threads):
             self._weights.load(chunks)

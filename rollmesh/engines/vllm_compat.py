@@ -17,6 +17,8 @@ from vllm.model_executor.model_loader.reload import finalize_layerwise_reload, i
 from vllm.model_executor.model_loader.reload.meta import SKIP_LOAD_TENSORS
 from vllm.model_executor.models.transformers.base import Base as TransformersBackend
 from vllm.platforms import current_platform
+from vllm.sampling_params import RequestOutputKind
+from vllm.v1.engine import FinishReason
 
 from rollmesh.engines.held_tensors import held_memory
 from rollmesh.models.cpu_kernels import linear
@@ -24,6 +26,13 @@ from rollmesh.models.weights import Chunk, from_chunk
 
 stock_cpu_dispatch = layer_utils.dispatch_cpu_unquantized_gemm
 stock_expert_setup = UnquantizedFusedMoEMethod._setup_kernel
+
+
+def unreported_outputs(engine: Any) -> list[Any]:
+    """What requests that report only at their end have so far. Reports at each token would slow all decoding down."""
+    states = engine.output_processor.request_states.values()
+    silent = (state for state in states if state.output_kind == RequestOutputKind.FINAL_ONLY)
+    return [state.make_request_output([], None, FinishReason.ABORT, None) for state in silent]
 
 
 def use_live_weights_on_cpu() -> None:

@@ -42,9 +42,23 @@ class VllmRequests:
             if reply.done or (output.finished and in_step):
                 finished[key] = reply.completion()
                 del self._flying[key]
-            elif not in_step:  # with a new seed, since the same one would repeat the noise of earlier draws
-                self._submit(key, derive_seed(reply.request.seed, len(reply.ids), len(reply.choices)))
+            elif not in_step:
+                self._submit(key, _further_seed(reply))
         return finished
+
+    def pause(self) -> dict[str, int]:
+        """vLLM's own pause would keep each request's adapter, which a load replaces."""
+        from rollmesh.engines.vllm_compat import unreported_outputs
+
+        for output in unreported_outputs(self._engine):
+            _follow(self._flying[output.request_id][0], *output.outputs)
+        self._engine.abort_request(list(self._flying))
+        return {key: reply.drawn for key, (reply, _) in self._flying.items()}
+
+    def resume(self, lora: Any) -> None:
+        for key, (reply, _) in self._flying.items():
+            self._flying[key] = reply, lora
+            self._submit(key, _further_seed(reply))
 
     def _submit(self, key: str, seed: int) -> None:
         """Ask for the rest of the reply; or, where it has choices, for one of those."""
@@ -72,6 +86,11 @@ class VllmRequests:
         if self._processor and request.images:
             return prompt_with_images(self._engine, self._processor, request)
         return {"type": "token", "prompt_token_ids": request.prompt}
+
+
+def _further_seed(reply: Reply) -> int:
+    """The first would repeat the noise of earlier draws."""
+    return derive_seed(reply.request.seed, len(reply.ids), len(reply.choices))
 
 
 def _follow(reply: Reply, result: Any) -> bool:

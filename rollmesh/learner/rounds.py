@@ -8,7 +8,7 @@ from rollmesh.models.rows import Rows
 from rollmesh.models.trunks import with_trunks
 
 Round = Sequence[Sequence[Rows]]
-"""For each worker: a tree, or a trunk and its branches, or nothing. A pass is a collective, so all wait for the last."""
+"""For each worker: a tree, or a trunk and its branches, or nothing. In each pass, all wait for the slowest."""
 
 _SLACK = 1, 1.1, 1.25, 1.5  # smaller trees share less, so an even share of the nodes may be too little for them
 

@@ -11,7 +11,7 @@ from rollmesh.rollout.grammar import grammars_of
 from rollmesh.rollout.message import images_of
 from rollmesh.rollout.render import Memo, Message, Renderer
 from rollmesh.rollout.schedule import derive_seed
-from rollmesh.types import Call, Completion, GroupSpec, Request
+from rollmesh.types import Call, Completion, GroupSpec, Request, Thread
 from rollmesh.web.openai.shape import Shape
 
 _BRANCHES = 8
@@ -59,7 +59,7 @@ class Chat:
         self._spec = spec
         self._member = member
         self._version = version
-        self._memo = Memo()
+        self._memo, self._thread = Memo(), Thread()
         self._tips: dict[int, tuple[int, ...]] = {}  # the tokens of each recent call that no other has extended
 
     @property
@@ -103,8 +103,9 @@ class Chat:
         seed = derive_seed(spec.seed, self._member, turn)
         limit = options.within(min(spec.max_tokens, room))
         grammar = grammars_of(self._renderer).of(options.shape, self.reader, self._memo.text) if options.shape else ""
+        stop = tuple(options.stop)
         request = Request(
-            context, limit, spec.temperature, seed, self._version, turn, images, tuple(options.stop), grammar
+            context, limit, spec.temperature, seed, self._version, turn, images, stop, grammar, self._thread
         )
         completion = await self._sampler.sample(request, affinity=spec.seed)
         if completion.refusal:
@@ -117,7 +118,7 @@ class Chat:
         reply = reply[:kept]
         stopped = reply[-1] in model.stop_ids
         shared, parent = max(
-            ((_shared_length(tip, context), number) for number, tip in self._tips.items()), default=(0, None)
+            ((shared_length(tip, context), number) for number, tip in self._tips.items()), default=(0, None)
         )
         self.calls.append(
             Call(
@@ -131,6 +132,7 @@ class Chat:
                 cut=not (stopped or end),
                 images=images,
                 forced=forced,
+                updates=tuple(update for update in completion.updates if update[0] < len(completion.ids[:kept])),
             )
         )
         tips = [(number, tip) for number, tip in self._tips.items() if (number, len(tip)) != (parent, shared)]
@@ -150,7 +152,7 @@ class Chat:
         return bisect_left(range(len(ids)), True, key=stops) if stop and stops(len(ids)) else None
 
 
-def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+def shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
     if second[: len(first)] == first:
         return len(first)
     return next((index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(second))

@@ -69,8 +69,8 @@ def images_in(groups: Sequence[Group]) -> set[Image]:
 
 def _call(call: Call, advantage: Any) -> dict[str, Any]:
     record = {**vars(call), "images": _names(call.images), "advantage": advantage}
-    forced = record.pop("forced")
-    return record | _if_any(forced=forced and vars(forced))
+    forced, updates = record.pop("forced"), record.pop("updates")
+    return record | _if_any(forced=forced and vars(forced), updates=updates)
 
 
 def _request(asked: Asked) -> dict[str, Any]:

@@ -80,6 +80,7 @@ class EntryReader:
     def _call(self, record: Record) -> Call:
         tuples: Record = {name: tuple(record[name]) for name in ("prompt", "sampled", "logprobs")}
         forced = record["forced"] and Forced(tuple(record["forced"]["ids"]), tuple(record["forced"]["places"]))
+        tuples["updates"] = tuple(map(tuple, record.get("updates", ())))
         return _make(Call, record, **tuples, images=self._images(record), forced=forced)
 
     def _turn(self, record: Record, reader: Record | None) -> Turn:

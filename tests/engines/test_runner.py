@@ -47,14 +47,17 @@ async def served(tiny):
     runner.stop()
 
 
-async def test_a_call_in_flight_keeps_its_version_and_the_next_gets_the_new_one(served, tiny):
-    runner, weights = served
+async def test_a_call_on_an_engine_that_cannot_pause_keeps_its_version_and_the_next_gets_the_new_one(tiny):
+    weights = LocalWeights()
+    engine = make_engine(tiny, "engine={name: transformers, deterministic: true}", "model.stop_tokens=[]")
+    runner = EngineRunner(lambda: engine, weights)
     old, new = load_model(tiny), load_model(tiny)
     new.model.norm.weight.data *= 2
     weights.publish(3, to_chunks(new.named_parameters()))
     requests = [Request((5, 6, 7), 30, 1.0, 0), Request((5, 6, 7), 3, 1.0, 0, min_version=2)]
     first, second = await asyncio.gather(*map(runner.sample, requests))
-    assert (first.version, second.version) == (-1, 3)
+    runner.stop()
+    assert (first.version, first.updates, second.version) == (-1, (), 3)
     assert max(largest_gap(old, requests[:1], [first]), largest_gap(new, requests[1:], [second])) < 1e-4
 
 

@@ -18,6 +18,7 @@ def check_private_parts():
     from vllm.model_executor.layers.linear import UnquantizedLinearMethod
     from vllm.renderers import BaseRenderer
     from vllm.v1.engine.core_client import InprocClient
+    from vllm.v1.engine.output_processor import RequestState
 
     from rollmesh.engines import vllm_compat, vllm_worker
 
@@ -31,10 +32,11 @@ def check_private_parts():
         (vllm_compat.cleanup_dist_env_and_memory,),
         (BaseRenderer.render_cmpl, "self", "prompts"),
         (InprocClient.shutdown, "self"),
+        (RequestState.make_request_output, "self", "new_token_ids", "pooling_output", "finish_reason", "stop_reason"),
     ]
     for function, *arguments in calls:
         inspect.signature(function).bind(*arguments)
-    assert {"renderer", "engine_core"} <= set(LLMEngine.__init__.__code__.co_names)
+    assert {"renderer", "engine_core", "output_processor"} <= set(LLMEngine.__init__.__code__.co_names)
     assert (
         "_decorate_cls_for_torch_compile"
         in vllm_compat.TransformersBackend._decorate_for_torch_compile.__code__.co_names

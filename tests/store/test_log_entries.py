@@ -17,7 +17,7 @@ def full_episode():
     forced = types.Forced((3, 9, 4), (0, 2))
     return types.Episode(
         types.ResetResult(SEEN, "system", TOOLS, "I", True, "vm", 1.5, True, True, "first"),
-        (types.Call(0, 1, (1, 2), (3, 4), (-0.1, -1e-30), 7, 0.7, True, (PICTURE,), forced),),
+        (types.Call(0, 1, (1, 2), (3, 4), (-0.1, -1e-30), 7, 0.7, True, (PICTURE,), forced, ((1, 8),)),),
         (types.Turn(reply, OUTCOME, types.Asked(0, (SEEN,), TOOLS)),),
         types.Stop.TIME_LIMIT,
         OUTCOME,
