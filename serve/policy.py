@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from rollmesh.actors.common import brief, log_to
@@ -15,6 +15,7 @@ from rollmesh.errors import Fault, SampleTimeout
 from rollmesh.models.info import ModelInfo
 from rollmesh.serve.aborts import Abortable, AbortingRpc
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
+from rollmesh.serve.continuations import Continuation, Conversations, Shortening
 from rollmesh.types import Completion, Request
 from rollmesh.utils import tracing
 from rollmesh.utils.batched_rpc import Answers, BatchedRpc, answer
@@ -57,6 +58,7 @@ class Policy(Batched):
             os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(site.devices)
         self._runner = EngineRunner(lambda: _create(config, model, site), weights, lazy=bool(site.devices))
         self._sample_or_abort = Abortable(self._sample)
+        self._conversations = Conversations()
 
     async def ready(self) -> str:
         return await self._runner.ready()
@@ -79,8 +81,9 @@ class Policy(Batched):
             raise self._runner.failure
 
     async def _sample(self, call: Any) -> Completion:
-        with tracing.span("sample", prompt_tokens=len(call.prompt), version=call.min_version):
-            return await self._runner.sample(call)
+        request = self._conversations.whole(call)
+        with tracing.span("sample", prompt_tokens=len(request.prompt), version=request.min_version):
+            return await self._runner.sample(request)
 
 
 class PolicyClient:
@@ -98,7 +101,7 @@ class PolicyClient:
         index = self._place(affinity)
         name = self._replicas[index].deployment_name
         try:
-            return await self._relays[index].call((self._key, request) if self._key else request, self._timeout)
+            return await self._relays[index].sample(request)
         except TimeoutError:
             raise SampleTimeout(f"{name} gave no reply within {self._timeout:g} s (faults.sample_timeout)") from None
         except Fault:
@@ -116,8 +119,12 @@ class PolicyClient:
         return self._placed[affinity]
 
     @cached_property
-    def _relays(self) -> list[AbortingRpc]:
-        return [AbortingRpc(BatchedRpc(streaming(replica), _lost)) for replica in self._replicas]
+    def _relays(self) -> list[Shortening]:
+        rpcs = (AbortingRpc(BatchedRpc(streaming(replica), _lost)) for replica in self._replicas)
+        return [Shortening(partial(self._send, rpc)) for rpc in rpcs]
+
+    async def _send(self, rpc: AbortingRpc, call: Request | Continuation) -> Completion:
+        return await rpc.call((self._key, call) if self._key else call, self._timeout)
 
 
 def _create(config: EngineConfig, model: ModelInfo, site: ReplicaPlacement) -> Engine:

@@ -13,6 +13,7 @@ from rollmesh.engines.sharing import BaseWeights
 from rollmesh.errors import Fault
 from rollmesh.models.info import ModelInfo
 from rollmesh.models.weights import Chunk
+from rollmesh.serve.continuations import Continuation
 from rollmesh.serve.policy import Policy, ReplicaPlacement
 from rollmesh.types import BASE_VERSION, Completion, Request
 
@@ -63,6 +64,6 @@ class ServedPolicy(Policy):
         self._claimed = partial(_Claimed, lock=lock, base=base)
         super().__init__(config.engine, model, site, self._claimed(BASE_KEY), logs, config.faults.sample_timeout)
 
-    async def _sample(self, call: tuple[str, Request]) -> Completion:
+    async def _sample(self, call: tuple[str, Request | Continuation]) -> Completion:
         key, request = call
-        return await self._runner.sample_from(self._claimed(key), request)
+        return await self._runner.sample_from(self._claimed(key), self._conversations.whole(request))
