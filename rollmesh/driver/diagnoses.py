@@ -1,8 +1,9 @@
 """Why a run does not learn, is slow or has ended, and what to do about it. All are pure functions of its metrics."""
 
+import itertools
 import re
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from rollmesh.config import Config
@@ -83,8 +84,14 @@ def of_error(error: BaseException) -> Diagnosis:
 
 def of_steps(rows: Sequence[Row], config: Config, steps: int) -> list[Diagnosis]:
     """What holds now, in a training run of so many `steps`."""
-    rows = [row for row in rows if "time/step" in row and not config.only_imitates(row.get("step", 1))]
-    recent = _Steps(rows[-WINDOW:])
+
+    def played(rows: Iterable[Row], most: int) -> list[Row]:
+        own = (row for row in rows if "time/step" in row and not config.only_imitates(row.get("step", 1)))
+        return list(itertools.islice(own, most))
+
+    if config.algorithm.name == "sft":
+        return []
+    rows, recent = played(rows, 2 * WINDOW), _Steps(played(reversed(rows), WINDOW)[::-1])
     found = []
     if count := recent.total("rollout/out_of_memory"):
         found.append(Diagnosis("out_of_memory", f"{count:g} recent attempt(s) failed for lack of memory"))
@@ -101,18 +108,32 @@ def of_steps(rows: Sequence[Row], config: Config, steps: int) -> list[Diagnosis]
     return found
 
 
-def time_shares(rows: Sequence[Row]) -> dict[str, float]:
-    """Each activity's share of the steps' wall time. The wait for a batch is split as its episodes spent their time."""
-    seconds: dict[str, float] = dict.fromkeys(("waiting", "environment", "generating", "updating", "publishing"), 0.0)
-    for row in rows:
+class TimeTally:
+    """The steps' wall time, by activity. The wait for a batch is split as its episodes spent their time."""
+
+    def __init__(self) -> None:
+        self._seconds = dict.fromkeys(("waiting", "environment", "generating", "updating", "publishing"), 0.0)
+        self._total = 0.0
+
+    def add(self, row: Row) -> None:
+        seconds = self._seconds
         phases = {name: row.get(f"time/episode_{name}", 0) for name in ("waiting", "environment", "generating")}
         for name, part in phases.items():
             seconds[name] += part and row["time/collect"] * part / sum(phases.values())
         seconds["generating"] += row.get("time/probe", 0)
         seconds["updating"] += row.get("time/read", 0) + row.get("time/update", 0)
         seconds["publishing"] += row.get("time/publish", 0)
-    total = _Steps(rows).total("time/step")
-    return {name: round(part / total, 4) for name, part in seconds.items()} if total else {}
+        self._total += row.get("time/step") or 0
+
+    def shares(self) -> dict[str, float]:
+        return {name: round(part / self._total, 4) for name, part in self._seconds.items()} if self._total else {}
+
+
+def time_shares(rows: Sequence[Row]) -> dict[str, float]:
+    tally = TimeTally()
+    for row in rows:
+        tally.add(row)
+    return tally.shares()
 
 
 class _Steps(NamedTuple):

@@ -1,4 +1,4 @@
-"""Figures about episodes, and about a run as a whole."""
+"""Figures about the episodes of a batch."""
 
 import math
 import statistics
@@ -7,8 +7,9 @@ from typing import Any
 
 from rollmesh.algorithms.rewards import all_equal
 from rollmesh.driver.diagnoses import SHORT_ANSWER, out_of_memory
+from rollmesh.driver.totals import totals as totals
 from rollmesh.types import Episode, FailureRecord, Group, Metrics, Span, Stop
-from rollmesh.utils.metric_keys import COMPONENT, by_task, components_of, pass_rates
+from rollmesh.utils.metric_keys import COMPONENT
 
 _PHASES = {"waiting": {"waiting"}, "generating": {"generating"}, "environment": {"resetting", "stepping", "scoring"}}
 
@@ -77,45 +78,6 @@ def pass_at_k(groups: Sequence[Group]) -> dict[int, float]:
         k: statistics.fmean(1 - math.comb(failed, k) / math.comb(n, k) for n, failed in counts if n >= k)
         for k in range(1, max(n for n, _ in counts) + 1)
     }
-
-
-def totals(rows: Sequence[dict[str, Any]], training: bool) -> dict[str, Any]:
-    """The figures of summary.json. Episodes and their means are training's, or else the evaluation's."""
-    latest: dict[str, dict[str, Any]] = {}
-    sides: list[tuple[dict[str, Any], str, str]] = []  # a row, the prefix of its counts, and that of its scores
-    faults = dropped = 0
-    for row in rows:
-        evaluated = by_task(row, "eval", "episodes")
-        latest |= {task: _evaluation(row, f"eval/{task}") for task in evaluated}
-        prefixes = ["rollout"] if "rollout/episodes" in row else []
-        for prefix in prefixes + [f"eval/{task}" for task in evaluated]:
-            faults += row[f"{prefix}/faults"]
-            dropped += row[f"{prefix}/dropped"]
-            if (prefix == "rollout") == training and row[f"{prefix}/episodes"]:
-                sides.append((row, f"{prefix}/episodes", "train" if training else prefix))
-    episodes = sum(row[count] for row, count, _ in sides)
-
-    def mean(name: str) -> float | None:
-        return sum(row[count] * row[f"{prefix}/{name}"] for row, count, prefix in sides) / episodes if sides else None
-
-    return {
-        "steps": rows[-1]["step"] if rows and training else 0,
-        "episodes": episodes,
-        "faults": faults,
-        "dropped": dropped,
-        "reward_mean": mean("reward_mean"),
-        "success_rate": mean("success_rate"),
-        "eval": latest,
-    }
-
-
-def _evaluation(row: dict[str, Any], prefix: str) -> dict[str, Any]:
-    figures = {"step": row["step"]}
-    figures |= {name: row.get(f"{prefix}/{name}") for name in ("episodes", "success_rate", "reward_mean")}
-    figures |= {f"pass@{k}": rate for k, rate in pass_rates(row, prefix).items()}
-    if components := components_of(row, prefix):
-        figures["components"] = components
-    return figures
 
 
 def _split_by_task(groups: Sequence[Group]) -> dict[str, list[Group]]:

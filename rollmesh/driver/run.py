@@ -14,9 +14,10 @@ from rollmesh.driver.batches import Batches as Batches
 from rollmesh.driver.batches import Healing, LoggedBatches
 from rollmesh.driver.batches import Started as Started
 from rollmesh.driver.experience import Experience
-from rollmesh.driver.metrics import eval_metrics, totals
+from rollmesh.driver.metrics import eval_metrics
 from rollmesh.driver.restarts import Restarts
 from rollmesh.driver.settings_digest import SettingsDigests
+from rollmesh.driver.totals import RunningTotals
 from rollmesh.errors import Disagreement, InputError, Interrupted, LearnerLost, Outage, RunError
 from rollmesh.rollout.schedule import Schedule
 from rollmesh.store.episode_log import BatchId
@@ -56,6 +57,10 @@ class Run:
     @cached_property
     def logged(self) -> LoggedBatches:
         return LoggedBatches(self.digests, self.folder, self.restarts.note_progress)
+
+    @cached_property
+    def _totals(self) -> RunningTotals:
+        return RunningTotals(self.training)
 
     async def collect(
         self,
@@ -126,11 +131,12 @@ class Run:
         self.summarise()
 
     def summarise(self, status: str | None = None, error: BaseException | None = None) -> None:
-        summary = totals(self.folder.rows, self.training)
+        totals = self._totals.of(self.folder.rows)
+        summary = totals.figures()
         summary["faults"] += sum(len(group.faults) for group in self._unrecorded)
         summary["dropped"] += sum(group.dropped for group in self._unrecorded)
         summary["restarts"] = self.restarts.total
-        summary["time"] = diagnoses.time_shares(self.folder.rows)
+        summary["time"] = totals.time.shares()
         summary["diagnoses"] = [
             {**diagnosis._asdict(), "remedy": diagnosis.remedy} for diagnosis in self._diagnose(error)
         ]
