@@ -46,7 +46,8 @@ class ServeApp:
         engine, model, timeout = self.config.engine, _slim(self.config, self.model), self.config.faults.sample_timeout
         policies = [_at(site, Policy).bind(engine, model, site, self.weights, self.logs, timeout) for site in sites]
         proxy = serve.deployment(EnvProxy, ray_actor_options=on_node(self.node) | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
-        ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, self.viewed, policies)
+        pool_size = self.config.cluster.session_processes
+        ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, self.viewed, policies, pool_size)
         _start_serve()
         handle = serve.run(ingress, name=self.name, route_prefix=None)
         return handle, [get_deployment_handle(site.name, self.name) for site in sites]

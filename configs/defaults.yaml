@@ -169,6 +169,7 @@ cluster:
   start_timeout: 1200        # seconds for each part to get its resources and load the model
   dashboard: false           # a private cluster also runs Ray's dashboard, on loopback
   local: false               # run it all in the calling process, without Ray: for debuggers, notebooks and one GPU
+  session_processes: null    # shared by the episodes that need no machine; null is half of the cores, and at most 4
 
 run:
   dir: null                  # a folder or s3://bucket/prefix; null is runs/<tasks>-seed<seed>

@@ -72,6 +72,7 @@ class EnvProxy(Batched):
         logs: str,
         viewed: bool,
         _policies: Sequence[Any],
+        pool_size: int | None = None,
     ) -> None:
         keep_replica_on_loopback()
         log_to(logs, "envproxy")
@@ -85,7 +86,8 @@ class EnvProxy(Batched):
         self._stopping = False
         self._app = get_replica_context().app_name
         pooled = any(not (machines[name] or tasks[name].isolated) for name in machines)
-        self._pool = SessionPool(self._start_process, min(4, max(1, (os.cpu_count() or 1) // 2)) if pooled else 0)
+        pool_size = pool_size or min(4, max(1, (os.cpu_count() or 1) // 2))
+        self._pool = SessionPool(self._start_process, pool_size if pooled else 0)
         self._machines = MachineScheduler(self._start_process, tasks, machines, Meter(self._app))
 
     async def handle(self, calls: list[messages.ToProxy | OldCall]) -> AsyncIterator[Answers]:

@@ -403,6 +403,7 @@ class ClusterConfig(Section):
     start_timeout: Positive
     dashboard: bool
     local: bool
+    session_processes: Count | None = None
 
 
 class RunConfig(Section):
