@@ -4,12 +4,17 @@ A new operation is a method of `LearnerWorker` that does it, and a method of `Le
 """
 
 import asyncio
+import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from rollmesh.errors import LearnerLost, Lost
-from rollmesh.models.weights import Chunk, WeightSink
+from rollmesh.models.weights import Chunk, ShardSink, WeightSink
+from rollmesh.store.checkpoints import Checkpoint, Files
+from rollmesh.store.files import MANIFEST
 from rollmesh.types import ForwardResult, Metrics, Sample
+from rollmesh.utils.shutdown import in_thread
 
 if TYPE_CHECKING:  # the driver does without torch
     from rollmesh.learner.worker import LearnerWorker
@@ -70,6 +75,23 @@ class LearnerClient:
         self._version = None
         await self._call("restore", lambda worker: worker.restore(chunk))
 
+    async def load(self, checkpoint: Checkpoint, parts: tuple[str, ...]) -> bool:
+        self._version, manifest = None, (checkpoint.path / MANIFEST).read_bytes()
+        return await self._call("restore", lambda worker: worker.load(checkpoint, parts, manifest))
+
+    async def start_saving(self, folder: Path, patience: float) -> bool:
+        return await self._call("start_saving", lambda worker: worker.writer.start(folder, patience))
+
+    async def saved_files(self) -> Files:
+        """The workers are asked between their other calls, and need no GPU to answer."""
+        pause = 0.01
+        while True:
+            async with self._turn:
+                files = await self._transport.call("poll_saving", lambda worker: worker.writer.written())
+            if files is not None:
+                return files
+            await asyncio.sleep(pause := min(2 * pause, 1))
+
     async def state(self, part: str) -> AsyncIterator[Chunk]:
         await self._call("open_state", lambda worker: worker.open_state(part))
         while chunk := await self._call("next_state", lambda worker: worker.next_state()):
@@ -90,13 +112,19 @@ class LearnerClient:
             return await self._transport.call(label, work)
 
     async def _publish(self, version: int) -> None:
-        weights = self._weights  # or the whole client would be pickled
         for tries in range(1, _PUBLISH_TRIES + 1):
             try:
-                return await self._transport.call("publish", lambda worker: worker.publish(weights, version))
+                return await self._publish_once(version)
             except Lost as lost:  # the store may have been restarted half way
                 if isinstance(lost, LearnerLost) or tries == _PUBLISH_TRIES:
                     raise
+
+    async def _publish_once(self, version: int) -> None:
+        weights, ticket = self._weights, uuid.uuid4().hex  # with `self`, the whole client would be pickled
+        if not isinstance(weights, ShardSink):
+            return await self._transport.call("publish", lambda worker: worker.publish(weights, version))
+        await self._transport.call("publish", lambda worker: worker.publish_shard(weights, ticket, version))
+        await in_thread(lambda: weights.commit_shards(ticket, version))
 
     async def _leave_gpus(self) -> None:
         if self._sleep_sampler and self._has_gpus:

@@ -47,7 +47,7 @@ class Watchers:
 async def watch_weights(
     run: Run, store: Any, collector: CollectorClient, publish_again: Callable[[], Awaitable[None]], limit: float
 ) -> NoReturn:
-    """The store lies on the driver's node, and comes back empty."""
+    """The store lies on the driver's node, and comes back empty. Its weights are also lost with their workers."""
     process: Process | None = await reply_of("WeightStore", store.process.remote(), max(limit, 120))
 
     async def same_process() -> bool:
@@ -72,7 +72,7 @@ async def watch_weights(
 
     while True:
         await asyncio.sleep(PING_SECONDS)
-        if await same_process():
+        if await is_filled():
             continue
         async with collector.holding():
             while not await is_filled():

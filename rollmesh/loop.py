@@ -28,6 +28,7 @@ from rollmesh.driver.batches import Batches, Healing
 from rollmesh.driver.callbacks import Callbacks
 from rollmesh.driver.metrics import batch_metrics
 from rollmesh.driver.run import Run
+from rollmesh.driver.saving import Saver, restore
 from rollmesh.driver.settings_digest import digest
 from rollmesh.errors import Disagreement, LearnerLost, RunError
 from rollmesh.models.info import ModelInfo
@@ -35,7 +36,6 @@ from rollmesh.models.weights import Chunk
 from rollmesh.rollout.schedule import derive_seed
 from rollmesh.store.checkpoints import PARTS, Checkpoint
 from rollmesh.store.episode_log import BatchId
-from rollmesh.store.s3.client import shown
 from rollmesh.types import BASE_VERSION, ForwardResult, Group, GroupSpec, Metrics, Request, Sample
 from rollmesh.utils.shutdown import in_thread
 
@@ -70,7 +70,7 @@ class Training:
         self.run, self.config, self.folder = run, run.config, run.folder
         self.steps = run.schedule.steps
         self._learner: Learner | None = None
-        self._callbacks = Callbacks(self.config.run.callbacks)
+        self._callbacks, self._saver = Callbacks(self.config.run.callbacks), Saver(run)
         self._estimator = find_estimator(self.config.algorithm)
         self._reads = self.config.algorithm.has_critic or self.config.teacher.path or needs_reference(self.config)
         self._go_back_to(resume)
@@ -95,9 +95,12 @@ class Training:
                     await self._replace_learner(batches, lost)
         except Exception:
             await self.run.logged.abandon()
-            with suppress(RunError, OSError):  # the first error is the one to report
-                await self._save()
+            for ending in self._saver.finish, self._save:
+                with suppress(RunError, OSError):  # the first error is the one to report
+                    await ending()
             raise
+        finally:
+            await self._saver.abandon()
 
     async def _take_steps(self, batches: Batches) -> None:
         await self.run.stopper.unless_asked(self._restore())
@@ -278,10 +281,12 @@ class Training:
             if self._learner and self._published < self.step:
                 await self._publish(self._learner, self.step)
             await self.run.evaluate(batches, self.step, self._version, self._save)
-        best = run.keep_best and self.folder.best_step([*self.folder.checkpoints.steps(), self.step]) == self.step
+        rated = run.keep_best and self.folder.is_evaluated(self.step)
+        best = rated and self.folder.best_step([*self._saver.steps(), self.step]) == self.step
         late = run.save_minutes and time.monotonic() - self._saved_at >= 60 * run.save_minutes
         if best or late or self.step >= self.steps or (run.save_every and self.step % run.save_every == 0):
-            await self._save()
+            await self._save(wait=self.step >= self.steps)
+        await self._saver.finish(wait=False)
         self.run.summarise()
 
     def _evaluation_due(self) -> bool:
@@ -304,6 +309,7 @@ class Training:
         self._savable = False
         if not isinstance(batches, Healing):
             raise lost
+        await self._saver.abandon()
         if not batches.plays_on:
             await self.run.logged.abandon()
         await self.run.stopper.unless_asked(batches.replace_learner(lost))
@@ -316,8 +322,8 @@ class Training:
     async def _restore(self) -> None:
         checkpoint, parts = self._restoring
         if self._learner:
-            for chunk in (chunk for part in parts for chunk in checkpoint.chunks(part)) if checkpoint else ():
-                await self._learner.restore(chunk)
+            if checkpoint:
+                await restore(self._learner, checkpoint, parts)
             await self._publish(self._learner, self.step)
         self._savable = True
 
@@ -333,21 +339,11 @@ class Training:
             await self._learner.compare_with_stock(samples)
             self._model = None  # once is enough
 
-    async def _save(self) -> None:
-        checkpoints = self.folder.checkpoints
-        if self._savable and self.step and self.step not in checkpoints.steps():
-            with self.folder.span("save", self.step):
-                model = self.config.model
-                path = model.path if self._learner else None
-                await checkpoints.save(self.step, path, self._state, model.adapter, self._weights)
+    async def _save(self, wait: bool = True) -> None:
+        if self._savable and self.step and self.step not in self._saver.steps():
+            await self._saver.start(self._learner, self.step, self._weights)
             self._saved_at = time.monotonic()
-            recovery.prune(self.run)
-            self.run.console.say(f"saved {shown(checkpoints.path(self.step))}")
-
-    async def _state(self, part: str) -> AsyncIterator[Chunk]:
-        if self._learner:
-            async for chunk in self._learner.state(part):
-                yield chunk
+        await self._saver.finish(wait)
 
     def _check_gradients(self) -> None:
         recent = [row.get(_SKIPPED) for row in self.folder.rows[-MAX_STEPS_WITHOUT_GRADIENT:]]

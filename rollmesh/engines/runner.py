@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, cast
 
 from rollmesh.engines import Discarding, Engine, Pausing, abort_request, close_engine, discard_weights
-from rollmesh.errors import Disagreement, Fault, InputError, RunError
+from rollmesh.errors import Disagreement, Fault, InputError, Lost, RunError
 from rollmesh.models.weights import Chunk, load_version
 from rollmesh.types import BASE_VERSION, Completion, Request
 from rollmesh.utils import tracing
@@ -192,8 +192,8 @@ class EngineRunner:
         if not self._holds(job.source, request):
             try:
                 version, chunks = job.source.latest()
-            except Exception as error:  # the engine is untouched, and can go on serving others
-                job.resolve(Fault(f"the Policy could not get its weights: {describe(error).splitlines()[0]}"))
+            except Exception as cause:  # the engine is untouched, and can go on serving others
+                job.resolve(_no_weights(cause))
                 return
             if version < request.min_version:
                 job.resolve(Disagreement(f"version {request.min_version} of the weights was never published"))
@@ -203,8 +203,9 @@ class EngineRunner:
                 try:
                     with tracing.span("load weights", version=version):
                         load(version, chunks)
-                except Disagreement as error:  # a new replica would fare no better, but other weights may
+                except (Disagreement, Lost) as cause:  # a new replica would fare no better, but other weights may
                     self.version = _NO_VERSION
+                    error = _no_weights(cause) if isinstance(cause, Lost) else cause
                     for key in list(self._flying):
                         abort_request(self._engine, key)
                         self._flying.pop(key).resolve(error)
@@ -248,3 +249,7 @@ class EngineRunner:
         else:
             self._engine.sleep()
             self._asleep = True
+
+
+def _no_weights(cause: Exception) -> Fault:
+    return Fault(f"the Policy could not get its weights: {describe(cause).splitlines()[0]}")

@@ -43,6 +43,13 @@ class Backend(ABC):
     def offload(self, away: bool) -> None:
         """Leave the GPU to the sampler, or come back."""
 
+    def shard(self, parameter: torch.Tensor) -> torch.Tensor:
+        """This worker's rows of `full_tensor`."""
+        return own_rows(self.full_tensor(parameter))
+
+    def optimizer_shards(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {key: own_rows(value) for key, value in self.optimizer_state(parameter).items()}
+
     def abandon(self) -> None:
         """Drop the gradients, and all that is left of a pass which an exception ended."""
         raise NotImplementedError
@@ -53,6 +60,20 @@ class Backend(ABC):
 
 def rank_and_size() -> tuple[int, int]:
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def rows_of(length: int, rank: int, workers: int) -> slice:
+    """As FSDP shares them out. The last workers may get fewer, or none."""
+    size = -(-length // workers)
+    return slice(min(rank * size, length), min((rank + 1) * size, length))
+
+
+def own_rows(tensor: torch.Tensor) -> torch.Tensor:
+    """A single number is the first worker's."""
+    rank, workers = rank_and_size()
+    if tensor.ndim:
+        return tensor[rows_of(len(tensor), rank, workers)]
+    return tensor.new_empty(0) if rank else tensor
 
 
 def summed(values: torch.Tensor) -> torch.Tensor:

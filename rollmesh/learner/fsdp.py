@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from rollmesh.learner.backend import Backend, blocks, rank_and_size, summed
+from rollmesh.learner.backend import Backend, blocks, own_rows, rank_and_size, summed
 from rollmesh.learner.lockstep import check_before_collectives
 from rollmesh.learner.network import Network
 from rollmesh.models.torch_compat import reset_fsdp
@@ -73,6 +73,12 @@ class Fsdp(Backend):
 
     def optimizer_state(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
         return {key: self.full_tensor(value) for key, value in self._optimizer.state.get(parameter, {}).items()}
+
+    def shard(self, parameter: torch.Tensor) -> torch.Tensor:
+        return _local(parameter) if isinstance(parameter, DTensor) else own_rows(parameter.detach())
+
+    def optimizer_shards(self, parameter: torch.Tensor) -> dict[str, torch.Tensor]:
+        return {key: self.shard(value) for key, value in self._optimizer.state.get(parameter, {}).items()}
 
     def load(self, parameter: torch.Tensor, key: str, value: torch.Tensor) -> None:
         if key != "step" and isinstance(parameter, DTensor):

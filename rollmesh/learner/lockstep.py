@@ -29,6 +29,15 @@ def greatest(*numbers: int) -> list[int]:
     return values.tolist()
 
 
+def gathered(value: Any) -> list[Any]:
+    """Each worker's, likewise on the hosts."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value, _on_hosts(dist.group.WORLD))
+    return values
+
+
 def check_peers() -> None:
     if greatest(0) != [0]:
         raise PeerOutOfMemory

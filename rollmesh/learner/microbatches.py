@@ -39,8 +39,8 @@ class MicroBatch:
     term_slots: torch.Tensor
     term_tokens: torch.Tensor
     term_places: torch.Tensor
-    trunk: Trunk | None = None
-    number: int = 0
+    trunk: Trunk | None = field(default=None, kw_only=True)
+    number: int = field(default=0, kw_only=True)
     old_logprobs: torch.Tensor | None = field(default=None, init=False)
 
     @classmethod

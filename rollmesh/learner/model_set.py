@@ -19,10 +19,11 @@ from rollmesh.models.device import pick_dtype
 from rollmesh.models.info import ModelInfo, critic_model, teacher_model
 from rollmesh.models.old_checkpoints import current_name
 from rollmesh.models.peft_compat import adapters_disabled, check_adapters_can_be_disabled
-from rollmesh.models.weights import Chunk, from_chunk, to_chunks
+from rollmesh.models.weights import Chunk, as_shard, chunk_names, from_chunk, to_chunks
 from rollmesh.types import Sample
 
 _CRITIC = "critic."
+_BYTES = {"model": 4, "optimizer": 8, "critic": 12}  # of each part of the state, for a parameter
 Parameters = Mapping[str, torch.Tensor]
 
 
@@ -91,6 +92,29 @@ class ModelSet:
         body = self.policy.network.body()
         return to_chunks((name, self.policy.full_tensor(tensor).to(self.dtype)) for name, tensor in body.items())
 
+    def weight_shards(self, frozen: bool) -> Iterator[Chunk]:
+        """This worker's rows of those `weights` that are frozen, or of the others. All workers' chunks correspond."""
+        policy = self.policy
+        body = {name: one for name, one in policy.network.body().items() if one.requires_grad != frozen}
+        for names in chunk_names({name: policy.shape(one).numel() * self.dtype.itemsize for name, one in body.items()}):
+            yield as_shard((name, policy.shard(body[name]).to(self.dtype)) for name in names)
+
+    def state_shards(self, part: str) -> Iterator[Chunk]:
+        """This worker's rows of `state`."""
+        backend, parameters = self._owner(critic=part == "critic")
+
+        def tensors(name: str) -> Iterator[tuple[str, torch.Tensor]]:
+            if part != "optimizer":
+                yield name, backend.shard(parameters[name])
+            if part != "model":
+                yield from ((f"{name}/{key}", one) for key, one in backend.optimizer_shards(parameters[name]).items())
+
+        for names in chunk_names(self._sizes(part)):
+            yield as_shard(pair for name in names for pair in tensors(name))
+
+    def state_bytes(self) -> int:
+        return sum(sum(self._sizes(part).values()) for part in _BYTES)
+
     def state(self, part: str) -> Iterator[Chunk]:
         """Whole float32 tensors, the same for any backend and number of workers.
 
@@ -131,6 +155,10 @@ class ModelSet:
         for backend in self._all:
             backend.network.forget_features()
             backend.abandon()
+
+    def _sizes(self, part: str) -> dict[str, int]:
+        backend, parameters = self._owner(critic=part == "critic")
+        return {name: backend.shape(one).numel() * _BYTES[part] for name, one in parameters.items()}
 
     def _owner(self, critic: bool) -> tuple[Backend, Parameters]:
         if not critic:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from rollmesh.learner.backend import rank_and_size
+from rollmesh.learner.backend import rank_and_size, rows_of
 from rollmesh.models.skeleton import hollow, replace_parameters
 from rollmesh.models.transformers_compat import block_class_names
 
@@ -24,7 +24,7 @@ class Slices:
         self._model, self._home = model, home
         self._own: dict[torch.Tensor, torch.Tensor] = {}
         for name, parameter in model.named_parameters():
-            rows = _rows(len(parameter), *rank_and_size())
+            rows = rows_of(len(parameter), *rank_and_size())
             own = self._own[parameter] = torch.empty(parameter[rows].shape, dtype=parameter.dtype, device=home)
             if read and len(own):
                 own.copy_(read(name, rows))
@@ -66,9 +66,9 @@ class Slices:
     def _gather(self, parameters: list[nn.Parameter], *_: Any) -> None:
         rank, workers = rank_and_size()
         for parameter, whole in zip(parameters, _empty_like(parameters), strict=True):
-            whole[_rows(len(whole), rank, workers)] = self._own[parameter]
+            whole[rows_of(len(whole), rank, workers)] = self._own[parameter]
             for source in range(workers):  # in place, where gloo's all-gather would take a second copy
-                rows = whole[_rows(len(whole), source, workers)]
+                rows = whole[rows_of(len(whole), source, workers)]
                 if workers > 1 and len(rows):
                     dist.broadcast(rows, source)
             parameter.data = whole
@@ -85,12 +85,6 @@ def _empty_like(parameters: list[nn.Parameter]) -> Iterator[torch.Tensor]:
 def _release(parameters: list[nn.Parameter], *_: Any) -> None:
     for parameter in parameters:
         parameter.data = hollow(parameter.shape, parameter.dtype, parameter.device)
-
-
-def _rows(length: int, rank: int, workers: int) -> slice:
-    """As FSDP shares them out. The last workers may get fewer, or none."""
-    size = -(-length // workers)
-    return slice(min(rank * size, length), min((rank + 1) * size, length))
 
 
 def _units(module: nn.Module, blocks: set[str]) -> Iterator[tuple[nn.Module, list[nn.Parameter]]]:

@@ -39,9 +39,8 @@ class Trunk:
         backward(loss)
         if number == self._branches:
             pairs = (pair for layer in self._kept.values() for pair in layer)
-            total = sum(((own * leaf.grad).sum() for own, leaf in pairs if leaf.grad is not None), self._loss)
-            assert total is not None
-            backward(total)
+            assert self._loss is not None
+            backward(self._loss + sum((own * leaf.grad).sum() for own, leaf in pairs if leaf.grad is not None))
             self.forget()
 
     def forget(self) -> None:

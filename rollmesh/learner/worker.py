@@ -27,13 +27,16 @@ from rollmesh.config.schema import is_users
 from rollmesh.errors import Disagreement
 from rollmesh.learner.backend import rank_and_size, summed
 from rollmesh.learner.budget import TokenBudget
+from rollmesh.learner.lockstep import gathered
 from rollmesh.learner.microbatches import DEFAULT_BUDGET, MicroBatch, plan_passes, split_minibatches
 from rollmesh.learner.model_set import ModelSet
+from rollmesh.learner.saving import ShardWriter
 from rollmesh.learner.settings import LearnerSettings
 from rollmesh.learner.stock import as_stock_model
 from rollmesh.models.device import dtype_name
 from rollmesh.models.info import ModelInfo
-from rollmesh.models.weights import Chunk, Published, WeightSink
+from rollmesh.models.weights import Chunk, Published, ShardSink, WeightSink
+from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.types import ForwardResult, Metrics, Sample
 
 log = logging.getLogger(__name__)
@@ -86,6 +89,8 @@ class LearnerWorker:
         tokens = config.learner.token_budget or DEFAULT_BUDGET[device.type]
         self.budget = TokenBudget(tokens, self.models.abandon if config.learner.backend == "fsdp" else None)
         self._open_state: Iterator[Chunk] = iter(())
+        self._frozen_shards: list[object] | None = None
+        self.writer = ShardWriter(self.models, device.type)
 
     def describe(self) -> str:
         learner, layout = self.config.learner, "prefix trees" if self.models.branching else "flat rows"
@@ -206,6 +211,13 @@ class LearnerWorker:
             for _ in chunks:  # gathering a tensor takes every worker, even once the sink has failed
                 pass
 
+    def publish_shard(self, sink: ShardSink, ticket: str, version: int) -> None:
+        """Frozen tensors are put once, and each later version refers to those."""
+        if self._frozen_shards is None:
+            self._frozen_shards = list(map(sink.put, self.models.weight_shards(frozen=True)))
+        trained = [sink.put(Published(chunk, version)) for chunk in self.models.weight_shards(frozen=False)]
+        sink.add_shard(ticket, *rank_and_size(), self._frozen_shards + trained)
+
     def state(self, part: str) -> Iterator[Chunk]:
         return self.models.state(part)
 
@@ -217,7 +229,15 @@ class LearnerWorker:
         return next(self._open_state, None)
 
     def restore(self, chunk: Chunk) -> None:
+        self._frozen_shards = None
         self.models.restore(chunk)
+
+    def load(self, checkpoint: Checkpoint, parts: Sequence[str], manifest: bytes) -> bool:
+        """Unless a worker cannot see the checkpoint."""
+        if seen := all(gathered(checkpoint.is_here(manifest))):
+            for chunk in (chunk for part in parts for chunk in checkpoint.chunks(part)):
+                self.restore(chunk)
+        return seen
 
     def offload(self, away: bool) -> None:
         self.models.offload(away)

@@ -1,8 +1,8 @@
 """Tensors on their way between processes: NumPy arrays in chunks of bounded size, so that no carrier needs torch."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -28,6 +28,49 @@ class Published(Chunk):
 class WeightSink(Protocol):
     def publish(self, version: int, chunks: Iterable[Chunk]) -> None:
         """Keep a copy of these weights for the sampler. A chunk may be the very memory that the next update changes."""
+
+
+@runtime_checkable
+class ShardSink(Protocol):
+    """Leaves each worker's shard of the weights on that worker's node. A `ticket` names one try at publishing."""
+
+    def put(self, chunk: Chunk) -> object:
+        """Returns a reference to a copy, which lasts as long as the worker."""
+
+    def add_shard(self, ticket: str, rank: int, workers: int, references: Sequence[object]) -> None: ...
+
+    def commit_shards(self, ticket: str, version: int) -> None: ...
+
+
+def chunk_names(sizes: Mapping[str, int]) -> Iterator[list[str]]:
+    """The names in each chunk, given each tensor's bytes."""
+    names: list[str] = []
+    size = 0
+    for name, more in sizes.items():
+        if names and size + more > CHUNK_BYTES:
+            yield names
+            names, size = [], 0
+        names.append(name)
+        size += more
+    if names:
+        yield names
+
+
+def as_shard(tensors: Iterable[tuple[str, "torch.Tensor"]]) -> Chunk:
+    """Of one worker's rows of some tensors. It may have none of a small one."""
+    return next(to_chunks(((name, rows) for name, rows in tensors if rows.numel()), limit=2**63), {})
+
+
+def joined(shards: Sequence[Chunk]) -> Chunk:
+    """The whole chunk, from all workers' shards in the order of their ranks."""
+    if len(shards) == 1:
+        return shards[0]
+    rows: dict[str, list[np.ndarray]] = {}
+    for name, array in (item for shard in shards for item in shard.items()):
+        rows.setdefault(name, []).append(array)
+    chunk = {name: np.concatenate(parts) if len(parts) > 1 else parts[0] for name, parts in rows.items()}
+    versions = [shard.version for shard in shards if isinstance(shard, Published)]
+    return Published(chunk, min(versions)) if versions else chunk
 
 
 def to_chunks(tensors: Iterable[tuple[str, "torch.Tensor"]], limit: int = CHUNK_BYTES) -> Iterator[Chunk]:

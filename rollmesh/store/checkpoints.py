@@ -1,10 +1,17 @@
-"""Checkpoints: whole float32 tensors as safetensors files. A folder gets its name only once it is complete."""
+"""Checkpoints: float32 tensors as safetensors files. A folder gets its name only once it is complete.
+
+A chunk is one file; or a file for each worker, with its rows of the chunk's tensors.
+"""
 
 import asyncio
+import itertools
+import os
 import re
 import shutil
+import uuid
 import zlib
 from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 
 from rollmesh.config.schema import Adapter
 from rollmesh.errors import InputError, RunError
-from rollmesh.models.weights import Chunk
+from rollmesh.models.weights import Chunk, joined
 from rollmesh.store.files import FORMAT, MANIFEST, read_versioned, sync, to_json, write_atomically
 from rollmesh.store.full_disk import DiskPatience
 from rollmesh.store.paths import unused
@@ -23,6 +30,10 @@ from rollmesh.store.s3.upload import Mirror
 from rollmesh.utils.shutdown import in_thread
 
 PARTS = ("model", "optimizer", "critic")
+SHARDED_FORMAT = 2
+
+Files = dict[str, tuple[int, int]]
+"""Each one's size and checksum, by its name."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +58,7 @@ class Checkpoint:
         """
         fetch(path, part)  # outside the `try`: an outage or a full disk is no damage
         try:
-            manifest = read_versioned(path / MANIFEST)
+            manifest = read_versioned(path / MANIFEST, SHARDED_FORMAT)
             if not (isinstance(manifest["step"], int) and isinstance(manifest["model"], str | None)):
                 raise ValueError(f"{MANIFEST} names no step or no model")
             for name, size in manifest["files"].items():
@@ -64,13 +75,18 @@ class Checkpoint:
         except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
             raise Damaged(f"checkpoint {shown(path)} is damaged: {error}") from None
 
+    def is_here(self, manifest: bytes) -> bool:
+        """Whether this host has all its files, under the `manifest` that another has read."""
+        paths = [self.path / name for name in (MANIFEST, *self.files)]
+        return all(map(os.path.exists, paths)) and paths[0].read_bytes() == manifest
+
     def chunks(self, part: str) -> Iterator[Chunk]:
         if any(name.startswith(part) and not (self.path / name).exists() for name in self.files):
             fetch(self.path, part)
-        for name in self.files:
+        for name, shards in itertools.groupby(self.files, lambda name: name.partition(".")[0]):
             if name.startswith(part):
                 try:
-                    yield load_file(self.path / name)
+                    yield joined([load_file(self.path / shard) for shard in shards])
                 except SafetensorError as error:
                     raise Damaged(f"checkpoint {self.path} is damaged: {name}: {error}") from None
 
@@ -128,26 +144,54 @@ class Checkpoints:
         adapter: Adapter | None = None,
         weights: str = "",
     ) -> None:
-        partial = self.folder / f".saving-{step}"
-        files: dict[str, int] = {}
-        sums: dict[str, int] = {}
+        files: Files = {}
+        with self.begun(step) as partial:
+            try:
+                for part in PARTS:
+                    async for chunk in state(part):
+                        name = file_name(part, len(files))
+                        files[name] = await asyncio.to_thread(write_chunk, chunk, partial / name, self.disk)
+            except (OSError, SafetensorError) as error:
+                raise self.failure(step, error) from None
+            await self.commit(partial, step, model, files, adapter, weights)
+
+    @contextmanager
+    def begun(self, step: int) -> Iterator[Path]:
+        """A folder of a new name, so that no worker of an earlier try writes to it. It goes unless it is committed."""
+        partial = self.folder / f".saving-{step}-{uuid.uuid4().hex[:12]}"
         try:
             self.disk.write(partial.mkdir)
-            for part in PARTS:
-                async for chunk in state(part):
-                    name = f"{part}-{len(files):05d}.safetensors"
-                    files[name], sums[name] = await asyncio.to_thread(self._write_chunk, chunk, partial / name)
-            manifest: dict[str, object] = {"format": FORMAT, "step": step, "model": model, "files": files}
-            manifest |= {"crc32": sums, "weights": weights, "adapter": adapter and adapter.model_dump()}
+        except OSError as error:
+            raise self.failure(step, error) from None
+        try:
+            yield partial
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    async def commit(
+        self, partial: Path, step: int, model: str | None, files: Files, adapter: Adapter | None, weights: str
+    ) -> None:
+        names = sorted(files, key=lambda name: name.partition("-")[2])
+        manifest = {
+            "format": SHARDED_FORMAT if any(map(_is_shard, names)) else FORMAT,
+            "step": step,
+            "model": model,
+            "files": {name: files[name][0] for name in names},
+            "crc32": {name: files[name][1] for name in names},
+            "weights": weights,
+            "adapter": adapter and adapter.model_dump(),
+        }
+        try:
             self.disk.write(lambda: write_atomically(partial / MANIFEST, to_json(manifest, indent=2)))
             partial.rename(self.path(step))
             sync(self.folder)
-        except (OSError, SafetensorError) as error:
-            raise RunError(f"cannot save step {step} in {self.folder}: {error}. Earlier checkpoints stand") from None
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
+        except OSError as error:
+            raise self.failure(step, error) from None
         if self.mirror:
             await in_thread(self.mirror.flush)
+
+    def failure(self, step: int, error: Exception) -> RunError:
+        return RunError(f"cannot save step {step} in {self.folder}: {error}. Earlier checkpoints stand")
 
     def prune(self, keep: int, spare: Collection[int | None] = ()) -> None:
         for step in self.steps()[:-keep]:
@@ -156,10 +200,19 @@ class Checkpoints:
                 if self.mirror:
                     self.mirror.remove(self.path(step))
 
-    def _write_chunk(self, chunk: Chunk, path: Path) -> tuple[int, int]:
-        """Returns the file's size and checksum."""
-        self.disk.write(lambda: _write(chunk, path))
-        return path.stat().st_size, _crc32(path)
+
+def file_name(part: str, number: int, rank: int = 0, workers: int = 1) -> str:
+    return f"{part}-{number:05d}.rank-{rank:05d}.safetensors" if workers > 1 else f"{part}-{number:05d}.safetensors"
+
+
+def _is_shard(name: str) -> bool:
+    return ".rank-" in name
+
+
+def write_chunk(chunk: Chunk, path: Path, disk: DiskPatience) -> tuple[int, int]:
+    """Returns the file's size and checksum."""
+    disk.write(lambda: _write(chunk, path))
+    return path.stat().st_size, _crc32(path)
 
 
 def _write(chunk: Chunk, path: Path) -> None:

@@ -106,11 +106,11 @@ def read_lines(path: Path, skip_damaged: bool = False) -> list[dict[str, Any]]:
     return values
 
 
-def read_versioned(path: Path) -> dict[str, Any]:
+def read_versioned(path: Path, newest: int = FORMAT) -> dict[str, Any]:
     """Raises ValueError or OSError for a damaged file."""
     value = parse_json(path.read_bytes())
     if not (isinstance(value, dict) and isinstance(value.get("format"), int)):
         raise ValueError("it states no format")
-    if value["format"] > FORMAT:
-        raise InputError(f"{path} is in format {value['format']}, from a newer rollmesh; this one reads up to {FORMAT}")
+    if value["format"] > newest:
+        raise InputError(f"{path} is in format {value['format']}, from a newer rollmesh; this one reads up to {newest}")
     return value

@@ -1,0 +1,93 @@
+"""Saves a run's checkpoints. Workers that see the run folder write them behind the training; else the driver does."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Protocol, runtime_checkable
+
+from rollmesh.driver import recovery
+from rollmesh.driver.run import Run
+from rollmesh.errors import LearnerLost, RunError
+from rollmesh.models.weights import Chunk
+from rollmesh.store.checkpoints import Checkpoint, Files
+from rollmesh.store.s3.client import shown
+
+
+class HasState(Protocol):
+    async def restore(self, chunk: Chunk) -> None: ...
+    def state(self, part: str) -> AsyncIterator[Chunk]: ...
+
+
+@runtime_checkable
+class SharesDisk(Protocol):
+    """A learner whose workers may see the driver's files. Where they do not, `load` and `start_saving` return False."""
+
+    async def load(self, checkpoint: Checkpoint, parts: tuple[str, ...]) -> bool: ...
+    async def start_saving(self, folder: Path, patience: float) -> bool: ...
+    async def saved_files(self) -> Files: ...
+
+
+async def restore(learner: HasState, checkpoint: Checkpoint, parts: tuple[str, ...]) -> None:
+    if not (isinstance(learner, SharesDisk) and await learner.load(checkpoint, parts)):
+        for chunk in (chunk for part in parts for chunk in checkpoint.chunks(part)):
+            await learner.restore(chunk)
+
+
+class Saver:
+    """At most one checkpoint is under way."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._checkpoints = run, run.folder.checkpoints
+        self._under_way: tuple[int, asyncio.Task[None]] | None = None
+
+    def steps(self) -> list[int]:
+        """Those that are saved, or soon will be."""
+        return [*self._checkpoints.steps(), *(self._under_way[:1] if self._under_way else ())]
+
+    async def start(self, learner: HasState | None, step: int, weights: str) -> None:
+        """Once it returns, the learner's state may change."""
+        config, checkpoints = self._run.config, self._checkpoints
+        model, adapter = config.model.path if learner else None, config.model.adapter
+
+        async def state(part: str) -> AsyncIterator[Chunk]:
+            if learner:
+                async for chunk in learner.state(part):
+                    yield chunk
+
+        async def complete(writer: SharesDisk, folder: Path) -> None:
+            try:
+                files = await writer.saved_files()
+            except LearnerLost:
+                raise
+            except RunError as error:
+                raise checkpoints.failure(step, error) from None
+            await checkpoints.commit(folder, step, model, files, adapter, weights)
+            self._note_saved(step)
+
+        with self._run.folder.span("save", step), ExitStack() as exits:
+            await self.finish()
+            if isinstance(learner, SharesDisk):
+                folder = exits.enter_context(checkpoints.begun(step))
+                if await learner.start_saving(folder, config.faults.patience):
+                    task, later = asyncio.create_task(complete(learner, folder)), exits.pop_all()
+                    task.add_done_callback(lambda _: later.close())
+                    self._under_way = step, task
+                    return
+            await checkpoints.save(step, model, state, adapter, weights)
+        self._note_saved(step)
+
+    async def finish(self, wait: bool = True) -> None:
+        """Raises if the checkpoint under way has failed."""
+        if self._under_way and (wait or self._under_way[1].done()):
+            (_, task), self._under_way = self._under_way, None
+            await task
+
+    async def abandon(self) -> None:
+        if self._under_way:
+            self._under_way[1].cancel()
+            await asyncio.gather(self.finish(), return_exceptions=True)
+
+    def _note_saved(self, step: int) -> None:
+        recovery.prune(self._run)
+        self._run.console.say(f"saved {shown(self._checkpoints.path(step))}")
