@@ -4,13 +4,19 @@ import argparse
 import contextlib
 import math
 import os
+import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+RUNS = 3
 _ENCLOSED = "ROLLMESH_BENCHMARK_ENCLOSED"
+
+
+def spread(figures: Sequence[float]) -> str:
+    return f"{statistics.median(figures):.3g} ({min(figures):.3g} to {max(figures):.3g})"
 
 
 def say(text: str) -> None:

@@ -165,7 +165,7 @@ def test_a_damaged_checkpoint_is_set_aside_with_a_warning(folder, settings, dama
     ("damage", "error", "message"),
     [
         (DAMAGE["short weights"], Damaged, "step-000001 is damaged"),
-        (edit_manifest(format=2), InputError, "format 2, from a newer rollmesh"),
+        (edit_manifest(format=3), InputError, "format 3, from a newer rollmesh"),
         (shutil.rmtree, InputError, "finished run whose checkpoints are gone"),
     ],
 )

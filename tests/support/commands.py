@@ -74,16 +74,16 @@ class Command:
             assert self.process.poll() is None and time.monotonic() < deadline, f"the run stands:\n{self.output}"
             time.sleep(0.001)
 
-    def status(self):
-        return self.process.wait(380)
+    def status(self, limit=380):
+        return self.process.wait(limit)
 
     def family(self):
         return family(self.process.pid)
 
 
-def run(program, *arguments, status=0, **options):
+def run(program, *arguments, status=0, limit=380, **options):
     with Command(program, *arguments, **options) as command:
-        assert command.status() == status
+        assert command.status(limit) == status
         return command.output
 
 

@@ -39,9 +39,14 @@ class Host:
         self.name, self.address = f"host{number}", f"10.77.0.{number}"
 
     @contextmanager
-    def started(self, cluster, hidden, gpus):
+    def started(self, cluster, hidden, gpus, object_store=2**28):
         options = [f"--address={cluster.address}", f"--node-ip-address={self.address}", f"--num-gpus={gpus}"]
-        options += ["--num-cpus=1", f"--object-store-memory={2**28}", "--min-worker-port=0", "--max-worker-port=0"]
+        options += [
+            "--num-cpus=1",
+            f"--object-store-memory={object_store}",
+            "--min-worker-port=0",
+            "--max-worker-port=0",
+        ]
         script = [
             f"hostname {self.name}",
             *(f"mount -t tmpfs tmpfs {shlex.quote(str(folder))}" for folder in ("/dev/shm", *hidden)),
