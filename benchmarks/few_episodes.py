@@ -27,7 +27,7 @@ from rollmesh.config import load_config
 from rollmesh.driver.preflight import run_preflight
 from rollmesh.store.files import read_lines, read_versioned
 
-TARGET, DEMOS, EVAL_EPISODES_APART, WARM_START, TUNING_SEED = 0.8, 20, 32, 4, 100
+TARGET, DEMOS, EVAL_EPISODES_APART, WARM_START, TUNING_SEED = 0.8, 20, 32, 12, 100
 COMMON = {
     "eval": {"episodes": 20},
     "cluster": {"local": True},
