@@ -45,6 +45,20 @@ class Empty(Env):
         return Outcome(Observation("."))
 
 
+class Straggles(Env):
+    """An episode takes 1 s; but in each batch of 32, one takes 60 s. They count themselves off in a `folder`."""
+
+    async def reset(self, seed: int) -> Observation:
+        with Path(self.config["folder"], str(step := self.training_progress.step)).open("ab", buffering=0) as file:
+            file.write(b".")
+            self._seconds = 60 if file.tell() == random.Random(step).randint(1, 32) else 1
+        return Observation(".")
+
+    async def step(self, reply: str) -> Outcome:
+        await asyncio.sleep(self._seconds)
+        return Outcome(Observation("."), done=True)
+
+
 class Benchmark:
     def __init__(self, cluster: Cluster, scratch: Path) -> None:
         self.cluster, self._folders = cluster, (scratch / str(number) for number in itertools.count())
@@ -60,7 +74,7 @@ class Benchmark:
     def run(self, *shape: Any, **keys: Any) -> list[dict[str, Any]]:
         """The rows of metrics, less the first, in which processes warm up."""
         with self.start(*shape, **keys) as command:
-            assert command.status() == 0, command.output
+            assert command.status(limit=900) == 0, command.output
         return self.rows()[1:]
 
     def by_part(self, command: Command, measure: Callable[[psutil.Process], float]) -> Counter[str]:
@@ -160,9 +174,29 @@ def soak(benchmark: Benchmark) -> Iterator[str]:
 
 def lease(benchmark: Benchmark) -> Iterator[str]:
     benchmark.run(2, 4, 4, "rollout.max_staleness=1", machines=["benchmark"], config={"slow": 1, "seconds": 0.25})
-    held = [(spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]) for spans in benchmark.spans()]
+    held = list(map(_held, benchmark.spans()))
     share = sum(end - start for start, end in held) / (max(held)[1] - min(held)[0])
     yield f"one machine, staleness 1, episodes of 1 s: leased {share:.1%} of the time"
+
+
+def stragglers(benchmark: Benchmark) -> Iterator[str]:
+    """At staleness 2, three batches may be under way, and none can end in under 60 s."""
+    steps = 10
+    for machines in 2, 4, 8:
+        with tempfile.TemporaryDirectory() as folder:
+            task = {"env": "benchmarks.mesh:Straggles", "config": {"folder": folder}}
+            benchmark.run(32, 1, steps, "rollout.max_staleness=2", machines=list(map(str, range(machines))), **task)
+        batches = [read_lines(path) for path in sorted((benchmark.folder / "episodes").glob("train-*.jsonl"))]
+        held = [[_held(episode["spans"]) for episode in batch] for batch in batches]
+        # From the first step to the last one that another batch could start at.
+        first, last = (max(end for batch in held[:step] for _, end in batch) for step in (1, steps - 3))
+        busy = sum(max(min(end, last) - max(start, first), 0) for batch in held for start, end in batch)
+        use, limit = busy / (last - first) / machines, min(1, 3 * (60 + 31) / 60 / machines)
+        yield f"{machines} machines: in use {use:.0%} of the time, which is {use / limit:.0%} of the limit"
+
+
+def _held(spans: list[dict[str, Any]]) -> tuple[float, float]:
+    return spans[1]["start"], spans[-1]["start"] + spans[-1]["seconds"]
 
 
 def _megabytes(process: psutil.Process) -> float:
@@ -175,7 +209,7 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 def main() -> None:
-    rows = {row.__name__: row for row in (throughput, episode_log, lone, scale, soak, lease)}
+    rows = {row.__name__: row for row in (throughput, episode_log, lone, scale, soak, lease, stragglers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"{', '.join(rows)}; all by default")
     chosen, out = parser.parse_args().rows or list(rows), sys.stdout
