@@ -27,6 +27,8 @@ from rollmesh.actors.common import Process, on_node, this_node
 from rollmesh.harness.host_lock import BEATS, QUEUE_BEATS
 
 NAMESPACE = "rollmesh"
+DEAD_NODE_SECONDS = 120
+"""A node that Ray has given up may only be cut off. It then ends its own processes, after 60 s without the head."""
 IDLE_SECONDS = 30
 START_SECONDS = 30
 _TICK_SECONDS = 0.1
@@ -252,6 +254,9 @@ def _load(key: str) -> Any:
 def _killed(process: Process) -> bool:
     if process.node == this_node():
         return process.kill()
+    if not any(node["Alive"] and node["NodeID"] == process.node for node in ray_compat.nodes()):
+        time.sleep(DEAD_NODE_SECONDS)
+        return True
     killing = _kill.options(**on_node(process.node)).remote(process)
     try:
         return ray.get(killing, timeout=START_SECONDS)

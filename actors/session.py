@@ -17,7 +17,7 @@ from typing import Any, assert_never
 import ray
 
 from rollmesh.actors import messages
-from rollmesh.actors.common import Process, log_to
+from rollmesh.actors.common import Process, log_to, this_node
 from rollmesh.actors.lease import Lease
 from rollmesh.actors.machine_lock import lock_client
 from rollmesh.config import Task
@@ -43,7 +43,7 @@ BLOCKED_SECONDS, BLOCKED_EPISODES = 0.1, 3
 class RuntimeEnv:
     """The driver's folder, import path, variables and functions, which an environment should find in any Session.
 
-    `data` has each task's files as the driver found them.
+    `data` has each task's files as the driver found them. On another `node`, variables that are set there stay.
     """
 
     folder: str
@@ -52,6 +52,7 @@ class RuntimeEnv:
     secrets: list[str] = field(repr=False)
     functions: Shipment = field(default_factory=Shipment.of, repr=False)
     data: Mapping[str, Stamps] = field(default_factory=dict, repr=False)
+    node: str | None = None
 
     @classmethod
     def current(cls) -> "RuntimeEnv":
@@ -59,8 +60,10 @@ class RuntimeEnv:
         return cls(os.getcwd(), tuple(map(os.path.abspath, sys.path)), variables, redaction.known())
 
     def enter(self) -> None:
-        os.chdir(self.folder)
-        os.environ.update(self.variables)
+        elsewhere = self.node is not None and self.node != this_node()
+        if not elsewhere or os.path.isdir(self.folder):
+            os.chdir(self.folder)
+        os.environ.update({**self.variables, **(os.environ if elsewhere else {})})
         redaction.remember(self.secrets)
         # Ahead of what Ray set, which on a shared cluster is the path of whichever job started Serve.
         sys.path[:] = dict.fromkeys([*self.import_path, *sys.path])

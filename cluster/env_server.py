@@ -72,6 +72,7 @@ async def _http_sessions(
     app = ServeApp(name, config, stand_in_model(config.model), machines, weights, share_runtime_env(), node, str(logs))
 
     async def start() -> EnvProxyClient:
+        app.check()
         try:
             async with asyncio.timeout(config.cluster.start_timeout):
                 if not cluster.private:
@@ -79,7 +80,7 @@ async def _http_sessions(
                 handle, _ = await in_thread(lambda: app.deploy([]))
         except TimeoutError:
             raise RunError(f"the EnvProxy did not start within {config.cluster.start_timeout:g} s") from None
-        return EnvProxyClient(handle, config.tasks)
+        return app.sessions(handle)
 
     try:
         yield HttpSessions(offered, await stopper.unless_asked(start()), idle)

@@ -35,7 +35,7 @@ from rollmesh.loop import Learner
 from rollmesh.rollout.collect import whole_groups
 from rollmesh.serve import viewer
 from rollmesh.serve.common import ACTOR_OPTIONS
-from rollmesh.serve.env_proxy import EnvProxyClient, share_runtime_env
+from rollmesh.serve.env_proxy import share_runtime_env
 from rollmesh.serve.policy import PolicyClient, ReplicaPlacement
 from rollmesh.sizing.check import fitted_settings
 from rollmesh.sizing.host import this_host
@@ -111,6 +111,7 @@ class Mesh:
 
     async def start(self) -> None:
         limit = self._config.cluster.start_timeout
+        self._app.check()
         if self._served:  # first, so that a run that waits its turn holds no GPU
             who = f"the {'training run' if self._run.training else 'evaluation'} in {self._run.folder.name}"
             await self._served.claim(self.name, Claim(self._key, who, self.weights), limit, self._run.console)
@@ -249,7 +250,7 @@ class Mesh:
         engines = await asyncio.gather(*map(self._loaded, self._policies))
         if served:
             self._policies, engines = await served.replicas(), [f"{served.offer.engine}, served as {served.name}"]
-        sessions = EnvProxyClient(proxy, self._config.tasks, fused=True)
+        sessions = self._app.sessions(proxy, fused=True)
         self._watchers.add("Collector", self._collector.keep_alive(sessions, self._server or self._sampler()))
         if placements:
             go_on_with = self._go_on_with if self.plays_on else None

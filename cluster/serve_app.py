@@ -1,5 +1,6 @@
 """The Serve app of a run or of a served Policy: deploying it, and removing it even when the driver cannot."""
 
+import itertools
 import logging
 import time
 from collections.abc import Mapping, Sequence
@@ -15,12 +16,13 @@ from rollmesh.actors.common import on_node, reply_of, this_node
 from rollmesh.actors.machine_lock import NAMESPACE
 from rollmesh.actors.ray_compat import ActorDiedError, get_deployment_handle, ping
 from rollmesh.actors.weight_store import StoredWeights
+from rollmesh.cluster.placement import actor_options, check_placements
 from rollmesh.cluster.plan import CPU_RESERVATION
 from rollmesh.config import Config
 from rollmesh.config.schema import Machine
 from rollmesh.models.info import ModelInfo
 from rollmesh.serve.common import ACTOR_OPTIONS, DEPLOYMENT_OPTIONS
-from rollmesh.serve.env_proxy import EnvProxy
+from rollmesh.serve.env_proxy import EnvProxy, EnvProxyClient
 from rollmesh.serve.policy import Policy, ReplicaPlacement
 from rollmesh.serve.served_policy import ServedPolicy, ServedSettings
 
@@ -45,12 +47,42 @@ class ServeApp:
         """Blocks until every replica has its resources. Returns handles to the EnvProxy and to each replica."""
         engine, model, timeout = self.config.engine, _slim(self.config, self.model), self.config.faults.sample_timeout
         policies = [_at(site, Policy).bind(engine, model, site, self.weights, self.logs, timeout) for site in sites]
-        proxy = serve.deployment(EnvProxy, ray_actor_options=on_node(self.node) | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS)
-        pool_size = self.config.cluster.session_processes
-        ingress = proxy.bind(self.config.tasks, self.machines, self.home, self.logs, self.viewed, policies, pool_size)
+        tasks, placed = self.config.tasks, self._placed()
+
+        def proxy(name: str, options: dict[str, Any], own: Sequence[str], viewed: bool = False, **parts: Any) -> Any:
+            deployment = serve.deployment(
+                EnvProxy, name=name, ray_actor_options=options | ACTOR_OPTIONS, **DEPLOYMENT_OPTIONS
+            )
+            machines, size = {task: self.machines[task] for task in own}, self.config.cluster.session_processes
+            return deployment.bind(tasks, machines, self.home, self.logs, viewed, pool_size=size, **parts)
+
+        others = [
+            proxy(name, actor_options(placement), [task], _policies=())
+            for task, names in placed.items()
+            if (placement := tasks[task].placement)
+            for name in names
+        ]
+        here = [task for task in self.machines if task not in placed]
+        ingress = proxy("EnvProxy", on_node(self.node), here, self.viewed, _policies=policies, others=others)
         _start_serve()
         handle = serve.run(ingress, name=self.name, route_prefix=None)
         return handle, [get_deployment_handle(site.name, self.name) for site in sites]
+
+    def check(self) -> None:
+        check_placements({task: self.config.tasks[task] for task in self.machines})
+
+    def sessions(self, ingress: Any, fused: bool = False) -> EnvProxyClient:
+        """Once it is deployed."""
+        placed = {
+            task: [get_deployment_handle(name, self.name) for name in own] for task, own in self._placed().items()
+        }
+        return EnvProxyClient(ingress, self.config.tasks, fused, placed)
+
+    def _placed(self) -> dict[str, list[str]]:
+        """The names of each task's own proxies."""
+        names = (f"EnvProxy-{number}" for number in itertools.count(1))
+        placements = {task: self.config.tasks[task].placement for task in self.machines}
+        return {task: list(itertools.islice(names, one.replicas)) for task, one in placements.items() if one}
 
 
 def deploy_served(

@@ -15,6 +15,7 @@ from typing import Any, assert_never
 
 import ray
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 
 from rollmesh.actors import messages
 from rollmesh.actors.common import brief, log_to, on_node, this_node
@@ -32,6 +33,7 @@ from rollmesh.old_names.session_calls import OldCall, to_proxy
 from rollmesh.serve import viewer
 from rollmesh.serve.common import Batched, keep_replica_on_loopback, streaming
 from rollmesh.serve.machine_scheduler import MachineScheduler
+from rollmesh.serve.placed_proxies import PlacedProxies, ProxyLink
 from rollmesh.serve.session_pool import SessionPool, Slot
 from rollmesh.serve.session_process import SessionProcess
 from rollmesh.types import Outcome, Progress, ResetResult, Transcript
@@ -62,7 +64,10 @@ class _Open:
 
 
 class EnvProxy(Batched):
-    """The app's ingress. It is handed the Policy deployments only so that Serve makes them part of the same app."""
+    """The app's ingress. It is handed the Policy deployments only so that Serve makes them part of the same app.
+
+    Tasks with a `placement` have proxies of their own, the `others`, which clients call directly.
+    """
 
     def __init__(
         self,
@@ -73,13 +78,14 @@ class EnvProxy(Batched):
         viewed: bool,
         _policies: Sequence[Any],
         pool_size: int | None = None,
+        others: Sequence[Any] = (),
     ) -> None:
         keep_replica_on_loopback()
         log_to(logs, "envproxy")
         collect_rarely()
         if viewed:
             viewer.mount(Path(logs))
-        self._tasks, self._needs = tasks, machines
+        self._tasks, self._needs, self._others = tasks, machines, others
         # `runtime_env` is an object reference: the driver's variables must not be stored with the deployment.
         self._session_args = tasks, runtime_env[0], logs
         self._open: dict[str, _Open] = {}
@@ -99,13 +105,25 @@ class EnvProxy(Batched):
         self._machines.report()
 
     async def close_all(self) -> None:
-        await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
+        await asyncio.gather(self._close_own(), *(self._tell(other, "close_all") for other in self._others))
 
     async def shut_down(self) -> None:
         """Close every environment and return every lease."""
         self._stopping = True
-        await self.close_all()
+        elsewhere = asyncio.gather(*(self._tell(other, "shut_down") for other in self._others))
+        await self._close_own()
         await self._machines.stop()
+        await elsewhere
+
+    async def _close_own(self) -> None:
+        await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
+
+    async def _tell(self, other: Any, method: str) -> None:
+        """Unless its node is gone."""
+        limits = [task.timeouts for task in self._tasks.values()]
+        with suppress(RayError, RayServeException, TimeoutError):
+            await asyncio.wait_for(other.check_health.remote(), max(one.silence for one in limits))
+            await asyncio.wait_for(getattr(other, method).remote(), max(one.close for one in limits) + 5)
 
     async def _dispatch(self, message: messages.ToProxy) -> object:
         match message:
@@ -231,7 +249,7 @@ class EnvProxy(Batched):
 
 def share_runtime_env(data: Mapping[str, Stamps] | None = None) -> list[Any]:
     """In the driver: the EnvProxy's `runtime_env` argument."""
-    return [ray.put(replace(RuntimeEnv.current(), data=data or {}))]
+    return [ray.put(replace(RuntimeEnv.current(), data=data or {}, node=this_node()))]
 
 
 class EnvProxyClient:
@@ -239,19 +257,28 @@ class EnvProxyClient:
 
     With `fused` calls, a session waits for its slot in `reset` and closes in `finish`. Each saves a round trip in which
     a machine would stand idle. Without them, `open` waits, so that its caller can limit the wait alone.
+    `placed` has the handles of the tasks that have proxies of their own.
     """
 
-    def __init__(self, handle: Any, tasks: Mapping[str, Task], fused: bool = False) -> None:
-        self._handle, self._tasks, self._fused = handle, tasks, fused
+    def __init__(
+        self,
+        handle: Any,
+        tasks: Mapping[str, Task],
+        fused: bool = False,
+        placed: Mapping[str, Sequence[Any]] | None = None,
+    ) -> None:
+        self._handle, self._tasks, self._fused, self._placed = handle, tasks, fused, placed or {}
         self._in_use: set[str] = set()
         self._keeping: asyncio.Task[None] | None = None
 
     async def open(self, task: str, isolated: bool) -> "RemoteSession":
         self._keeping = self._keeping or asyncio.create_task(self._keep())
         request = messages.SlotRequest(task, isolated)
+        link = await self._placed_proxies[task].emptiest() if task in self._placed else None
+        rpc, in_use = (link, link.in_use) if link else (self._rpc, self._in_use)
         if self._fused:
-            return RemoteSession(self._rpc, self._tasks[task], self._in_use, request)
-        session = RemoteSession(self._rpc, self._tasks[task], self._in_use)
+            return RemoteSession(rpc, self._tasks[task], in_use, request)
+        session = RemoteSession(rpc, self._tasks[task], in_use)
         try:
             await session.wait_for_slot(request)
         except asyncio.CancelledError:
@@ -278,6 +305,10 @@ class EnvProxyClient:
                     await self._rpc.call(messages.KeepAlive(frozenset(self._in_use)), silence / 2)
 
     @cached_property
+    def _placed_proxies(self) -> dict[str, PlacedProxies]:
+        return {task: PlacedProxies(task, own, self._tasks[task].timeouts) for task, own in self._placed.items()}
+
+    @cached_property
     def _rpc(self) -> BatchedRpc:
         return BatchedRpc(streaming(self._handle), lambda error: Fault(f"the EnvProxy failed: {brief(error)}"))
 
@@ -285,7 +316,9 @@ class EnvProxyClient:
 class RemoteSession:
     """Given the `slot` to ask for, it fuses its calls: the first one opens it, and `finish` closes a brief one."""
 
-    def __init__(self, rpc: BatchedRpc, task: Task, in_use: set[str], slot: messages.SlotRequest | None = None) -> None:
+    def __init__(
+        self, rpc: BatchedRpc | ProxyLink, task: Task, in_use: set[str], slot: messages.SlotRequest | None = None
+    ) -> None:
         self.id = uuid.uuid4().hex
         self._rpc, self._limits, self._in_use, self._slot = rpc, task.timeouts, in_use, slot
         self._closed, self._began = False, time.monotonic()

@@ -119,6 +119,17 @@ class Select(Section):
     """A row is kept if its pass rate is below this."""
 
 
+class Placement(Section):
+    """The nodes of a Ray cluster that a task's environments run on."""
+
+    labels: dict[Name, Annotated[str, Field(pattern=r"^[A-Za-z0-9][\w.-]*$")]] = {}
+    """The Ray labels that a node must have."""
+    resources: dict[Name, Positive] = {}
+    """The Ray resources that each replica reserves, such as `{CPU: 8}`."""
+    replicas: Count = 1
+    """How many EnvProxies share the episodes, each with Sessions on its own node."""
+
+
 class Task(Section):
     env: Name
     """A built-in name, an entry point in the group `rollmesh.envs`, `module:Class`, `file.py:Class`, or
@@ -154,6 +165,8 @@ class Task(Section):
     it as a failure. `auto` is `fail` if another episode of the group finished with other replies, and else `drop`."""
     isolated: bool = False
     """Starts a new process for each episode. Set it for code that leaks or is not reentrant."""
+    placement: Placement | None = None
+    """Runs the environments on other nodes. null is the driver's node."""
     holdout: Share = 0.1
     """The share of rows that is kept for evaluation."""
     select: Select | None = None

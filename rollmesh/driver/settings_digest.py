@@ -16,7 +16,7 @@ from rollmesh.types import GroupSpec
 from rollmesh.utils import redaction
 
 # They say where and how quickly episodes are played, or which rows; and not what an episode on a given row is.
-_BESIDE_THE_EPISODE = {"machines", "max_concurrent", "timeouts", "isolated", "holdout", "select"}
+_BESIDE_THE_EPISODE = {"machines", "max_concurrent", "timeouts", "isolated", "placement", "holdout", "select"}
 _ADDRESS = re.compile(r"(?:https?|wss?)://[^/\s\"]*")
 _FUNCTION = re.compile(r"(?:agent/)?(?P<place>[^:\n]+):[A-Za-z_][\w.]*")
 
