@@ -323,11 +323,11 @@ class LearnerWorker:
     def _train_policy_at_once(self, part: _Part, before: _Tally, during: _Tally, seed: int) -> None:
         """Every worker calls the loss on the whole mini-batch, and then sends its own tokens' gradients backwards.
 
-        Only one pass's activations fit, so passes run twice: without gradients, and later with them. The first is
-        spared that, unless it is a trunk.
+        Only one pass's activations fit, so passes run twice: without gradients, and later with them. One that
+        shares no trunk is spared that.
         """
         table = torch.zeros(3, len(part.terms.weight), device=self.device)
-        once = None if part.passes[0].trunk else part.passes[0]
+        once = next((one for one in part.passes if not one.trunk), None)
         for microbatch in sorted(part.passes, key=lambda one: one is once):
             with torch.set_grad_enabled(microbatch is once):
                 scores = self._score(microbatch, part.terms[microbatch.term_places], before)
@@ -336,7 +336,7 @@ class LearnerWorker:
             ).detach()
         logprobs, old_logprobs, entropy = summed(table)
         found = token_gradients(logprobs, old_logprobs, entropy, part.terms, self.config, self._loss, seed)
-        for microbatch in part.passes:
+        for microbatch in sorted(part.passes, key=lambda one: one is not once):
             places, terms = microbatch.term_places, part.terms[microbatch.term_places]
             if microbatch is not once:
                 scores = self._score(microbatch, terms, before)
