@@ -6,12 +6,13 @@ A new operation is a method of `LearnerWorker` that does it, and a method of `Le
 import asyncio
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from rollmesh.errors import LearnerLost, Lost
 from rollmesh.models.weights import Chunk, ShardSink, WeightSink
-from rollmesh.store.checkpoints import Checkpoint, Files
+from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.files import MANIFEST
 from rollmesh.types import ForwardResult, Metrics, Sample
 from rollmesh.utils.shutdown import in_thread
@@ -77,20 +78,18 @@ class LearnerClient:
 
     async def load(self, checkpoint: Checkpoint, parts: tuple[str, ...]) -> bool:
         self._version, manifest = None, (checkpoint.path / MANIFEST).read_bytes()
-        return await self._call("restore", lambda worker: worker.load(checkpoint, parts, manifest))
+        if seen := await self._call("restore", lambda worker: worker.sees(checkpoint, manifest)):
+            for name in checkpoint.chunk_names(parts):  # a call each, since every call has a time limit
+                await self._call("restore", methodcaller("load", checkpoint, name))
+        return seen
 
     async def start_saving(self, folder: Path, patience: float) -> bool:
         return await self._call("start_saving", lambda worker: worker.writer.start(folder, patience))
 
-    async def saved_files(self) -> Files:
-        """The workers are asked between their other calls, and need no GPU to answer."""
-        pause = 0.01
-        while True:
-            async with self._turn:
-                files = await self._transport.call("poll_saving", lambda worker: worker.writer.written())
-            if files is not None:
-                return files
-            await asyncio.sleep(pause := min(2 * pause, 1))
+    def check(self) -> None:
+        """Raises if the workers are known to be gone."""
+        if hasattr(self._transport, "check"):
+            self._transport.check()
 
     async def state(self, part: str) -> AsyncIterator[Chunk]:
         await self._call("open_state", lambda worker: worker.open_state(part))

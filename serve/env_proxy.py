@@ -243,7 +243,10 @@ class EnvProxy(Batched):
 
     def _start_process(self, machine: str | None = None) -> SessionProcess:
         name = f"{self._app}-Session-{redact(machine) + '-' if machine else ''}{uuid.uuid4().hex[:8]}"
-        actor = Session.options(name=name, **on_node(this_node())).remote(*self._session_args)  # type: ignore[attr-defined]
+        options = {"name": name, **on_node(this_node())}
+        if ray.get_gpu_ids():  # which a placement has reserved for the environments
+            options["runtime_env"] = {"env_vars": {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}}
+        actor = Session.options(**options).remote(*self._session_args)  # type: ignore[attr-defined]
         return SessionProcess(actor)
 
 

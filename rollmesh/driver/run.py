@@ -90,7 +90,10 @@ class Run:
                 )
                 if on_outage:
                     await on_outage()
-                await self.stopper.unless_asked(self._await_recovery(batches, task, version, cause))
+                recovering: Awaitable[None] = self._await_recovery(batches, task, version, cause)
+                if isinstance(batches, Healing):  # a canary may wait for weights that were lost with their workers
+                    recovering = batches.unless_learner_lost(recovering)
+                await self.stopper.unless_asked(recovering)
                 # If they fail again although the task works, it is these items that are broken: they stay dropped.
                 again, _ = await self._played(batches, [specs[index] for index in places], version, batch)
                 for index, group in zip(places, again, strict=True):

@@ -1,6 +1,7 @@
 """Saves a run's checkpoints. Workers that see the run folder write them behind the training; else the driver does."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,7 +12,10 @@ from rollmesh.driver.run import Run
 from rollmesh.errors import LearnerLost, RunError
 from rollmesh.models.weights import Chunk
 from rollmesh.store.checkpoints import Checkpoint, Files
+from rollmesh.store.receipts import take_receipts
 from rollmesh.store.s3.client import shown
+
+POLL_SECONDS = 0.05
 
 
 class HasState(Protocol):
@@ -25,7 +29,7 @@ class SharesDisk(Protocol):
 
     async def load(self, checkpoint: Checkpoint, parts: tuple[str, ...]) -> bool: ...
     async def start_saving(self, folder: Path, patience: float) -> bool: ...
-    async def saved_files(self) -> Files: ...
+    def check(self) -> None: ...
 
 
 async def restore(learner: HasState, checkpoint: Checkpoint, parts: tuple[str, ...]) -> None:
@@ -56,12 +60,7 @@ class Saver:
                     yield chunk
 
         async def complete(writer: SharesDisk, folder: Path) -> None:
-            try:
-                files = await writer.saved_files()
-            except LearnerLost:
-                raise
-            except RunError as error:
-                raise checkpoints.failure(step, error) from None
+            files = await self._written(writer, step, folder)
             await checkpoints.commit(folder, step, model, files, adapter, weights)
             self._note_saved(step)
 
@@ -87,6 +86,19 @@ class Saver:
         if self._under_way:
             self._under_way[1].cancel()
             await asyncio.gather(self.finish(), return_exceptions=True)
+
+    async def _written(self, writer: SharesDisk, step: int, folder: Path) -> Files:
+        limit, began = self._run.config.faults.learner_timeout + self._run.config.faults.patience, time.monotonic()
+        while True:
+            try:
+                if (files := take_receipts(folder)) is not None:
+                    return files
+            except (RunError, OSError) as error:
+                raise self._checkpoints.failure(step, error) from None
+            writer.check()
+            if time.monotonic() - began > limit:
+                raise LearnerLost(f"the Learner did not write the checkpoint of step {step} within {limit:g} s")
+            await asyncio.sleep(POLL_SECONDS)
 
     def _note_saved(self, step: int) -> None:
         recovery.prune(self._run)

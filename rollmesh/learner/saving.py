@@ -4,18 +4,19 @@ import logging
 import socket
 from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
-from rollmesh.errors import RunError
 from rollmesh.learner.backend import rank_and_size
 from rollmesh.learner.lockstep import gathered
 from rollmesh.learner.model_set import ModelSet
 from rollmesh.models.weights import Chunk, copied
 from rollmesh.store.checkpoints import PARTS, Files, file_name, write_chunk
 from rollmesh.store.full_disk import DiskPatience
+from rollmesh.store.receipts import leave_receipt
 from rollmesh.utils.host_memory import free_memory
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,6 @@ class ShardWriter:
     def __init__(self, models: ModelSet, device: str) -> None:
         self._models, self._headroom = models, _HEADROOM[device]
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[Files] = Future()
 
     def start(self, folder: Path, patience: float) -> bool:
         """Unless a worker cannot see the folder, which is new."""
@@ -39,27 +39,12 @@ class ShardWriter:
         on_this_host = self._models.state_bytes() * hosts.count(socket.gethostname()) / len(hosts)
         if self._headroom * on_this_host < free_memory():
             copies = deque((name, copied(chunk)) for name, chunk in chunks)
-            self._writing = self._thread.submit(_write, folder, (copies.popleft() for _ in range(len(copies))), disk)
-            return True
-        log.warning("this host has no room for a copy of the checkpoint, so training waits while it is written")
-        self._writing = Future()
-        try:
-            self._writing.set_result(_write(folder, chunks, disk))
-        except (OSError, SafetensorError) as error:
-            self._writing.set_exception(error)
-            deque(chunks, maxlen=0)  # DeepSpeed's shards take every worker
+            self._thread.submit(_write, folder, (copies.popleft() for _ in range(len(copies))), disk, *rank_and_size())
+        else:
+            log.warning("this host has no room for a copy of the checkpoint, so training waits while it is written")
+            _write(folder, chunks, disk, *rank_and_size())
+            deque(chunks, maxlen=0)  # DeepSpeed's shards take every worker, even one that has failed
         return True
-
-    def written(self) -> Files | None:
-        """The files of all workers, once they are on disk."""
-        writing = self._writing
-        shards = gathered((writing.exception() or writing.result()) if writing.done() else None)
-        files: Files = {}
-        for shard in shards:
-            if isinstance(shard, BaseException):
-                raise RunError(str(shard))
-            files |= shard or {}
-        return None if None in shards else files
 
     def _chunks(self) -> Iterator[tuple[str, Chunk]]:
         chunks = ((part, chunk) for part in PARTS for chunk in self._models.state_shards(part))
@@ -68,5 +53,15 @@ class ShardWriter:
                 yield file_name(part, number, *rank_and_size()), chunk
 
 
-def _write(folder: Path, chunks: Iterable[tuple[str, Chunk]], disk: DiskPatience) -> Files:
-    return {name: write_chunk(chunk, folder / name, disk) for name, chunk in chunks}
+def _write(folder: Path, chunks: Iterable[tuple[str, Chunk]], disk: DiskPatience, rank: int, workers: int) -> None:
+    files: Files = {}
+    try:
+        for name, chunk in chunks:
+            files[name] = write_chunk(chunk, folder / name, disk)
+        disk.write(lambda: leave_receipt(folder, rank, workers, files))
+    except (OSError, SafetensorError) as error:
+        log.exception("a checkpoint was not written")
+        with suppress(OSError):  # then the driver gives up waiting
+            for name in files:  # to make room for the receipt
+                (folder / name).unlink()
+            leave_receipt(folder, rank, workers, {}, str(error))

@@ -21,6 +21,7 @@ class Trunk:
     def __init__(self, branches: int, shares: bool = True) -> None:
         self._branches, self._shares = branches, shares
         self._kept: _Kept = {}
+        self._sums: dict[int, torch.Tensor] = {}
         self._loss: torch.Tensor | None = None
 
     def sharing(self, number: int, cached: int) -> Sharing | None:
@@ -37,15 +38,27 @@ class Trunk:
             self._loss = loss
             return
         backward(loss)
+        pairs = [pair for layer in self._kept.values() for pair in layer]
+        for place, (_, leaf) in enumerate(pairs):
+            if leaf.grad is not None:  # in bfloat16, a sum over many branches would lose the later ones
+                self._sums[place] = self._sums[place].add_(leaf.grad) if place in self._sums else leaf.grad.float()
+                leaf.grad = None
         if number == self._branches:
-            pairs = (pair for layer in self._kept.values() for pair in layer)
             assert self._loss is not None
-            backward(self._loss + sum((own * leaf.grad).sum() for own, leaf in pairs if leaf.grad is not None))
+            loss = self._loss + sum(
+                _with_gradient(pairs[place][0], self._sums.pop(place)) for place in list(self._sums)
+            )
+            backward(loss)
             self.forget()
 
     def forget(self) -> None:
         self._kept.clear()  # under gradient checkpointing, the graph of its tensors refers back to it
-        self._loss = None
+        self._sums, self._loss = {}, None
+
+
+def _with_gradient(tensor: torch.Tensor, gradient: torch.Tensor) -> torch.Tensor:
+    """A number whose gradient by the tensor is this."""
+    return (tensor * gradient.to(tensor.dtype)).sum()
 
 
 def _keep(kept: _Kept, layer: Any, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -232,12 +232,13 @@ class LearnerWorker:
         self._frozen_shards = None
         self.models.restore(chunk)
 
-    def load(self, checkpoint: Checkpoint, parts: Sequence[str], manifest: bytes) -> bool:
-        """Unless a worker cannot see the checkpoint."""
-        if seen := all(gathered(checkpoint.is_here(manifest))):
-            for chunk in (chunk for part in parts for chunk in checkpoint.chunks(part)):
-                self.restore(chunk)
-        return seen
+    def sees(self, checkpoint: Checkpoint, manifest: bytes) -> bool:
+        """Whether all workers do."""
+        return all(gathered(checkpoint.is_here(manifest)))
+
+    def load(self, checkpoint: Checkpoint, chunk_name: str) -> None:
+        for chunk in checkpoint.chunks(chunk_name):
+            self.restore(chunk)
 
     def offload(self, away: bool) -> None:
         self.models.offload(away)

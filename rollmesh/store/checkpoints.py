@@ -80,10 +80,14 @@ class Checkpoint:
         paths = [self.path / name for name in (MANIFEST, *self.files)]
         return all(map(os.path.exists, paths)) and paths[0].read_bytes() == manifest
 
+    def chunk_names(self, parts: tuple[str, ...]) -> list[str]:
+        return list(dict.fromkeys(_chunk_name(name) for name in self.files if name.startswith(parts)))
+
     def chunks(self, part: str) -> Iterator[Chunk]:
+        """Of a part; or the one chunk of that name."""
         if any(name.startswith(part) and not (self.path / name).exists() for name in self.files):
             fetch(self.path, part)
-        for name, shards in itertools.groupby(self.files, lambda name: name.partition(".")[0]):
+        for name, shards in itertools.groupby(self.files, _chunk_name):
             if name.startswith(part):
                 try:
                     yield joined([load_file(self.path / shard) for shard in shards])
@@ -203,6 +207,10 @@ class Checkpoints:
 
 def file_name(part: str, number: int, rank: int = 0, workers: int = 1) -> str:
     return f"{part}-{number:05d}.rank-{rank:05d}.safetensors" if workers > 1 else f"{part}-{number:05d}.safetensors"
+
+
+def _chunk_name(file: str) -> str:
+    return file.partition(".")[0]
 
 
 def _is_shard(name: str) -> bool:

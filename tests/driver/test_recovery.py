@@ -300,3 +300,15 @@ async def test_restarts_are_counted_since_the_last_progress(rig, tmp_path):
         await run.train(run.learner)
     summary = json.loads((tmp_path / "summary.json").read_text())
     assert (summary["status"], summary["steps"], summary["diagnoses"][0]["name"]) == ("failed", 2, "cannot_heal")
+
+
+async def test_a_learner_that_is_lost_during_an_outage_is_replaced_although_the_canary_waits_for_its_weights(rig):
+    run = rig(Learner(), "run.steps=1", "faults={retries: 0, patience: 5}").trouble("reset", EnvFault("down"), first(2))
+
+    async def lose_the_weights():
+        run.collection.lost.set()
+        await hang()
+
+    async with asyncio.timeout(30):
+        await run.trouble("generate", lose_the_weights, first(1)).train(run.learner)
+    assert (run.summary["restarts"], run.summary["episodes"]) == (1, 2)

@@ -1,5 +1,6 @@
 """Training goes on while a checkpoint is written, and no checkpoint counts before it is whole."""
 
+import itertools
 import threading
 
 import pytest
@@ -7,9 +8,11 @@ import pytest
 import rollmesh
 from rollmesh.errors import RunError
 from rollmesh.learner import saving
+from rollmesh.learner.worker import LearnerWorker
 from rollmesh.store.checkpoints import Checkpoint, Checkpoints
 from tests.support.learning import distance, tensors
 from tests.support.local import tiny_run
+from tests.support.processes import wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -47,3 +50,18 @@ def test_a_save_that_fails_behind_the_training_ends_the_run_and_leaves_nothing(t
     with pytest.raises(RunError, match=r"cannot save step 2 in .*Input/output error"):
         train(tiny, tmp_path)
     assert not list((tmp_path / "run/checkpoints").iterdir())
+
+
+def test_a_checkpoint_counts_while_the_next_update_is_still_running(tiny, tmp_path, monkeypatch):
+    update, updates = LearnerWorker.update, itertools.count(1)
+
+    def slow_update(*given):
+        if next(updates) == 3:
+            allowed.set()
+            wait_for(Checkpoints(tmp_path / "run/checkpoints").steps, 30)
+        return update(*given)
+
+    write, allowed = saving.write_chunk, threading.Event()
+    monkeypatch.setattr(saving, "write_chunk", lambda *given: allowed.wait(60) and write(*given))
+    monkeypatch.setattr(LearnerWorker, "update", slow_update)
+    assert train(tiny, tmp_path).steps() == [2, 4]

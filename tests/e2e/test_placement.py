@@ -21,7 +21,7 @@ class Whereabouts(Env):
         import ray
 
         print("a line from", role := ray.get_runtime_context().get_node_labels().get("name", "head"), flush=True)
-        return Observation(role)
+        return Observation(role + os.environ.get("CUDA_VISIBLE_DEVICES", ""))
 
     async def step(self, reply):
         return Outcome(Observation(""), 1.0, done=True)
@@ -38,7 +38,7 @@ def start_nodes(scratch):
 
     node = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "include_dashboard": False}
     cluster = cluster_utils.Cluster(initialize_head=True, head_node_args=node)
-    added = {name: cluster.add_node(**node, labels={"role": "envs", "name": name}) for name in "ab"}
+    added = {name: cluster.add_node(**node, num_gpus=1, labels={"role": "envs", "name": name}) for name in "ab"}
     return cluster.address, {name: one.all_processes["raylet"][0].process.pid for name, one in added.items()}
 
 
@@ -63,7 +63,7 @@ def test_when_a_node_dies_with_a_lease_the_other_takes_over_and_nothing_stays_be
         desk["machines"] = [{"name": "vm", "settle": 0.5, "config": {"port": machine.port}}]
         tasks = {
             "near": {"env": env},
-            "far": {"env": env, "placement": placement | {"resources": {"CPU": 0.6}}},
+            "far": {"env": env, "placement": placement | {"resources": {"GPU": 1}}},
             "desk": desk | {"placement": placement | {"resources": {"CPU": 0.3}}},
         }
         settings = [f"tasks.{name}={json.dumps(task)}" for name, task in tasks.items()]
@@ -72,12 +72,12 @@ def test_when_a_node_dies_with_a_lease_the_other_takes_over_and_nothing_stays_be
         variables = {"ENOUGH": str(tmp_path / "enough"), "OWNER": "job", "ROLLMESH_LOCK_DIR": str(tmp_path / "locks")}
         with Command("rollmesh", "train", *DRY, *settings, RAY_ADDRESS=address, **variables) as command:
             command.wait_until(lambda: steps() > 1)
-            assert places(1) == {("near", "head"): 4, ("far", "a"): 2, ("far", "b"): 2}
+            assert places(1) == {("near", "head"): 4, ("far", "a0"): 2, ("far", "b0"): 2}
             machine.trap("step", "job", kill_the_holders_node)
             command.wait_until(lambda: len(raylets) == 1)
             later, ((name, raylet),) = steps() + 3, raylets.items()
             command.wait_until(lambda: steps() >= later)
-            assert places(later) == {("near", "head"): 4, ("far", name): 4}
+            assert places(later) == {("near", "head"): 4, ("far", f"{name}0"): 4}
             (tmp_path / "enough").touch()
             assert command.status() == 0
         wait_for(lambda: not [*titled(family(raylet), "ray::Session"), *titled(family(raylet), ":EnvProxy")], 90)

@@ -1,7 +1,7 @@
 """Workers publish and save their own shards, which together are what gathering them gives."""
 
 import json
-import time
+import threading
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +11,7 @@ from rollmesh.learner.backend import rank_and_size
 from rollmesh.models.tower import tower_names
 from rollmesh.models.weights import copied, joined
 from rollmesh.store.checkpoints import PARTS, Checkpoint, Checkpoints
+from rollmesh.store.receipts import take_receipts
 from tests.learner.test_sharding import FSDP, ZERO2, ZERO3
 from tests.support.learning import distance, make_batch, make_worker, tensors
 from tests.support.models import load_model
@@ -26,29 +27,31 @@ def whole_state(worker):
 
 
 def finish(worker):
-    while (files := worker.writer.written()) is None:
-        time.sleep(0.01)
-    return files
+    worker.writer._thread.submit(print).result()
 
 
 def save_and_go_on(model, batch, settings, folder, free=2**40):
     worker = make_worker(model, *PPO, *settings)
     worker.update(batch, lr=1e-3, seed=0)
-    state, go_on = whole_state(worker), worker.writer._thread.submit(time.sleep, 0.3)  # so that the update comes first
+    state, updated = whole_state(worker), threading.Event()
+    worker.writer._thread.submit(updated.wait, 60)
     with (
         patch("rollmesh.models.weights.CHUNK_BYTES", 50_000),
         patch("rollmesh.learner.saving.free_memory", lambda: free),
     ):
         assert worker.writer.start(folder, patience=0)
     worker.update(batch, lr=1e-3, seed=0)
-    go_on.result()
-    return state, finish(worker)
+    updated.set()
+    finish(worker)
+    return state
 
 
 def load(model, settings, checkpoint):
     worker = make_worker(model, *PPO, *settings)
-    assert not worker.load(checkpoint, PARTS, b"another checkpoint's manifest")
-    assert worker.load(checkpoint, PARTS, (checkpoint.path / "checkpoint.json").read_bytes())
+    assert not worker.sees(checkpoint, b"another checkpoint's manifest")
+    assert worker.sees(checkpoint, (checkpoint.path / "checkpoint.json").read_bytes())
+    for name in checkpoint.chunk_names(PARTS):
+        worker.load(checkpoint, name)
     return whole_state(worker)
 
 
@@ -64,7 +67,8 @@ def load(model, settings, checkpoint):
 async def test_what_two_workers_save_opens_with_any_backend_and_number(on_both, tiny, tmp_path, saves, free, loads):
     checkpoints, batch = Checkpoints(tmp_path), make_batch(load_model(tiny))
     with checkpoints.begun(1) as folder:
-        (state, files), _ = on_both(save_and_go_on, tiny, batch, [saves], folder, free)
+        state, _ = on_both(save_and_go_on, tiny, batch, [saves], folder, free)
+        files = take_receipts(folder)
         await checkpoints.commit(folder, 1, str(tiny), files, None, "")
     checkpoint = Checkpoint.open(checkpoints.path(1))
     assert len(files) > 10 and json.loads((checkpoint.path / "checkpoint.json").read_text())["format"] == 2
@@ -78,14 +82,15 @@ def start_where_one_cannot(model, folder, how):
         return worker.writer.start(folder / "elsewhere" if troubled else folder, patience=0)
     with patch("rollmesh.store.checkpoints.sync", side_effect=OSError("Input/output error") if troubled else None):
         worker.writer.start(folder, patience=0)
-        with pytest.raises(RunError, match="Input/output error"):
-            finish(worker)
+        finish(worker)
 
 
-def test_all_workers_learn_that_one_cannot_see_the_folder_or_write_to_it(on_both, tiny, tmp_path):
+def test_one_worker_that_cannot_see_the_folder_or_write_to_it_is_noticed(on_both, tiny, tmp_path):
     assert on_both(start_where_one_cannot, tiny, tmp_path, "see") == [False, False]
     assert not list(tmp_path.iterdir())
     on_both(start_where_one_cannot, tiny, tmp_path, "write")
+    with pytest.raises(RunError, match="Input/output error"):
+        take_receipts(tmp_path)
 
 
 class Shards:

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from rollmesh.learner.backend import rank_and_size
+from rollmesh.learner.trunk import Trunk
 from rollmesh.types import Sample
 from tests.learner.test_out_of_memory import in_first_block, sabotage
 from tests.learner.test_worker import WINDOWED
@@ -128,3 +129,14 @@ def test_bfloat16(on_both, tiny):
     batch = rewritten(model := load_model(tiny))
     for found in on_both(gradient, tiny, batch, ["model.dtype=bfloat16", "algorithm.importance=stale"]):
         assert distance(found, reference_gradient(model, batch)) < 0.03
+
+
+def test_the_gradients_of_many_branches_add_up_in_bfloat16():
+    shared, weight = Trunk(branches=1000), torch.ones(1, 1, 1, 1, requires_grad=True)
+    key = weight.bfloat16()
+    shared.sharing(0, 0)("layer", key, key.detach())
+    shared.backward(0, torch.zeros(()), torch.Tensor.backward)
+    for number in range(1, 1001):
+        keys, _ = shared.sharing(number, 1)("layer", key.detach(), key.detach())
+        shared.backward(number, keys.sum(), torch.Tensor.backward)
+    assert weight.grad.item() == 1000
