@@ -112,6 +112,7 @@ def test_each_token_is_from_its_own_version(tiny, engine, rank):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("engine", ENGINES)
 def test_pictures_are_read_again(tmp_path, engine):
     requests = [replace(LONG, prompt=(5, IMAGE, 7), seed=seed, images=(picture(seed),)) for seed in range(2)]

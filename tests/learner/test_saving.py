@@ -58,10 +58,11 @@ def load(model, settings, checkpoint):
 @pytest.mark.parametrize(
     ("saves", "free", "loads"),
     [
-        (FSDP, 2**40, ZERO2),
-        (ZERO3, 2**40, FSDP),
-        pytest.param(ZERO2, 0, ZERO3, marks=pytest.mark.extended),
-        (FSDP, 0, FSDP),
+        (FSDP, 2**40, FSDP),
+        *(
+            pytest.param(*case, marks=pytest.mark.extended)
+            for case in [(FSDP, 0, ZERO2), (ZERO3, 2**40, FSDP), (ZERO2, 0, ZERO3)]
+        ),
     ],
 )
 async def test_what_two_workers_save_opens_with_any_backend_and_number(on_both, tiny, tmp_path, saves, free, loads):

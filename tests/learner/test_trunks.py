@@ -76,6 +76,7 @@ def test_a_model_that_does_not_hand_on_its_keys_gets_no_trunks(tiny, monkeypatch
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(("kind", "settings"), [("gemma3_text", WINDOWED), ("gemma2", WINDOWED), ("gpt2", {})])
 def test_windows_caps_and_learned_positions(tmp_path, kind, settings):
     model = load_model(folder := make_model(tmp_path, kind, **settings))
@@ -85,6 +86,7 @@ def test_windows_caps_and_learned_positions(tmp_path, kind, settings):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_pictures_in_the_trunk(on_both, seeing):
     model = load_model(seeing)
     if model.config.model_type.startswith("qwen3_5"):
@@ -103,6 +105,7 @@ def test_two_workers_with_unlike_shares_even_if_one_runs_out_of_memory(on_both, 
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "extra", [["critic.kind=separate"], ["model.lora_rank=4", "learner.gradient_checkpointing=true"]], ids=str
 )
@@ -116,6 +119,7 @@ def test_a_critic_and_a_reference(on_both, tiny, monkeypatch, extra):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 @pytest.mark.parametrize("loss", ["gspo", "a user's"])
 def test_a_loss_that_spans_passes(on_both, tiny, loss):
     batch, (setting, objective) = rewritten(load_model(tiny), (7, 6, 7, 6)), LOSSES[loss]
@@ -125,6 +129,7 @@ def test_a_loss_that_spans_passes(on_both, tiny, loss):
 
 
 @pytest.mark.slow
+@pytest.mark.extended
 def test_bfloat16(on_both, tiny):
     batch = rewritten(model := load_model(tiny))
     for found in on_both(gradient, tiny, batch, ["model.dtype=bfloat16", "algorithm.importance=stale"]):
