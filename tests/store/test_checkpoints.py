@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import json
 import os
+import re
 import resource
 import shutil
 import signal
@@ -14,6 +15,7 @@ import pytest
 
 from rollmesh.errors import InputError, RunError
 from rollmesh.store.checkpoints import Damaged
+from rollmesh.store.files import read_lines
 from rollmesh.store.folder import find_checkpoint
 from tests.support.rig import Counter, Rig, configure, contents
 
@@ -38,7 +40,7 @@ def train(config, width=1):
 
 
 def saved(folder):
-    return sorted(os.listdir(folder / "checkpoints"))
+    return sorted(re.sub(r"^(\.saving-\d+)-.*", r"\1", name) for name in os.listdir(folder / "checkpoints"))
 
 
 def in_child(work):
@@ -94,9 +96,12 @@ def test_a_kill_before_any_change_to_the_disk_loses_no_checkpoint(tmp_path, fold
         if not killed_before_change(number, config):
             break
         states.append(saved(folder) if (folder / "checkpoints").exists() else [])
+        lines = [line for path in folder.glob(f"episode-log/train-00000{step}*") for line in read_lines(path)]
+        logged = 2 if f"step-00000{step}" in states[-1] else sum("episode" in line for line in lines)
+        assert logged == 2 or states[-1] == phases[0]
 
         rig, updates = train(config)
-        assert (updates, len(rig.seen("reset"))) == (step, 0 if f"step-00000{step}" in states[-1] else 2)
+        assert (updates, len(rig.seen("reset"))) == (step, 2 - logged)
         assert ([row["step"] for row in rig.rows], saved(folder)) == ([1, 2][:step], phases[-1])
         shutil.rmtree(folder)
     assert [state for state, _ in itertools.groupby(states)] == phases
