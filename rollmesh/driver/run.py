@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TypeVar
 
 from rollmesh.config import Config
 from rollmesh.driver import diagnoses
@@ -27,6 +28,7 @@ from rollmesh.types import Group, GroupSpec, Progress, Stop
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import Stopper
 
+T = TypeVar("T")
 Hook = Callable[[], Awaitable[None]]
 
 
@@ -90,10 +92,7 @@ class Run:
                 )
                 if on_outage:
                     await on_outage()
-                recovering: Awaitable[None] = self._await_recovery(batches, task, version, cause)
-                if isinstance(batches, Healing):  # a canary may wait for weights that were lost with their workers
-                    recovering = batches.unless_learner_lost(recovering)
-                await self.stopper.unless_asked(recovering)
+                await self._await_batches(batches, self._await_recovery(batches, task, version, cause))
                 # If they fail again although the task works, it is these items that are broken: they stay dropped.
                 again, _ = await self._played(batches, [specs[index] for index in places], version, batch)
                 for index, group in zip(places, again, strict=True):
@@ -181,11 +180,8 @@ class Run:
         if batch:
             started = self.logged.start(batches, batch, specs, version)
         started = started or Started(asyncio.create_task(batches.collect(specs, version)), version)
-        playing: Awaitable[list[Group]] = asyncio.shield(started.groups)
-        if isinstance(batches, Healing):
-            playing = batches.unless_learner_lost(playing)
         try:
-            groups = await self.stopper.unless_asked(playing)
+            groups = await self._await_batches(batches, asyncio.shield(started.groups))
         except BaseException as error:
             if not (batch and isinstance(error, LearnerLost)):  # else it is played on while the Learner is replaced
                 started.groups.cancel()
@@ -193,6 +189,12 @@ class Run:
         if batch:
             self.logged.forget(batch, specs)
         return groups, started.version
+
+    async def _await_batches(self, batches: Batches, work: Awaitable[T]) -> T:
+        """Until a stop, or the Learner's loss: episodes may be waiting for weights that were lost with its workers."""
+        if isinstance(batches, Healing):
+            work = batches.unless_learner_lost(work)
+        return await self.stopper.unless_asked(work)
 
     def _diagnose(self, error: BaseException | None) -> list[diagnoses.Diagnosis]:
         """The console gets each as it appears. The command prints an error itself, so that gets its remedy alone."""

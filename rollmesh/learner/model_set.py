@@ -1,6 +1,6 @@
 """The models that a learner holds: the policy, and a critic, a reference and a teacher where the run needs them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -102,15 +102,9 @@ class ModelSet:
     def state_shards(self, part: str) -> Iterator[Chunk]:
         """This worker's rows of `state`."""
         backend, parameters = self._owner(critic=part == "critic")
-
-        def tensors(name: str) -> Iterator[tuple[str, torch.Tensor]]:
-            if part != "optimizer":
-                yield name, backend.shard(parameters[name])
-            if part != "model":
-                yield from ((f"{name}/{key}", one) for key, one in backend.optimizer_shards(parameters[name]).items())
-
         for names in chunk_names(self._sizes(part)):
-            yield as_shard(pair for name in names for pair in tensors(name))
+            own = {name: parameters[name] for name in names}
+            yield as_shard(_state_tensors(part, own, backend.shard, backend.optimizer_shards))
 
     def state_bytes(self) -> int:
         return sum(sum(self._sizes(part).values()) for part in _BYTES)
@@ -121,15 +115,7 @@ class ModelSet:
         The parts are the policy's "model" and "optimizer", and the "critic" with its own optimizer's.
         """
         backend, parameters = self._owner(critic=part == "critic")
-
-        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
-            for name, parameter in parameters.items():
-                if part != "optimizer":
-                    yield name, backend.full_tensor(parameter)
-                if part != "model":
-                    yield from ((f"{name}/{key}", value) for key, value in backend.optimizer_state(parameter).items())
-
-        return to_chunks(tensors())
+        return to_chunks(_state_tensors(part, parameters, backend.full_tensor, backend.optimizer_state))
 
     @torch.no_grad()
     def restore(self, chunk: Chunk) -> None:
@@ -166,3 +152,16 @@ class ModelSet:
         backend = self.critic or self.policy
         own = backend.network.head() | ({} if backend is self.policy else backend.network.body())
         return backend, {_CRITIC + name: parameter for name, parameter in own.items()}
+
+
+def _state_tensors(
+    part: str,
+    parameters: Parameters,
+    weight: Callable[[torch.Tensor], torch.Tensor],
+    optimizer_state: Callable[[torch.Tensor], Parameters],
+) -> Iterator[tuple[str, torch.Tensor]]:
+    for name, parameter in parameters.items():
+        if part != "optimizer":
+            yield name, weight(parameter)
+        if part != "model":
+            yield from ((f"{name}/{key}", value) for key, value in optimizer_state(parameter).items())

@@ -33,5 +33,6 @@ def _candidates(rows: Rows, budget: int, workers: int, branching: bool, trunks: 
         yield with_trunks(rows, budget)
     if spare := -len(trees) % workers:
         share = sum(tree.nodes for tree in trees) / (len(trees) + spare)
-        for slack in _SLACK:
-            yield [[tree] for tree in rows.cut(min(budget, int(slack * share) + 1), branching)]
+        for smaller in (int(slack * share) + 1 for slack in _SLACK):
+            if smaller < budget:
+                yield [[tree] for tree in rows.cut(smaller, branching)]

@@ -25,8 +25,9 @@ def with_trunks(rows: Rows, budget: int) -> list[list[Rows]]:
             continue
         near, floors, others = _around_longest(own, limit)
         undecided += [places[part] for part in others if len(part)]
-        passes = _split(own.take(near), floors[near], limit)
-        as_trees = sum(part.nodes for part in own.take(near).cut(limit))
+        together = own.take(near)
+        passes = _split(together, floors[near], limit)
+        as_trees = sum(part.nodes for part in together.cut(limit))
         if sum(part.nodes for part in passes) <= (1 - LEAST_SAVING) * as_trees:
             found.append(passes)
         else:
