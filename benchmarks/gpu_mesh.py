@@ -20,7 +20,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch, "run")
         # The run itself stops if the sampler and the learner disagree, as they would after a failed weight update.
-        rows = run_rollmesh(max(1, options.steps), folder, options.settings, {})
+        rows = run_rollmesh("long-prompts", max(1, options.steps), folder, options.settings, {})
         print(folder.with_suffix(".log").read_text(), end="")
         checks = {
             "every step had a finite gradient that was not zero": all(

@@ -13,7 +13,7 @@ from typing import Any
 
 import psutil
 
-from benchmarks.workload import MODEL, NEW_TOKENS, PROMPTS, SAMPLES
+from benchmarks.workload import MODEL, SAMPLES, SHAPES, tool_template
 
 Rows = list[dict[str, Any]]
 
@@ -43,11 +43,13 @@ def run(arguments: Sequence[str], folder: Path, variables: Mapping[str, str]) ->
     return rows
 
 
-def run_rollmesh(steps: int, folder: Path, settings: Sequence[str], variables: Mapping[str, str]) -> Rows:
+def run_rollmesh(name: str, steps: int, folder: Path, settings: Sequence[str], variables: Mapping[str, str]) -> Rows:
+    shape = SHAPES[name]
     workload = [
         f"model={{path: {MODEL}, stop_tokens: []}}",
-        "tasks.bench={env: benchmarks.workload:OneTurn, max_turns: 1}",
-        f"rollout={{groups: {PROMPTS}, n: {SAMPLES}, max_tokens: {NEW_TOKENS}}}",
+        *([f"model.chat_template={tool_template()}"] if shape.turns > 1 else []),
+        f"tasks.bench={{env: benchmarks.workload:Played, max_turns: {shape.turns}, config: {{shape: {name}}}}}",
+        f"rollout={{groups: {shape.prompts}, n: {SAMPLES}, max_tokens: {shape.new_tokens}}}",
         "eval.every=0",
         f"run.steps={1 + steps}",
     ]

@@ -1,4 +1,4 @@
-"""TRL's part of step_vs_trl.py. With the arguments SIDE STEPS FOLDER, it writes FOLDER/metrics.jsonl."""
+"""TRL's part of step_vs_trl.py. With the arguments SIDE SHAPE STEPS FOLDER, it writes FOLDER/metrics.jsonl."""
 
 import json
 import os
@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
+from trl.trainer import grpo_trainer
 
-from benchmarks.workload import MODEL, NEW_TOKENS, PROMPTS, SAMPLES, prompt, reward
+from benchmarks.workload import MODEL, SAMPLES, SHAPES, Shape, look, reward, tool_template
 
 # What rollmesh's engine sets, so that this vLLM also uses both cores and stays on loopback.
 _VLLM = {
@@ -27,21 +28,39 @@ _VLLM = {
 
 class Clock(TrainerCallback):
     def __init__(self, metrics: Path) -> None:
-        self._metrics, self._sampled = metrics, 0
-
-    def score(self, completions: list[Any], completion_ids: list[list[int]], **_: Any) -> list[float]:
-        self._sampled = sum(map(len, completion_ids))
-        return [reward(completion[0]["content"]) for completion in completions]
+        self._metrics, self.sampled = metrics, 0
 
     def on_step_begin(self, *_: Any, **__: Any) -> None:
-        self._began = time.monotonic()
+        self._began, self.sampled = time.monotonic(), 0
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         with self._metrics.open("a") as file:
-            print(json.dumps({"time/step": time.monotonic() - self._began, "train/tokens": self._sampled}), file=file)
+            print(json.dumps({"time/step": time.monotonic() - self._began, "train/tokens": self.sampled}), file=file)
 
 
-def train(vllm: bool, steps: int, groups: int, folder: Path) -> None:
+class Counting(GRPOTrainer):
+    clock: Clock
+
+    def _generate_single_turn(self, *arguments: Any, **options: Any) -> Any:
+        replies, *rest = super()._generate_single_turn(*arguments, **options)
+        self.clock.sampled += sum(map(len, replies))
+        return replies, *rest
+
+
+def score(completions: list[Any], **_: Any) -> list[float]:
+    return [reward(completion[-1]["content"]) for completion in completions]
+
+
+def as_call(tokenizer: Any, ids: list[int], **_: Any) -> dict[str, Any]:
+    """In place of TRL's parser, since so small a model would end its episodes at once."""
+    text = tokenizer.decode(ids)
+    call = {"type": "function", "function": {"name": "look", "arguments": {"query": text}}}
+    return {"role": "assistant", "content": text, "tool_calls": [call]}
+
+
+def train(vllm: bool, shape: Shape, steps: int, folder: Path) -> None:
+    length = shape.new_tokens
+    exactly = {"min_new_tokens": length, "max_new_tokens": length}
     config = GRPOConfig(
         output_dir=str(folder),
         model_init_kwargs={"dtype": "float32"},
@@ -52,29 +71,38 @@ def train(vllm: bool, steps: int, groups: int, folder: Path) -> None:
         learning_rate=2e-5,
         num_generations=SAMPLES,
         per_device_train_batch_size=SAMPLES,
-        gradient_accumulation_steps=groups,
-        max_completion_length=NEW_TOKENS,
-        generation_kwargs={"ignore_eos": True, "stop_token_ids": []} if vllm else {"min_new_tokens": NEW_TOKENS},
+        gradient_accumulation_steps=shape.prompts,
+        max_completion_length=length if shape.turns == 1 else 1024,  # it bounds all turns, with the tool's results
+        max_tool_calling_iterations=shape.turns - 1,
+        generation_kwargs={"ignore_eos": True, "stop_token_ids": [], "max_tokens": length} if vllm else exactly,
         use_vllm=vllm,
-        vllm_max_model_length=512,
+        vllm_max_model_length=1024,
         max_steps=steps,
         save_strategy="no",
         report_to="none",
     )
-    rows = [{"prompt": [{"role": "user", "content": prompt(seed)}]} for seed in range(steps * groups)]
+    options: dict[str, Any] = {}
+    if shape.turns > 1:
+        tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+        tokenizer.chat_template = tool_template().read_text()
+        options = {"tools": [look], "processing_class": tokenizer}
+        grpo_trainer.parse_response = as_call
+    rows = [{"prompt": [{"role": "user", "content": shape.prompt(seed)}]} for seed in range(steps * shape.prompts)]
     clock = Clock(folder / "metrics.jsonl")
-    GRPOTrainer(MODEL, clock.score, config, Dataset.from_list(rows), callbacks=[clock]).train()
+    trainer = Counting(MODEL, score, config, Dataset.from_list(rows), callbacks=[clock], **options)
+    trainer.clock = clock
+    trainer.train()
 
 
-def main(side: str, steps: int, folder: Path) -> None:
+def main(side: str, shape: Shape, steps: int, folder: Path) -> None:
     folder.mkdir()
     if side == "trl-vllm":
         os.environ.update(_VLLM)
-        train(True, 1 + steps, PROMPTS, folder)
+        train(True, shape, 1 + steps, folder)
     else:
-        train(False, 1, 1, folder)  # TRL takes a group at a time, so one is enough to warm it up
-        train(False, steps, PROMPTS, folder)
+        train(False, Shape(prompts=1, prompt_words=10, new_tokens=8), 1, folder)  # enough to warm it up
+        train(False, shape, steps, folder)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), Path(sys.argv[3]))
+    main(sys.argv[1], SHAPES[sys.argv[2]], int(sys.argv[3]), Path(sys.argv[4]))
