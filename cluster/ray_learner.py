@@ -28,9 +28,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# On CPUs, malloc returns each micro-batch's activations to the kernel, and faulting them in again takes a seventh of an
-# update. It uses huge pages only in its main arena. glibc before 2.35, and other systems, ignore the first setting.
-_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1:glibc.malloc.arena_max=1")}
+# On CPUs, malloc would return each micro-batch's activations to the kernel, and faulting them in again takes a seventh
+# of an update. So it keeps what is under 32 MiB, and uses huge pages, which only its main arena can.
+_MALLOC = "hugetlb=1", "arena_max=1", f"mmap_threshold={2**25}", f"trim_threshold={2**32}"
+_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{one}" for one in _MALLOC))}
 
 
 class _OwnGroupBackend(Backend):

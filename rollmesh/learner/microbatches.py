@@ -19,7 +19,7 @@ from rollmesh.models.prefix_tree import Tree
 from rollmesh.models.rows import Rows
 from rollmesh.types import Sample
 
-SLICE = {"cpu": 256, "cuda": 1024}
+SLICE = {"cpu": 768, "cuda": 1024}
 DEFAULT_BUDGET = {"cpu": 768, "cuda": 8192}
 
 

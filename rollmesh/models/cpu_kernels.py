@@ -30,7 +30,7 @@ def prefers_onednn() -> bool:
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """As `torch.nn.functional.linear`."""
     if x.is_cpu and x.dtype == torch.float32 and x.dim() > 1 and x.numel() and prefers_onednn():
-        product = _Product.apply(x, weight)
+        product = _Product.apply(x, weight) if torch.is_grad_enabled() else _product(x, weight)
         return product if bias is None else product + bias
     if x.is_cpu and x.dtype == weight.dtype == torch.bfloat16 and x.shape[:-1].numel() > 8 and _has_only_avx2():
         return _Widened.apply(x, weight, bias)
@@ -55,15 +55,23 @@ def _forward(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
     return linear(x, module.weight, module.bias)
 
 
+def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    rows = x.flatten(0, -2)
+    if len(rows) > _FEW_ROWS:
+        return onednn_linear(x, weight)
+    # Both libraries repack their right operand at every call. When decoding, doing that to the weight costs most.
+    if weight.shape[1] > weight.shape[0]:  # with long sums and few rows, oneDNN falls behind
+        product = torch.nn.functional.linear(weight, rows.contiguous())
+    else:
+        product = onednn_linear(weight, rows.t().contiguous().t())
+    return product.t().view(*x.shape[:-1], -1).clone(memory_format=torch.contiguous_format)
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         ctx.save_for_backward(x, weight)
-        if x.shape[:-1].numel() > _FEW_ROWS:
-            return onednn_linear(x, weight)
-        # oneDNN repacks its right operand at every call. When decoding, doing that to the weight costs most.
-        product = onednn_linear(weight, x.flatten(0, -2).contiguous())
-        return product.t().view(*x.shape[:-1], -1).clone(memory_format=torch.contiguous_format)
+        return _product(x, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
