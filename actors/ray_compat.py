@@ -7,7 +7,7 @@ settings on import, local mode does without it, and Serve, Train and Tune would 
 import os
 import pkgutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 DEVELOPER_API = {
@@ -31,9 +31,13 @@ DEVELOPER_API = {
 VERBOSE_LOGGERS = "ray.serve", "ray._private.worker", "ray.widgets.util"
 """They write to the terminal of a program that connects."""
 
-# The dashboard's process, which always starts, asks three clouds' metadata services where it is, even with usage
+# The dashboard's process asks three clouds' metadata services where it is, even with usage
 # reports off. With a proxy of no known kind, those requests fail before they open a socket.
 _UNUSABLE_PROXY = {"http_proxy": "none://none", "no_proxy": "127.0.0.1,localhost"}
+
+
+# Only a dashboard reads these reports. On a few cores, each process that wakes holds up all of torch's threads.
+_NO_REPORTS = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
 
 
 def __getattr__(name: str) -> Any:
@@ -43,8 +47,19 @@ def __getattr__(name: str) -> Any:
 
 
 def start_cluster(title: str, dashboard: bool) -> str | None:
-    """Start a cluster on loopback, and connect to it. Returns the address of its dashboard, if that runs."""
-    return _init("local", title, include_dashboard=dashboard, dashboard_host="127.0.0.1", _node_ip_address="127.0.0.1")
+    """Start a cluster on loopback, and connect to it. Returns the address of its dashboard, if that runs.
+
+    Without one, it does without three processes that Ray would start all the same.
+    """
+    from ray._private.node import Node
+
+    options: dict[str, Any] = {"dashboard_host": "127.0.0.1", "_node_ip_address": "127.0.0.1"}
+    with ExitStack() as changes:
+        if not dashboard:
+            options["_system_config"] = dict(_NO_REPORTS)
+            for starter in "start_api_server", "start_monitor", "start_log_monitor":
+                changes.enter_context(_replaced(Node, starter, lambda *_, **__: None))
+        return _init("local", title, include_dashboard=dashboard, **options)
 
 
 def join_cluster(address: str, title: str) -> str | None:
@@ -108,6 +123,14 @@ def bind_replica_to_loopback() -> None:
 
     add_port = replica.add_port_to_grpc_server
     replica.add_port_to_grpc_server = lambda server, _address: add_port(server, "127.0.0.1:0")
+
+
+def without_datasets(trainer: Any) -> None:
+    """Train would start a process to hand out data sets, even where it has none."""
+    from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
+
+    create = trainer._create_default_callbacks
+    trainer._create_default_callbacks = lambda: [one for one in create() if not isinstance(one, DatasetsCallback)]
 
 
 def _init(address: str, title: str, **options: Any) -> str | None:

@@ -12,7 +12,7 @@ from ray.util import get_current_placement_group, remove_placement_group
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
 from rollmesh.actors.learner_link import Command, LearnerLink, WorkerStarted
-from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer
+from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer, without_datasets
 from rollmesh.cluster.plan import Plan
 from rollmesh.errors import LearnerLost, Lost
 from rollmesh.learner.settings import LearnerSettings
@@ -91,6 +91,7 @@ class RayTransport:
                 worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
             ),
         )
+        without_datasets(trainer)
         self._reservation = self._link.reservation.remote().future()
         self.lost = in_thread(lambda: _fit(trainer))
 

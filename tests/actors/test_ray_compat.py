@@ -149,11 +149,20 @@ def test_only_the_dashboard_starts_without_a_way_out_and_all_is_put_back(monkeyp
     monkeypatch.delenv("http_proxy", raising=False)
     variables, get_entrypoint_name = dict(os.environ), utils.get_entrypoint_name
     with socket.create_server(("127.0.0.2", 0)) as elsewhere:
-        assert ray_compat.start_cluster("a title", dashboard=False) is None
+        assert ray_compat.start_cluster("a title", dashboard=True) is None
         elsewhere.setblocking(False)
         with pytest.raises(BlockingIOError):
             elsewhere.accept()
     assert (services.start_api_server, utils.get_entrypoint_name) == (start_api_server, get_entrypoint_name)
+
+
+def test_train_is_left_all_its_callbacks_but_that_for_data_sets(tmp_path):
+    from ray.train import RunConfig
+
+    trainer = ray_compat.DataParallelTrainer(lambda: None, run_config=RunConfig(storage_path=str(tmp_path)))
+    before = {type(one).__name__ for one in trainer._create_default_callbacks()}
+    ray_compat.without_datasets(trainer)
+    assert before - {type(one).__name__ for one in trainer._create_default_callbacks()} == {"DatasetsCallback"}
 
 
 def test_no_cluster_starts_once_a_replaced_function_is_gone(monkeypatch):

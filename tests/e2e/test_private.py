@@ -12,7 +12,7 @@ from tests.support import dashboard
 from tests.support.commands import Command, ray_scratch, rows_of, run, summary_of
 from tests.support.local import tiny_run
 from tests.support.models import load_model
-from tests.support.processes import listening, running, wait_for
+from tests.support.processes import listening, running, titled, wait_for
 from tests.support.traces import slices_by_process
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -43,9 +43,7 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
         command.wait_to_say("eval parity at step 4")
         processes = command.family()
         assert listening(processes) == {"127.0.0.1"}
-        # Ray's three requests to clouds' metadata services all failed on the proxy's address, before any socket.
-        log = Path(scratch, "ray", "session_latest", "logs", "dashboard.log").read_text()
-        assert log.count("cloud provider metadata request: Proxy URL had unsupported scheme none") == 3
+        assert not [name for name in ("dashboard.py", "monitor.py", "DatasetManager") if titled(processes, name)]
         assert spins(scratch, folder) == ["1000"] * 3
         assert "Ray dashboard" not in command.output
         assert find_cluster() is None  # no other command would join it
@@ -62,6 +60,9 @@ def test_train_interrupt_resume_kill_evaluate_and_export(tiny, tmp_path, scratch
         page, metrics = re.search(r"Ray dashboard: (\S+); metrics: (\S+)", command.output).groups()
         assert [job["entrypoint"] for job in dashboard.get(page, "/api/jobs/")] == ["rollmesh train run"]
         dashboard.wait_for_metrics(metrics, "run", {"reward_mean"})
+        # Ray's three requests to clouds' metadata services all failed on the proxy's address, before any socket.
+        log = Path(scratch, "ray", "session_latest", "logs", "dashboard.log").read_text()
+        assert log.count("cloud provider metadata request: Proxy URL had unsupported scheme none") == 3
         assert spins(scratch, folder) == ["300000"] * 2  # OpenMP's default, now that the two take turns
         processes = command.family()
         assert listening(processes) == {"127.0.0.1"}
