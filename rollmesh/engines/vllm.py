@@ -3,7 +3,8 @@
 import copy
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +28,7 @@ def set_variables(device: torch.device) -> None:
     os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
     if device.type == "cpu":
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")  # binding leaves a core idle
-        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # else the sampler wants a C++ compiler, and time
+        os.environ.setdefault("TORCH_COMPILE_DISABLE", "1")  # too late for torch's own compiler, but vLLM reads it
 
 
 def _is_recurrent(model: ModelInfo) -> bool:
@@ -57,6 +58,8 @@ class VllmEngine:
             False,
         )  # the first load may bring a checkpoint's tower
         self._sleeps = shared_gpu
+        # On CPUs the sampler would want a C++ compiler, and time.
+        self._compiling = partial(torch.compiler.set_stance, "force_eager") if on_cpu else nullcontext
         dtype = dtype_name(pick_dtype(model.dtype, device))
         self._description = f"vLLM, {device.type}, {dtype}"
         fixed = {
@@ -121,7 +124,8 @@ class VllmEngine:
         return True
 
     def step(self) -> dict[str, Completion]:
-        return self._requests.step()
+        with self._compiling():
+            return self._requests.step()
 
     def pause(self) -> dict[str, int]:
         return self._requests.pause()

@@ -95,3 +95,17 @@ def test_a_checkpoint_of_packed_weights_is_not_evaluated_on_vllm(tmp_path):
     rollmesh.train([*settings, "run={steps: 1, viewer: false}", "eval.every=0"])
     with pytest.raises(InputError, match="keeps the weights in mxfp4"):
         rollmesh.evaluate([*settings, "engine.name=vllm"])
+
+
+def frames_compiled(folder):
+    from torch._dynamo.utils import counters
+
+    complete(make_engine(folder, "engine.name=vllm"), [Request((1, 2, 3), 2, 1.0, 0)])
+    return counters["frames"]["total"]
+
+
+@pytest.mark.extended
+@needs_cpu_vllm
+def test_on_cpus_nothing_is_compiled(tiny):
+    with Child() as fresh:
+        assert fresh.submit(frames_compiled, tiny).result() == 0
