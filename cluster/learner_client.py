@@ -14,6 +14,7 @@ from rollmesh.errors import LearnerLost, Lost
 from rollmesh.models.weights import Chunk, ShardSink, WeightSink
 from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.files import MANIFEST
+from rollmesh.store.s3.shards import ShardBucket
 from rollmesh.types import ForwardResult, Metrics, Sample
 from rollmesh.utils.shutdown import in_thread
 
@@ -83,8 +84,8 @@ class LearnerClient:
                 await self._call("restore", methodcaller("load", checkpoint, name))
         return seen
 
-    async def start_saving(self, folder: Path, patience: float) -> bool:
-        return await self._call("start_saving", lambda worker: worker.writer.start(folder, patience))
+    async def start_saving(self, folder: Path, patience: float, bucket: ShardBucket | None = None) -> bool:
+        return await self._call("start_saving", lambda worker: worker.writer.start(folder, patience, bucket))
 
     def check(self) -> None:
         """Raises if the workers are known to be gone."""

@@ -1,9 +1,10 @@
-"""Saves a run's checkpoints. Workers that see the run folder write them behind the training; else the driver does."""
+"""Saves a run's checkpoints. Workers write them behind the training, to its folder or bucket; else the driver does."""
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
@@ -13,9 +14,12 @@ from rollmesh.errors import LearnerLost, RunError
 from rollmesh.models.weights import Chunk
 from rollmesh.store.checkpoints import Checkpoint, Files
 from rollmesh.store.receipts import take_receipts
-from rollmesh.store.s3.client import shown
+from rollmesh.store.s3.client import BucketError, shown
+from rollmesh.store.s3.shards import ShardBucket
+from rollmesh.utils.shutdown import in_thread
 
 POLL_SECONDS = 0.05
+BUCKET_POLL_SECONDS = 1.0
 
 
 class HasState(Protocol):
@@ -28,7 +32,7 @@ class SharesDisk(Protocol):
     """A learner whose workers may see the driver's files. Where they do not, `load` and `start_saving` return False."""
 
     async def load(self, checkpoint: Checkpoint, parts: tuple[str, ...]) -> bool: ...
-    async def start_saving(self, folder: Path, patience: float) -> bool: ...
+    async def start_saving(self, folder: Path, patience: float, bucket: ShardBucket | None = None) -> bool: ...
     def check(self) -> None: ...
 
 
@@ -59,8 +63,8 @@ class Saver:
                 async for chunk in learner.state(part):
                     yield chunk
 
-        async def complete(writer: SharesDisk, folder: Path) -> None:
-            files = await self._written(writer, step, folder)
+        async def complete(writer: SharesDisk, folder: Path, bucket: ShardBucket | None) -> None:
+            files = await self._written(writer, step, folder, bucket)
             await checkpoints.commit(folder, step, model, files, adapter, weights)
             self._note_saved(step)
 
@@ -68,11 +72,13 @@ class Saver:
             await self.finish()
             if isinstance(learner, SharesDisk):
                 folder = exits.enter_context(checkpoints.begun(step))
-                if await learner.start_saving(folder, config.faults.patience):
-                    task, later = asyncio.create_task(complete(learner, folder)), exits.pop_all()
-                    task.add_done_callback(lambda _: later.close())
-                    self._under_way = step, task
-                    return
+                buckets = [checkpoints.mirror.for_shards(checkpoints.path(step))] if checkpoints.mirror else []
+                for bucket in None, *buckets:
+                    if await learner.start_saving(folder, config.faults.patience, bucket):
+                        task = asyncio.create_task(complete(learner, folder, bucket))
+                        task.add_done_callback(partial(_close, exits.pop_all()))
+                        self._under_way = step, task
+                        return
             await checkpoints.save(step, model, state, adapter, weights)
         self._note_saved(step)
 
@@ -87,19 +93,45 @@ class Saver:
             self._under_way[1].cancel()
             await asyncio.gather(self.finish(), return_exceptions=True)
 
-    async def _written(self, writer: SharesDisk, step: int, folder: Path) -> Files:
+    async def _written(self, writer: SharesDisk, step: int, folder: Path, bucket: ShardBucket | None) -> Files:
         limit, began = self._run.config.faults.learner_timeout + self._run.config.faults.patience, time.monotonic()
         while True:
             try:
+                if bucket:
+                    await self._patiently(partial(bucket.fetch_receipts, folder))
                 if (files := take_receipts(folder)) is not None:
+                    if bucket:
+                        await self._patiently(partial(self._check_arrival, bucket, files))
                     return files
             except (RunError, OSError) as error:
                 raise self._checkpoints.failure(step, error) from None
             writer.check()
             if time.monotonic() - began > limit:
                 raise LearnerLost(f"the Learner did not write the checkpoint of step {step} within {limit:g} s")
-            await asyncio.sleep(POLL_SECONDS)
+            await asyncio.sleep(BUCKET_POLL_SECONDS if bucket else POLL_SECONDS)
+
+    async def _patiently(self, ask_bucket: Callable[[], None]) -> None:
+        deadline = time.monotonic() + self._run.config.faults.patience
+        while True:
+            try:
+                return await in_thread(ask_bucket)
+            except BucketError:
+                if time.monotonic() >= deadline:
+                    raise
+                await asyncio.sleep(BUCKET_POLL_SECONDS)
+
+    def _check_arrival(self, bucket: ShardBucket, files: Files) -> None:
+        there = bucket.files()
+        for name, (size, _) in files.items():
+            if not (stamp := there.get(f"{bucket.folder}/{name}")) or stamp.size != size:
+                raise RunError(f"{name} is not in the bucket as its worker wrote it")
+        assert self._checkpoints.mirror
+        self._checkpoints.mirror.note_sent(there)
 
     def _note_saved(self, step: int) -> None:
         recovery.prune(self._run)
         self._run.console.say(f"saved {shown(self._checkpoints.path(step))}")
+
+
+def _close(exits: ExitStack, _done: object) -> None:
+    exits.close()

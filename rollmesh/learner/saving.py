@@ -2,10 +2,12 @@
 
 import logging
 import socket
+import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -17,6 +19,8 @@ from rollmesh.models.weights import Chunk, copied
 from rollmesh.store.checkpoints import PARTS, Files, file_name, write_chunk
 from rollmesh.store.full_disk import DiskPatience
 from rollmesh.store.receipts import leave_receipt
+from rollmesh.store.s3.client import BucketError
+from rollmesh.store.s3.shards import ShardBucket
 from rollmesh.utils.host_memory import free_memory
 
 log = logging.getLogger(__name__)
@@ -30,19 +34,20 @@ class ShardWriter:
         self._models, self._headroom = models, _HEADROOM[device]
         self._thread = ThreadPoolExecutor(1, "checkpoint")
 
-    def start(self, folder: Path, patience: float) -> bool:
-        """Unless a worker cannot see the folder, which is new."""
-        hosts, sees = zip(*gathered((socket.gethostname(), folder.is_dir())), strict=True)
-        if not all(sees):
+    def start(self, folder: Path, patience: float, bucket: ShardBucket | None = None) -> bool:
+        """Into the folder, which is new; or into the `bucket`, if there is one. Unless a worker cannot reach that."""
+        reaches = bucket.is_writable(rank_and_size()[0]) if bucket else folder.is_dir()
+        hosts, all_reach = zip(*gathered((socket.gethostname(), reaches)), strict=True)
+        if not all(all_reach):
             return False
-        chunks, disk = self._chunks(), DiskPatience(patience, log.warning)
+        chunks, write = self._chunks(), partial(_send, bucket) if bucket else partial(_write, folder)
         on_this_host = self._models.state_bytes() * hosts.count(socket.gethostname()) / len(hosts)
         if self._headroom * on_this_host < free_memory():
             copies = deque((name, copied(chunk)) for name, chunk in chunks)
-            self._thread.submit(_write, folder, (copies.popleft() for _ in range(len(copies))), disk, *rank_and_size())
+            self._thread.submit(write, (copies.popleft() for _ in range(len(copies))), patience, *rank_and_size())
         else:
             log.warning("this host has no room for a copy of the checkpoint, so training waits while it is written")
-            _write(folder, chunks, disk, *rank_and_size())
+            write(chunks, patience, *rank_and_size())
             deque(chunks, maxlen=0)  # DeepSpeed's shards take every worker, even one that has failed
         return True
 
@@ -53,7 +58,8 @@ class ShardWriter:
                 yield file_name(part, number, *rank_and_size()), chunk
 
 
-def _write(folder: Path, chunks: Iterable[tuple[str, Chunk]], disk: DiskPatience, rank: int, workers: int) -> None:
+def _write(folder: Path, chunks: Iterable[tuple[str, Chunk]], patience: float, rank: int, workers: int) -> None:
+    disk = DiskPatience(patience, log.warning)
     files: Files = {}
     try:
         for name, chunk in chunks:
@@ -65,3 +71,20 @@ def _write(folder: Path, chunks: Iterable[tuple[str, Chunk]], disk: DiskPatience
             for name in files:  # to make room for the receipt
                 (folder / name).unlink()
             leave_receipt(folder, rank, workers, {}, str(error))
+
+
+def _send(bucket: ShardBucket, chunks: Iterable[tuple[str, Chunk]], patience: float, rank: int, workers: int) -> None:
+    """This host's disk holds one file at a time."""
+    disk, problem = DiskPatience(patience, log.warning), ""
+    files: Files = {}
+    with tempfile.TemporaryDirectory(prefix="rollmesh-") as scratch:
+        try:
+            for name, chunk in chunks:
+                path = Path(scratch, bucket.tagged(name))
+                files[path.name] = write_chunk(chunk, path, disk)
+                bucket.send(path, patience)
+        except (OSError, SafetensorError, BucketError) as error:
+            log.exception("a checkpoint was not sent")
+            problem = f"worker {rank}: {error}"
+        with suppress(OSError, BucketError):  # then the driver gives up waiting
+            bucket.send(leave_receipt(Path(scratch), rank, workers, files, problem), patience)

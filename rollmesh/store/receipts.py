@@ -7,9 +7,10 @@ from rollmesh.store.checkpoints import Files
 from rollmesh.store.files import FORMAT, read_versioned, to_json, write_atomically
 
 
-def leave_receipt(folder: Path, rank: int, workers: int, files: Files, error: str = "") -> None:
+def leave_receipt(folder: Path, rank: int, workers: int, files: Files, error: str = "") -> Path:
     receipt = {"format": FORMAT, "workers": workers, "files": files, "error": error}
-    write_atomically(folder / f"receipt-{rank}.json", to_json(receipt))
+    write_atomically(path := folder / f"receipt-{rank}.json", to_json(receipt))
+    return path
 
 
 def take_receipts(folder: Path) -> Files | None:

@@ -16,16 +16,19 @@ import torch
 from safetensors.torch import load
 from starlette.testclient import TestClient
 
+import rollmesh
 from rollmesh import Observation
 from rollmesh.config import dump_config, load_config
 from rollmesh.doctor.findings import Verdict
 from rollmesh.doctor.host import check_run_folder
 from rollmesh.driver.checkpoint_choice import as_path, run_of
 from rollmesh.errors import InputError, RunError
+from rollmesh.learner.saving import ShardWriter
 from rollmesh.rollout.pass_rates import locate
+from rollmesh.store.checkpoints import Checkpoint
 from rollmesh.store.folder import RunFolder, find_checkpoint
 from rollmesh.store.paths import run_dir, stored_config, unused, with_absolute_paths
-from rollmesh.store.s3 import client, upload, writer_lease
+from rollmesh.store.s3 import client, shards, upload, writer_lease
 from rollmesh.store.s3.client import Bucket, shown, working_copy
 from rollmesh.viewer import run_index
 from rollmesh.viewer.app import make_app
@@ -463,3 +466,53 @@ def test_the_viewer_follows_a_run_in_a_bucket_and_fetches_only_what_it_shows(hos
     assert "Train step 3" in pages.get("/episode").text
     with pytest.raises(InputError, match="name each run"):
         run_index.RunIndex.of([url.rpartition("/")[0]])
+
+
+@pytest.fixture
+def train_apart(tiny, tmp_path, url, monkeypatch):
+    """With a worker that does not see the driver's disk."""
+    start = ShardWriter.start
+    monkeypatch.setattr(ShardWriter, "start", lambda writer, folder, *more: start(writer, folder / "elsewhere", *more))
+    settings = [*tiny_run(tiny, tmp_path), "cluster.local=true", "eval.every=0", "faults.patience=0"]
+    return lambda *more: rollmesh.train([*settings, f"run={{dir: '{url}', steps: 1, viewer: false}}", *more])
+
+
+def test_a_worker_sends_its_shards_itself_and_a_manifest_that_was_cut_off_follows(
+    s3, host, url, train_apart, tmp_path, monkeypatch
+):
+    def all_but_manifests(bucket, name, path, upload=Bucket.upload):
+        if name.endswith("checkpoint.json"):
+            raise client.BucketError("cut off")
+        upload(bucket, name, path)
+
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="cut off"):
+        patch.setattr(Bucket, "upload", all_but_manifests)
+        train_apart()
+    assert not list((tmp_path / "a").rglob("*.safetensors"))
+    train_apart("run.steps=2")
+    assert saved(objects := s3.contents(url)) == ["step-000001", "step-000002"] and not any(
+        "/." in key for key in objects
+    )
+    train_apart("run={steps: 2, save_every: 1}", f"run.dir={tmp_path}/on-disk")
+    host("b")
+    for step in "checkpoints/step-000001", "checkpoints/step-000002":
+        found, expected = (Checkpoint.open(run / step).chunks("") for run in (working_copy(url), tmp_path / "on-disk"))
+        assert distance(tensors(found), tensors(expected)) < 1e-5
+
+
+def test_a_worker_that_may_not_write_or_has_another_server_is_not_asked_to(s3, url, monkeypatch):
+    root = url.removeprefix("s3://")
+    Bucket(root).write("claim", b"held")
+    assert shards.ShardBucket(root, "claim", "step").is_writable(0)
+    assert not shards.ShardBucket(root, "another claim", "step").is_writable(0)
+    assert not shards.ShardBucket(root, "claim", "step", server="").is_writable(0)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", READER)
+    assert not shards.ShardBucket(root, "claim", "step").is_writable(0)
+
+
+def test_a_shard_that_does_not_arrive_makes_no_checkpoint(s3, url, train_apart, monkeypatch):
+    send = shards.ShardBucket.send
+    monkeypatch.setattr(shards.ShardBucket, "send", lambda *given: "model" in given[1].name or send(*given))
+    with pytest.raises(RunError, match=r"cannot save step 1 .* is not in the bucket"):
+        train_apart()
+    assert not [name for name in s3.contents(url) if name.endswith("checkpoint.json")]

@@ -103,10 +103,10 @@ class S3Server:
 class Cable:
     """A way to a port on loopback that a test can cut."""
 
-    def __init__(self, port):
-        self._listener, self._port, self.cut = socket.create_server(("127.0.0.1", 0)), port, False
+    def __init__(self, port, host="127.0.0.1"):
+        self._listener, self._port, self.cut = socket.create_server((host, 0)), port, False
         self._ends = []
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.url = f"http://{host}:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
 
     def sever(self):

@@ -194,12 +194,12 @@ class Bucket:
         from pyarrow import fs
 
         options: dict[str, Any] = {"region": os.environ.get("AWS_REGION") or os.environ.get("AWS_DEFAULT_REGION")}
-        if endpoint := _endpoint():  # pyarrow reads that variable only when it is handed a URL
-            if not re.fullmatch(r"https?://[^@/?#\s]+/?", endpoint):
+        if server := endpoint():  # pyarrow reads that variable only when it is handed a URL
+            if not re.fullmatch(r"https?://[^@/?#\s]+/?", server):
                 raise InputError("AWS_ENDPOINT_URL should be http://host:port or https://host, with no credentials")
-            options |= {"scheme": urlsplit(endpoint).scheme, "endpoint_override": urlsplit(endpoint).netloc}
+            options |= {"scheme": urlsplit(server).scheme, "endpoint_override": urlsplit(server).netloc}
         if not options["region"]:
-            options["region"] = "us-east-1" if endpoint else _region_of(self._root.partition("/")[0])
+            options["region"] = "us-east-1" if server else _region_of(self._root.partition("/")[0])
         if re.fullmatch("[1-9][0-9]?", attempts := os.environ.get("AWS_MAX_ATTEMPTS", "")):
             options["retry_strategy"] = fs.AwsStandardS3RetryStrategy(int(attempts))
         return fs.S3FileSystem(**options, connect_timeout=5, request_timeout=20, allow_delayed_open=True)
@@ -218,15 +218,15 @@ def _region_of(bucket: str) -> str:
     return resolve_s3_region(bucket)
 
 
-def _endpoint() -> str:
+def endpoint() -> str:
     return os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL") or ""
 
 
 def _at_endpoint() -> str:
-    return f" at {_endpoint().rpartition('@')[2]}" if _endpoint() else ""
+    return f" at {endpoint().rpartition('@')[2]}" if endpoint() else ""
 
 
 def _copies() -> Path:
     """Two servers may have buckets of one name."""
-    server = re.sub(r"[^\w.-]+", "_", _endpoint().rpartition("@")[2].rpartition("://")[2]).strip("_.")
+    server = re.sub(r"[^\w.-]+", "_", endpoint().rpartition("@")[2].rpartition("://")[2]).strip("_.")
     return cache_dir() / "s3" / (server[:100] or "aws")

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -12,6 +12,7 @@ from rollmesh.store.files import EPISODE_LOG, MANIFEST, MARKER
 from rollmesh.store.s3 import writer_lease
 from rollmesh.store.s3.client import BucketError, Stamp, advice, in_turn
 from rollmesh.store.s3.download import AT_ONCE, CopyState, WorkingCopy, fetch
+from rollmesh.store.s3.shards import ShardBucket
 from rollmesh.store.s3.writer_lease import Displaced, WriterLease
 
 SEND_EVERY = 10.0
@@ -68,6 +69,14 @@ class Mirror:
                 self._urgent[name] = None
             self._logged.set()
 
+    def for_shards(self, checkpoint: Path) -> ShardBucket:
+        folder = checkpoint.relative_to(self._copy.path).as_posix()
+        return ShardBucket(self._bucket.url.removeprefix("s3://"), self._claim.name, folder)
+
+    def note_sent(self, files: Mapping[str, Stamp]) -> None:
+        """By workers. If they are fetched later, they need not go up again."""
+        self._sent.update(files)
+
     def remove(self, path: Path) -> None:
         """Delete this file or checkpoint from the bucket, once all that has been written so far is there."""
         self._unwanted.append(path.relative_to(self._copy.path).as_posix())
@@ -102,7 +111,9 @@ class Mirror:
     def _catch_up(self, wrote_last: bool) -> None:
         names = self._bucket.files("checkpoints")
         for folder in {name.rpartition("/")[0] for name in names if _is_checkpoint(name.rpartition("/")[0])}:
-            if f"{folder}/{MANIFEST}" not in names:  # what a kill left of a save or a removal
+            here = [path.name for path in (self._copy.path / folder).glob("*")]
+            sent_by_workers = wrote_last and here == [MANIFEST]  # and whole, once that follows
+            if f"{folder}/{MANIFEST}" not in names and not sent_by_workers:  # what a kill left of a save or a removal
                 self._bucket.delete_folder(folder)
         self._copy.pull(wrote_last)
         for appended_to in ("logs", "traces", EPISODE_LOG):
