@@ -1,5 +1,6 @@
 """Runs a config from start to end: checks, run folder, cluster, loop and teardown."""
 
+import os
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from rollmesh.cluster.mesh import Mesh
 
     AnyMesh = Mesh | LocalMesh
+
+SHARED_POLICY = "ROLLMESH_SWEEP_POLICY"
+"""Names the Policy of a trial's sweep. In `engine.attach`, the name would be stored with the run, and outlive it."""
 
 OnLogs = Callable[[Path], None]
 """Told the log folder once it exists."""
@@ -189,6 +193,8 @@ def _local(run: Run, found: Findings) -> Iterator[MakeMesh]:
 def _on_ray(run: Run, found: Findings, address: str | None) -> Iterator[MakeMesh]:
     collect_rarely()
     config = run.config
+    if shared := os.environ.pop(SHARED_POLICY, None):
+        config = config.model_copy(update={"engine": config.engine.model_copy(update={"attach": shared})})
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         run.console.say("using the Ray cluster that this process is connected to")
     else:

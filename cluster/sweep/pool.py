@@ -6,6 +6,7 @@
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import ray
 
@@ -13,6 +14,7 @@ from rollmesh.cluster.plan import cluster_nodes, make_plan
 from rollmesh.cluster.sweep.capacity import fits, free_nodes, host_has_memory
 from rollmesh.cluster.sweep.folder import SweepFolder
 from rollmesh.cluster.sweep.results import Trial, TrialStatus
+from rollmesh.cluster.sweep.shared_policy import SharedPolicy
 from rollmesh.cluster.sweep.space import naming, spell
 from rollmesh.cluster.sweep.trial import TrialProcess
 from rollmesh.errors import RunError
@@ -33,7 +35,9 @@ class Pool:
         console: Console,
         concurrency: int | None,
         on_change: Callable[[Trial], None],
+        policy: SharedPolicy | None = None,
     ) -> None:
+        self._policy = policy
         self._folder, self._console, self._concurrency, self._on_change = folder, console, concurrency, on_change
         self.waiting = deque(trials)
         self.running: dict[str, TrialProcess] = {}
@@ -56,7 +60,8 @@ class Pool:
         self.waiting.popleft()
         self._set(trial, TrialStatus.UNFINISHED)
         log, address = self._folder.logs / f"{trial.name}.log", ray.get_runtime_context().gcs_address
-        process = self.running[trial.name] = TrialProcess(trial, self._folder.write_config(trial), log, address)
+        config, policy = self._folder.write_config(trial), self._policy.name if self._policy else None
+        process = self.running[trial.name] = TrialProcess(trial, config, log, address, policy)
         self._console.say(f"{trial.name} started: {spell(trial.point)}")
         return process
 
@@ -105,6 +110,8 @@ class Pool:
 
     def _has_capacity(self, trial: Trial) -> bool:
         plan = self._plans[trial.name]
+        if self._policy:
+            return not self.running and fits(replace(plan, replicas=0), free_nodes(), [])
         # On CPUs a trial reserves next to nothing but uses every core, so Ray's accounts would let in far too many.
         limit = self._concurrency or (1 if plan.placement == "cpu" else None)
         if limit and len(self.running) >= limit:
@@ -130,6 +137,9 @@ class Pool:
         trial.error = error
         self._set(trial, TrialStatus.FAILED)
         self._console.warn(f"{trial.name} failed: {error}{where}")
+        if self._policy:  # it may have been the cause, so later trials start their own
+            self._policy.stop()
+            self._policy = None
 
     def _set(self, trial: Trial, status: TrialStatus) -> None:
         trial.status = status

@@ -1,8 +1,10 @@
 """Runs a sweep from start to end: checks, folder, cluster, trials and results."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.cluster.launch import OnLogs
@@ -12,10 +14,14 @@ from rollmesh.cluster.sweep.space import Candidate, naming, spell
 from rollmesh.config.explain import nearest
 from rollmesh.driver.start import check_training
 from rollmesh.errors import InputError, Interrupted, RunError
+from rollmesh.models.info import ModelInfo
 from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import with_absolute_paths
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import StopHandler
+
+if TYPE_CHECKING:
+    from rollmesh.cluster.sweep.shared_policy import SharedPolicy
 
 
 @dataclass(frozen=True)
@@ -29,13 +35,18 @@ class SweepOptions:
     reduction: int = 2
 
 
+class Checked(NamedTuple):
+    steps: int
+    model: ModelInfo
+
+
 def sweep(
     candidates: Sequence[Candidate], folder: SweepFolder, options: SweepOptions, console: Console, on_logs: OnLogs
 ) -> None:
     """Run the trials that the folder does not hold yet, and rank them all."""
     unsettled = _unsettled(folder.trials(candidates), options)
     address = find_cluster(unsettled[0].config.engine.attach) if unsettled else None
-    steps = _check(unsettled)
+    found = _check(unsettled)
 
     with folder.claimed():
         on_logs(folder.logs)
@@ -46,7 +57,7 @@ def sweep(
         results = _Results(trials, folder, options.objective, console)
         try:
             if unsettled:
-                _run(unsettled, steps, address, results, options)
+                _run(unsettled, found, address, results, options)
         except InputError:
             raise
         except BaseException:
@@ -64,10 +75,10 @@ def _unsettled(trials: Sequence[Trial], options: SweepOptions) -> list[Trial]:
     return [trial for trial in trials if not trial.settled]
 
 
-def _check(trials: Sequence[Trial]) -> dict[str, int]:
-    """Refuse what `rollmesh train` would refuse before Ray starts. Returns each trial's length in steps."""
-    checked: dict[str, int] = {}
-    steps = {}
+def _check(trials: Sequence[Trial]) -> dict[str, Checked]:
+    """Refuse what `rollmesh train` would refuse before Ray starts."""
+    checked: dict[str, Checked] = {}
+    by_name = {}
     for trial in trials:
         # Reading a tokenizer and sizing a data set take seconds, and these keys bear on neither.
         key = repr(trial.config.model_dump(exclude={"optim": True, "run": {"dir"}}))
@@ -75,18 +86,23 @@ def _check(trials: Sequence[Trial]) -> dict[str, int]:
             with naming(trial.point):
                 config = with_absolute_paths(trial.config, trial.folder)
                 found, _ = check_training(config, RunFolder(trial.folder), Console(io.StringIO()))
-                checked[key] = found.schedule.steps
-        steps[trial.name] = checked[key]
-    return steps
+                model = next((one.model for one in checked.values() if one.model == found.model), found.model)
+                checked[key] = Checked(found.schedule.steps, model)  # a tokenizer takes megabytes
+        by_name[trial.name] = checked[key]
+    return by_name
 
 
 def _run(
-    trials: Sequence[Trial], steps: dict[str, int], address: str | None, results: "_Results", options: SweepOptions
+    trials: Sequence[Trial], found: dict[str, Checked], address: str | None, results: "_Results", options: SweepOptions
 ) -> None:
+    steps = {name: checked.steps for name, checked in found.items()}
     console, objective = results.console, options.objective
     console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     dashboard = any(trial.config.cluster.dashboard for trial in trials)
-    with connected(address, f"sweep {results.folder.path.name}", dashboard) as cluster:
+    with (
+        connected(address, f"sweep {results.folder.path.name}", dashboard) as cluster,
+        _shared_policy(trials, found, options.concurrency, results) as policy,
+    ):
         if dashboard:
             console.say(cluster.describe_dashboard())
         from rollmesh.cluster.sweep.pool import Pool
@@ -99,7 +115,7 @@ def _run(
             halving = Halving(grace, options.reduction, steps)
             if max(grace, every) >= longest:
                 console.warn("no trial is scored before its last step, so ASHA stops none; see --grace and eval.every")
-        pool = Pool(trials, results.folder, console, options.concurrency, results.update)
+        pool = Pool(trials, results.folder, console, options.concurrency, results.update, policy)
         with StopHandler(pool.stop).installed() as signals:
             try:
                 run_trials(pool, results.trials, objective, halving, console, cluster.scratch)
@@ -110,6 +126,29 @@ def _run(
                 pool.close()
         if signals.received:
             raise Interrupted("stopped on request; the same command goes on")
+
+
+@contextmanager
+def _shared_policy(
+    trials: Sequence[Trial], found: dict[str, Checked], concurrency: int | None, results: "_Results"
+) -> Iterator["SharedPolicy | None"]:
+    from rollmesh.cluster.plan import cluster_nodes, make_plan
+    from rollmesh.cluster.sweep.capacity import fits, free_nodes
+    from rollmesh.cluster.sweep.shared_policy import SharedPolicy, common_plan
+
+    models, nodes, first = {name: checked.model for name, checked in found.items()}, cluster_nodes(), trials[0]
+    plan = common_plan(trials, models, nodes, concurrency)
+    # Where other jobs are in the way, it would hold a part of a trial's resources while waiting for the rest.
+    if not (plan and fits(make_plan(first.config, nodes, training=True), free_nodes(), [])):
+        yield None
+        return
+    policy = SharedPolicy(first.config, models[first.name], plan, results.folder.logs)
+    results.console.say(f"starting {plan.describe()}, for all trials")
+    try:
+        results.console.say(f"Policy ready: {policy.start()}")
+        yield policy
+    finally:
+        policy.stop()
 
 
 class _Results:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from rollmesh.cluster.launch import SHARED_POLICY
 from rollmesh.cluster.sweep.results import Trial
 from rollmesh.cluster.watchdog import start_watchdog
 from rollmesh.config.load import secret_variables
@@ -18,17 +19,18 @@ _SAVE_SECONDS = 600
 
 
 class TrialProcess:
-    """It starts at once, and ends with this process at the latest."""
+    """It starts at once, and ends with this process at the latest. It samples from the sweep's `policy`, if any."""
 
-    def __init__(self, trial: Trial, config: Path, log: Path, address: str) -> None:
+    def __init__(self, trial: Trial, config: Path, log: Path, address: str, policy: str | None = None) -> None:
         self.trial, self.log, self._began = trial, log, time.time()
         # With the script's folder on its path, it finds the same plug-ins as this process.
         path = os.pathsep.join(filter(None, [sys.path[0], os.environ.get("PYTHONPATH")]))
+        variables = {"RAY_ADDRESS": address, "PYTHONPATH": path} | ({SHARED_POLICY: policy} if policy else {})
         with log.open("ab") as output:
             self._offset = output.tell()
             self._child = subprocess.Popen(
                 [*_TRAIN, "--config", str(config)],
-                env={**os.environ, **secret_variables(trial.config), "RAY_ADDRESS": address, "PYTHONPATH": path},
+                env={**os.environ, **secret_variables(trial.config), **variables},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=subprocess.STDOUT,

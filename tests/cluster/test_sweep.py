@@ -10,6 +10,7 @@ from rollmesh.cluster.plan import Node, Plan
 from rollmesh.cluster.sweep.capacity import fits
 from rollmesh.cluster.sweep.folder import SweepFolder
 from rollmesh.cluster.sweep.results import LeaderboardRow, Objective, TrialStatus, as_csv, rank
+from rollmesh.cluster.sweep.shared_policy import common_plan
 from rollmesh.cluster.sweep.space import make_points, resolve_points
 from rollmesh.cluster.sweep.tune import Halving, Judge
 from rollmesh.config import load_config
@@ -208,3 +209,24 @@ def test_asha_remembers_earlier_commands_and_spares_a_last_step():
     assert [judge.stops("b", step, 0.1) for step in (3, 4)] == [False, False]
     assert Judge(halving, Objective(REWARD.metric, maximise=False), history).stops("d", 2, 0.8)
     assert not Judge(halving, REWARD, history).stops("d", 2, 0.8)
+
+
+@pytest.mark.parametrize(
+    ("grid", "nodes", "concurrency", "shared"),
+    [
+        ("optim.lr=1,2", [Node(2)], None, True),
+        ("optim.lr=1", [Node(2)], None, False),
+        ("optim.lr=1,2", [Node(2)], 2, False),
+        ("optim.lr=1,2", [Node(2), Node(2)], None, False),
+        ("engine.name=vllm,transformers", [Node(2)], None, False),
+        ("cluster.local=false,true", [Node(2)], None, False),
+        ("optim.lr=1,2", [Node(8, gpus=1)], None, False),
+        ("optim.lr=1,2", [Node(8, gpus=3)], None, True),
+        ("optim.lr=1,2", [Node(8, gpus=4)], None, False),
+        ("optim.lr=1,2", [Node(8, gpus=4)], 1, True),
+    ],
+)
+def test_trials_share_a_policy_only_where_they_take_turns_at_equal_ones(tmp_path, grid, nodes, concurrency, shared):
+    trials = SweepFolder(tmp_path).trials(candidates(grid))
+    plan = common_plan(trials, {trial.name: "one model" for trial in trials}, nodes, concurrency)
+    assert (plan and (plan.replicas, plan.workers)) == ((1, 0) if shared else None)

@@ -13,6 +13,7 @@ from rollmesh.config import load_config
 from rollmesh.store.folder import RunFolder
 from tests.support import fixed_rewards
 from tests.support.commands import DRY, LOOPBACK, ROOT, Cluster, Command, rows_of, run, summary_of
+from tests.support.local import tiny_run
 from tests.support.processes import listening, running, titled, wait_for
 
 pytestmark = [pytest.mark.slow, pytest.mark.extended]
@@ -145,3 +146,19 @@ def test_a_sweep_that_finds_no_room_gives_up_with_status_1(cluster, tmp_path):
     note = "no room for 2 Policy replica(s) on CPUs within 1 s (cluster.start_timeout)"
     assert table_of(tmp_path, "status", "note") == [("failed", note)] * 4
     assert not (tmp_path / "best.yaml").exists()
+
+
+def test_trials_share_one_policy_and_learn_what_they_would_alone(cluster, tiny, tmp_path):
+    settings = [*tiny_run(tiny, tmp_path), "engine.deterministic=true", "run.steps=2"]
+    with Command("rollmesh", "sweep", *settings, "--grid=optim.lr=1e-2,1e-3", RAY_ADDRESS=cluster.address) as command:
+        assert command.status() == 0 and "1 Policy replica(s) on CPUs, for all trials" in command.output
+    assert_all_free(cluster)
+    trial = tmp_path / "run/trial-001"
+    assert "served as sweep-" in (tmp_path / "run/logs/trial-001.log").read_text()
+    assert not load_config([str(trial / "config.yaml")]).engine.attach
+    run("rollmesh", "train", *settings, f"run.dir={tmp_path}/alone", RAY_ADDRESS=cluster.address)
+    shared, alone = (
+        [{key: row[key] for key in row if key.startswith(("train/", "eval/"))} for row in rows_of(folder)]
+        for folder in (trial, tmp_path / "alone")
+    )
+    assert shared == alone and alone[-1]["train/grad_norm"]
