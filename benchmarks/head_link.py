@@ -30,13 +30,13 @@ def main() -> None:
         model, run = in_new_process(write_model, folder / "model", MODEL), folder / "run"
         hosts.make_network()
         cluster = stack.enter_context(Cluster(hosts.HEAD).started(cpus=0))
-        for gpus in 1, 2:
-            stack.enter_context(hosts.Host().started(cluster, [cluster.scratch], gpus, object_store=2**31))
+        for _ in range(2):  # each with a worker and a replica
+            stack.enter_context(hosts.Host().started(cluster, [cluster.scratch], gpus=1, object_store=2**31))
         settings = [
             f"model.path={model}",
             "tasks.quick={env: benchmarks.workload:Waits, max_turns: 1, config: {seconds: 0}}",
             "rollout={n: 4, groups: 1, max_tokens: 2}",
-            "engine={name: transformers, cache_gib: 0.05}",
+            "engine={name: transformers, cache_gib: 0.05, replicas: 2}",
             "learner.workers=2",
             "eval.every=0",
             f"run={{dir: {run}, steps: {RUNS + 2}, save_every: 1, keep: 1}}",

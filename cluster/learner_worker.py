@@ -95,14 +95,13 @@ def _join_process_group(device: torch.device, timeout: float) -> None:
     context = ray.train.get_context()
     rank, size, host = context.get_world_rank(), context.get_world_size(), ray.util.get_node_ip_address()
     if host == "127.0.0.1":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if device.type == "cuda":
         torch.cuda.set_device(device)
-        # The workers vote over gloo, which by itself takes the host's name, and that may stand for the loopback.
-        for interface, addresses in psutil.net_if_addrs().items():
-            if any(one.address == host for one in addresses):
-                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # Even on GPUs the workers vote over gloo. By itself it takes the host's name, and that may stand for the loopback.
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(one.address == host for one in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     limit = timedelta(seconds=timeout)
     if rank == 0:
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

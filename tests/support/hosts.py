@@ -48,7 +48,7 @@ class Host:
             "--max-worker-port=0",
         ]
         script = [
-            f"hostname {self.name}",
+            f"hostname {self.name}; unset GLOO_SOCKET_IFNAME",
             *(f"mount -t tmpfs tmpfs {shlex.quote(str(folder))}" for folder in ("/dev/shm", *hidden)),
             "echo unplugged; until ip link show eth0 >/dev/null 2>&1; do sleep 0.1; done",
             f"ip address add {self.address}/24 dev eth0; ip link set eth0 up; ip link set lo up",
