@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from rollmesh.actors.log_spool import open_spool
 from rollmesh.errors import InputError, Lost, RunError
 from rollmesh.utils import tracing
 from rollmesh.utils.console import divert_output, guard_output
@@ -27,11 +28,13 @@ def this_node() -> str:
 
 
 def log_to(folder: str, name: str) -> None:
-    """Trace under this name, and log into the run folder where this node has it. Else Ray's log files keep that."""
+    """Trace under this name, and log into the run folder; or, if this node does not see that, into a spool."""
     tracing.start(name)
     guard_output()
     if os.path.isdir(folder):
         divert_output(Path(folder) / f"{name}.log")
+    elif ray.is_initialized():
+        divert_output(open_spool(folder) / f"{name}.log")
 
 
 def brief(error: BaseException) -> str:

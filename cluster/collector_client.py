@@ -1,4 +1,4 @@
-"""The Collector as the driver sees it. One that dies or hangs is replaced, and the new one plays what is missing."""
+"""A Collector as the driver sees it. One that dies or hangs is replaced, and the new one plays what is missing."""
 
 import asyncio
 import itertools

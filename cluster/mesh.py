@@ -18,12 +18,14 @@ from rollmesh.actors.policy_lock import BASE_KEY, Claim
 from rollmesh.actors.ray_compat import ActorDiedError, ActorUnavailableError
 from rollmesh.actors.telemetry import Meter, keep_reporting
 from rollmesh.actors.weight_store import StoredWeights, WeightStore
-from rollmesh.cluster.collector_client import CollectorClient
+from rollmesh.cluster.collectors import Collectors, Share, shares_of
 from rollmesh.cluster.connect import Cluster
 from rollmesh.cluster.learner_client import LearnerClient
 from rollmesh.cluster.memory import cluster_hardware
+from rollmesh.cluster.placement import collector_options
 from rollmesh.cluster.plan import Plan, too_slow
 from rollmesh.cluster.policy_server.client import Attachment
+from rollmesh.cluster.remote_logs import RemoteLogs
 from rollmesh.cluster.room import await_room
 from rollmesh.cluster.serve_app import ServeApp, close_environments, remove_app, start_janitor
 from rollmesh.cluster.watching import Watchers, watch_replicas, watch_weights
@@ -64,18 +66,21 @@ class Mesh:
         name = re.sub(r"[^A-Za-z0-9_-]", "_", run_name(config.run.name, run.folder.path))
         self.name = f"rollmesh-{name[-60:]}-{uuid.uuid4().hex[:6]}"
         self._logs = str(run.folder.path / "logs")
+        self._remote_logs = RemoteLogs(self._logs)
         self._close_limit = config.close_limit
 
         here = on_node(this_node())
         restarted = {"max_restarts": -1, "max_task_retries": -1}  # by Ray, since the replicas hold its handle
         self.weights = StoredWeights(_start(WeightStore, here | restarted | {"name": f"{self.name}-WeightStore"}))
 
-        def start_collector(suffix: str) -> Any:
-            options = here | ACTOR_OPTIONS | {"name": f"{self.name}-Collector{suffix}"}
-            return _start(Collector, options, config.tasks, found.model, config.faults.retries, self._logs, self.name)
+        def start_collector(share: Share, suffix: str) -> Any:
+            options = collector_options(share.placement, share.index) | ACTOR_OPTIONS
+            options["name"] = f"{self.name}-Collector{suffix}"
+            return _start(Collector, options, share.tasks, found.model, config.faults.retries, self._logs, self.name)
 
         self._silence = max(15, config.faults.patience)  # after which an actor counts as hung
-        self._collector = CollectorClient(start_collector, run.restarts, self._silence)
+        shares = shares_of({task: config.tasks[task] for task in found.machines}, config.cluster.collectors)
+        self._collector = Collectors(shares, start_collector, run.restarts, self._silence)
         where = share_runtime_env(found.data), this_node(), self._logs
         self._app = ServeApp(self.name, config, found.model, found.machines, self.weights, *where, config.run.viewer)
         self._learner = LearnerClient(self.weights, self._sleep_policy if plan.placement == "colocated" else None)
@@ -119,6 +124,7 @@ class Mesh:
             self._settings = await in_thread(lambda: self._fitted_settings(self._plan))
         watching = watch_weights(self._run, self.weights.store, self._collector, self._publish_again, self._silence)
         self._watchers.add("WeightStore", watching)
+        self._watchers.add("logs", self._remote_logs.follow())
         await self._in_time(self._start_parts())
         self._up = True
         self._run.came_up()
@@ -134,6 +140,7 @@ class Mesh:
         for result in await asyncio.gather(removing, *parts, return_exceptions=True):
             if isinstance(result, Exception):
                 log.warning("while stopping", exc_info=result)
+        await self._remote_logs.fetch(last=True)
         if self._up:  # else a deployment may still be on its way, and the janitor must wait for the driver's exit
             ray.kill(self.weights.store)
 
@@ -255,7 +262,7 @@ class Mesh:
         if placements:
             go_on_with = self._go_on_with if self.plays_on else None
             self._watchers.add("Policy", watch_replicas(self._run, self._policies, self._collector, go_on_with))
-        await self._collector.connected.wait()
+        await self._collector.connected()
         self._waiting_for.remove(part)
         if engines:
             self._run.console.say(f"Policy ready: {engines[0]}")

@@ -1,9 +1,12 @@
-"""Where the environments of a task with a `placement` run."""
+"""Where the environments and Collectors of a task with a `placement` run."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
 from rollmesh.actors import ray_compat
+from rollmesh.actors.common import on_node, this_node
 from rollmesh.config import Task
 from rollmesh.config.schema import Placement
 from rollmesh.errors import InputError
@@ -18,6 +21,16 @@ def actor_options(placement: Placement) -> dict[str, Any]:
     return options | ({"label_selector": dict(placement.labels)} if placement.labels else {})
 
 
+def collector_options(placement: Placement | None, index: int) -> dict[str, Any]:
+    """Collectors go round the nodes that fit. They reserve no CPU, and never wait for a node: any other will do."""
+    nodes = _labelled(placement) if placement else []
+    fitting = sorted(node["NodeID"] for node in nodes if placement and _room([node["Resources"]], placement))
+    if not fitting:
+        return on_node(this_node())
+    strategy = NodeAffinitySchedulingStrategy(fitting[index % len(fitting)], soft=True)
+    return {"num_cpus": 0, "memory": 1, "scheduling_strategy": strategy}  # with no byte, Ray picks a node at random
+
+
 def check_placements(tasks: Mapping[str, Task]) -> None:
     """Refuse what the cluster could never schedule. An autoscaler does not tell the labels of its future nodes."""
     placed = {name: task.placement for name, task in tasks.items() if task.placement}
@@ -25,7 +38,7 @@ def check_placements(tasks: Mapping[str, Task]) -> None:
         return
     nodes, groups = [node for node in ray_compat.nodes() if node["Alive"]], ray_compat.autoscaler_groups()
     for name, placement in placed.items():
-        running = [node["Resources"] for node in nodes if placement.labels.items() <= node["Labels"].items()]
+        running = [node["Resources"] for node in _labelled(placement)]
         to_come = any(most and _room([resources], placement) for resources, most in groups)
         if not to_come and (room := _room(running, placement)) < placement.replicas:
             raise InputError(
@@ -33,6 +46,10 @@ def check_placements(tasks: Mapping[str, Task]) -> None:
                 f"{room}: {len(running)} of its {len(nodes)} node(s) have the labels {placement.labels}, and each "
                 f"replica reserves {placement.resources or 'nothing'}. With null, the task runs on this node"
             )
+
+
+def _labelled(placement: Placement) -> list[dict[str, Any]]:
+    return [node for node in ray_compat.nodes() if node["Alive"] and placement.labels.items() <= node["Labels"].items()]
 
 
 def _room(nodes: Sequence[Mapping[str, float]], placement: Placement) -> int:

@@ -10,7 +10,8 @@ from ray.exceptions import RayError
 from ray.serve.exceptions import RayServeException
 
 from rollmesh.actors.common import Process, brief, reply_of
-from rollmesh.cluster.collector_client import PING_SECONDS, CollectorClient
+from rollmesh.cluster.collector_client import PING_SECONDS
+from rollmesh.cluster.collectors import Collectors
 from rollmesh.cluster.plan import free_resources
 from rollmesh.driver.run import Run
 from rollmesh.errors import CannotHeal, Lost
@@ -45,7 +46,7 @@ class Watchers:
 
 
 async def watch_weights(
-    run: Run, store: Any, collector: CollectorClient, publish_again: Callable[[], Awaitable[None]], limit: float
+    run: Run, store: Any, collector: Collectors, publish_again: Callable[[], Awaitable[None]], limit: float
 ) -> NoReturn:
     """The store lies on the driver's node, and comes back empty. Its weights are also lost with their workers."""
     process: Process | None = await reply_of("WeightStore", store.process.remote(), max(limit, 120))
@@ -83,7 +84,7 @@ async def watch_weights(
 
 
 async def watch_replicas(
-    run: Run, replicas: Sequence[Any], collector: CollectorClient, go_on_with: Callable[[list[Any]], None] | None
+    run: Run, replicas: Sequence[Any], collector: Collectors, go_on_with: Callable[[list[Any]], None] | None
 ) -> NoReturn:
     """Colocated replicas come and go with the Learner's workers, so the run cannot `go_on_with` only some of them."""
     while True:

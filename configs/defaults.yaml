@@ -170,6 +170,7 @@ cluster:
   dashboard: false           # a private cluster also runs Ray's dashboard, on loopback
   local: false               # run it all in the calling process, without Ray: for debuggers, notebooks and one GPU
   session_processes: null    # shared by the episodes that need no machine; null is half of the cores, and at most 4
+  collectors: 1              # processes on the driver's node that play groups in turn; each has one core at most
 
 run:
   dir: null                  # a folder or s3://bucket/prefix; null is runs/<tasks>-seed<seed>

@@ -104,8 +104,8 @@ class EnvProxy(Batched):
         """Serve calls this every two seconds, which is as often as the gauges need setting."""
         self._machines.report()
 
-    async def close_all(self) -> None:
-        await asyncio.gather(self._close_own(), *(self._tell(other, "close_all") for other in self._others))
+    async def close_all(self, owner: str = "") -> None:
+        await asyncio.gather(self._close_own(owner), *(self._tell(other, "close_all", owner) for other in self._others))
 
     async def shut_down(self) -> None:
         """Close every environment and return every lease."""
@@ -115,15 +115,16 @@ class EnvProxy(Batched):
         await self._machines.stop()
         await elsewhere
 
-    async def _close_own(self) -> None:
-        await asyncio.gather(*map(self._close, list(self._open)), return_exceptions=True)
+    async def _close_own(self, owner: str = "") -> None:
+        sessions = [session for session in self._open if session.startswith(owner)]
+        await asyncio.gather(*map(self._close, sessions), return_exceptions=True)
 
-    async def _tell(self, other: Any, method: str) -> None:
+    async def _tell(self, other: Any, method: str, *arguments: str) -> None:
         """Unless its node is gone."""
         limits = [task.timeouts for task in self._tasks.values()]
         with suppress(RayError, RayServeException, TimeoutError):
             await asyncio.wait_for(other.check_health.remote(), max(one.silence for one in limits))
-            await asyncio.wait_for(getattr(other, method).remote(), max(one.close for one in limits) + 5)
+            await asyncio.wait_for(getattr(other, method).remote(*arguments), max(one.close for one in limits) + 5)
 
     async def _dispatch(self, message: messages.ToProxy) -> object:
         match message:
@@ -260,7 +261,7 @@ class EnvProxyClient:
 
     With `fused` calls, a session waits for its slot in `reset` and closes in `finish`. Each saves a round trip in which
     a machine would stand idle. Without them, `open` waits, so that its caller can limit the wait alone.
-    `placed` has the handles of the tasks that have proxies of their own.
+    `placed` has the handles of the tasks that have proxies of their own. Its sessions' ids start with `owner`.
     """
 
     def __init__(
@@ -269,10 +270,15 @@ class EnvProxyClient:
         tasks: Mapping[str, Task],
         fused: bool = False,
         placed: Mapping[str, Sequence[Any]] | None = None,
+        owner: str = "",
     ) -> None:
+        self._owner = owner
         self._handle, self._tasks, self._fused, self._placed = handle, tasks, fused, placed or {}
         self._in_use: set[str] = set()
         self._keeping: asyncio.Task[None] | None = None
+
+    def owned_by(self, owner: str) -> "EnvProxyClient":
+        return EnvProxyClient(self._handle, self._tasks, self._fused, self._placed, owner)
 
     async def open(self, task: str, isolated: bool) -> "RemoteSession":
         self._keeping = self._keeping or asyncio.create_task(self._keep())
@@ -280,8 +286,8 @@ class EnvProxyClient:
         link = await self._placed_proxies[task].emptiest() if task in self._placed else None
         rpc, in_use = (link, link.in_use) if link else (self._rpc, self._in_use)
         if self._fused:
-            return RemoteSession(rpc, self._tasks[task], in_use, request)
-        session = RemoteSession(rpc, self._tasks[task], in_use)
+            return RemoteSession(rpc, self._tasks[task], in_use, request, self._owner)
+        session = RemoteSession(rpc, self._tasks[task], in_use, owner=self._owner)
         try:
             await session.wait_for_slot(request)
         except asyncio.CancelledError:
@@ -293,11 +299,11 @@ class EnvProxyClient:
         return session
 
     async def close_all(self) -> None:
-        """Every session of the proxy, for the successor of a client that has died."""
+        """Every session of this owner, for the successor of a client that has died."""
         limit = max(task.timeouts.close for task in self._tasks.values()) + PROXY_SECONDS
         with suppress(RayError, TimeoutError):  # then the proxy has died too, and its sessions with it
             async with asyncio.timeout(limit):
-                await self._handle.close_all.remote()
+                await self._handle.close_all.remote(self._owner)
 
     async def _keep(self) -> None:
         silence = min(task.timeouts.silence for task in self._tasks.values())
@@ -320,9 +326,14 @@ class RemoteSession:
     """Given the `slot` to ask for, it fuses its calls: the first one opens it, and `finish` closes a brief one."""
 
     def __init__(
-        self, rpc: BatchedRpc | ProxyLink, task: Task, in_use: set[str], slot: messages.SlotRequest | None = None
+        self,
+        rpc: BatchedRpc | ProxyLink,
+        task: Task,
+        in_use: set[str],
+        slot: messages.SlotRequest | None = None,
+        owner: str = "",
     ) -> None:
-        self.id = uuid.uuid4().hex
+        self.id = owner + uuid.uuid4().hex
         self._rpc, self._limits, self._in_use, self._slot = rpc, task.timeouts, in_use, slot
         self._closed, self._began = False, time.monotonic()
         in_use.add(self.id)

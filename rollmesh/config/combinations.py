@@ -16,7 +16,7 @@ COMPARING = "grpo", "gigpo", "rloo", "reinforce_pp_baseline"
 """The estimators that compare an episode's reward with its group's, unless the `reward` section says otherwise."""
 _WHITENING = "ppo", "reinforce_pp", "reinforce_pp_baseline"
 _OWN_BASELINE = "rloo", "reinforce_pp", "reinforce_pp_baseline"
-_OF_A_CLUSTER = ["learner.workers", "engine.replicas", "cluster.placement", "cluster.dashboard"]
+_OF_A_CLUSTER = ["learner.workers", "engine.replicas", "cluster.placement", "cluster.dashboard", "cluster.collectors"]
 
 
 def check_combinations(config: Config, training: bool) -> None:

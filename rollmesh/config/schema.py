@@ -128,6 +128,8 @@ class Placement(Section):
     """The Ray resources that each replica reserves, such as `{CPU: 8}`."""
     replicas: Count = 1
     """How many EnvProxies share the episodes, each with Sessions on its own node."""
+    collectors: Whole = 0
+    """How many Collectors of its own play the task on such nodes. With 0, those of the driver's node do."""
 
 
 class Task(Section):
@@ -417,6 +419,7 @@ class ClusterConfig(Section):
     dashboard: bool
     local: bool
     session_processes: Count | None = None
+    collectors: Count = 1
 
 
 class RunConfig(Section):

@@ -3,11 +3,11 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, Protocol, TypeVar
+from typing import Literal, Protocol
 
 from rollmesh.config import Task
 from rollmesh.errors import EnvTimeout, Fault, RunError, SessionLost
@@ -32,9 +32,9 @@ from rollmesh.types import (
     Transcript,
     Written,
 )
+from rollmesh.utils.waiting import all_or_error
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 
 SCORING_PAUSE = 2.0
 """Seconds before a group is scored again, times the tries so far: a judge that is busy needs a while."""
@@ -105,7 +105,7 @@ class Collection:
 
     async def play(self, groups: Sequence[OpenGroup], version: int, report: Report) -> None:
         """Play the episodes that the groups lack. Each is reported as it ends, as is each fault and each group."""
-        await _all([self._group(group, version, partial(report, place)) for place, group in enumerate(groups)])
+        await all_or_error([self._group(group, version, partial(report, place)) for place, group in enumerate(groups)])
 
     async def probe(self, request: Request, replicas: int) -> list[Completion]:
         """Each replica's completion of a request that belongs to no episode."""
@@ -126,7 +126,7 @@ class Collection:
     async def _group(self, group: OpenGroup, version: int, report: Callable[[Entry], Written]) -> None:
         spec, results = group.spec, dict[int, Episode | list[Failure]](group.episodes)
         lacking = [member for member in range(spec.n) if member not in results]
-        new = await _all([self._episode(spec, member, version, report) for member in lacking])
+        new = await all_or_error([self._episode(spec, member, version, report) for member in lacking])
         results.update(zip(lacking, new, strict=True))
         played = [results[member] for member in range(spec.n)]
         finished = [result for result in played if isinstance(result, Episode)]
@@ -229,13 +229,3 @@ async def whole_groups(
     groups = [OpenGroup(spec) for spec in specs]
     await play(groups, version, lambda place, entry: groups[place].add(entry))
     return [group.whole() for group in groups]
-
-
-async def _all(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
-    """The first error cancels the others, and is raised as itself."""
-    try:
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(work) for work in works]
-    except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
-    return [task.result() for task in tasks]

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -21,6 +21,16 @@ async def unless_failed(work: Awaitable[T], *failures: asyncio.Future[Exception]
         raise next(failure for failure in failures if failure.done()).result()
     finally:
         working.cancel()
+
+
+async def all_or_error(works: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    """The first error cancels the others, and is raised as itself."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(work) for work in works]
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return [task.result() for task in tasks]
 
 
 @contextmanager

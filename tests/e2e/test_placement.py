@@ -63,7 +63,7 @@ def test_when_a_node_dies_with_a_lease_the_other_takes_over_and_nothing_stays_be
         desk["machines"] = [{"name": "vm", "settle": 0.5, "config": {"port": machine.port}}]
         tasks = {
             "near": {"env": env},
-            "far": {"env": env, "placement": placement | {"resources": {"GPU": 1}}},
+            "far": {"env": env, "placement": placement | {"resources": {"GPU": 1}, "collectors": 2}},
             "desk": desk | {"placement": placement | {"resources": {"CPU": 0.3}}},
         }
         settings = [f"tasks.{name}={json.dumps(task)}" for name, task in tasks.items()]

@@ -269,6 +269,18 @@ def test_a_run_heals_and_plays_no_finished_episode_again(cluster, tiny, tmp_path
 
 
 @pytest.mark.extended
+def test_the_death_of_one_collector_leaves_the_episodes_of_the_other_alone(cluster, tmp_path):
+    task = "tasks.slow={env: tests.support.plugins:Parity, max_turns: 2, max_concurrent: 4, config: {seconds: 3}}"
+    settings = [task, "rollout={n: 2, groups: 2}", "cluster.collectors=2", f"run={{dir: {tmp_path}, steps: 2}}"]
+    with cluster.train(*DRY, *settings) as command:
+        command.wait_to_say("step 1/")
+        first, _ = titled(cluster.processes(), "ray::Collector")
+        first.kill()
+        assert command.status() == 0
+    assert summary_of(tmp_path).items() >= {"episodes": 8, "faults": 0, "restarts": 1}.items()
+
+
+@pytest.mark.extended
 def test_a_run_outlives_its_replicas_and_names_a_learner_that_it_may_not_replace(cluster, tiny, tmp_path):
     settings = *tiny_run(tiny, tmp_path), "run.steps=100000", "eval.every=0", "faults.restarts=1"
     with cluster.train(*settings) as command:
