@@ -8,6 +8,7 @@ from pathlib import Path
 import ray
 
 from rollmesh.actors import ray_compat
+from rollmesh.utils.redaction import known
 
 NAMESPACE = "rollmesh"
 News = dict[str, tuple[bytes, int]]
@@ -27,17 +28,22 @@ def spool_key(folder: str, node: str) -> str:
 
 
 def read_spool(folder: str, read: Mapping[str, int], last: bool) -> News:
-    """The `last` reading removes the spool."""
-    news = {}
-    for path in _spool(folder).glob("*.log"):
+    """What has been `read` is noted, for a driver that resumes after a kill. The `last` reading removes the spool."""
+    news, spool = {}, _spool(folder)
+    for path in spool.glob("*.log"):
+        noted = path.with_suffix(".read")
+        if path.name in read:
+            noted.write_text(str(read[path.name]))
         with path.open("rb") as file:
-            start = read.get(path.name, 0)
+            start = int(noted.read_text() or 0) if noted.exists() else 0
             start = file.seek(start if start <= path.stat().st_size else 0)  # else its middle has been cut out
             text = file.read()
         if lines := text if last else text[: text.rfind(b"\n") + 1]:
+            for secret in (one.encode(errors="replace") for one in known()):  # the driver does not know this node's
+                lines = lines.replace(secret, b"*" * len(secret))
             news[path.name] = lines, start + len(lines)
     if last:
-        shutil.rmtree(_spool(folder), ignore_errors=True)
+        shutil.rmtree(spool, ignore_errors=True)
     return news
 
 

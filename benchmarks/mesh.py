@@ -15,7 +15,7 @@ import sys
 import tempfile
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -24,6 +24,7 @@ from typing import Any
 import PIL.Image
 import psutil
 
+from benchmarks.report import RUNS, spread
 from rollmesh import Env, Observation, Outcome
 from rollmesh.store.episode_log import EpisodeLog
 from rollmesh.store.files import read_lines
@@ -100,14 +101,20 @@ def rate(rows: list[dict[str, Any]]) -> float:
 
 
 def throughput(benchmark: Benchmark) -> Iterator[str]:
-    with benchmark.start(256, 20, 6) as command:
-        command.wait_to_say("step 1/")
-        cpu = benchmark.by_part(command, _cpu_seconds)
-        command.wait_to_say("step 5/")
-        cpu = benchmark.by_part(command, _cpu_seconds) - cpu
-        assert command.status() == 0, command.output
-    yield f"256 sessions: {rate(benchmark.rows()[1:]):.0f} steps/s"
-    yield "  CPU a step: " + ", ".join(f"{part} {1e6 * one / (4 * 256 * 20):.0f} us" for part, one in cpu.most_common())
+    rates, costs = defaultdict(list), defaultdict(lambda: defaultdict(list))
+    for _, collectors in itertools.product(range(RUNS), (1, 2)):
+        with benchmark.start(256, 20, 6, f"cluster.collectors={collectors}") as command:
+            command.wait_to_say("step 1/")
+            cpu = benchmark.by_part(command, _cpu_seconds)
+            command.wait_to_say("step 5/")
+            cpu = benchmark.by_part(command, _cpu_seconds) - cpu
+            assert command.status() == 0, command.output
+        rates[collectors].append(rate(benchmark.rows()[1:]) / 1000)
+        for part, seconds in cpu.most_common():
+            costs[collectors][part].append(1e6 * seconds / (4 * 256 * 20))
+    for collectors, own in rates.items():
+        yield f"256 sessions, {collectors} Collector(s): {spread(own)} thousand steps/s"
+        yield "  CPU a step: " + ", ".join(f"{part} {spread(runs)} us" for part, runs in costs[collectors].items())
     # A batch ends with its slowest episode, so the next ones are started meanwhile, with the same 256 places.
     rows = benchmark.run(256, 20, 10, "rollout.max_staleness=4", config={"slow": 0.01, "seconds": 1})
     yield f"256 sessions, 1% of steps take 1 s: {rate(rows[:-4]):.0f} steps/s"

@@ -98,10 +98,7 @@ def main(side: str, shape: Shape, steps: int, folder: Path) -> None:
     folder.mkdir()
     if side == "trl-vllm":
         os.environ.update(_VLLM)
-        train(True, shape, 1 + steps, folder)
-    else:
-        train(False, Shape(prompts=1, prompt_words=10, new_tokens=8), 1, folder)  # enough to warm it up
-        train(False, shape, steps, folder)
+    train(side == "trl-vllm", shape, 1 + steps, folder)
 
 
 if __name__ == "__main__":

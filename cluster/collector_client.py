@@ -11,7 +11,6 @@ from typing import Any, NoReturn, TypeVar
 import ray
 
 from rollmesh.actors.common import reply_of
-from rollmesh.driver.restarts import Restarts
 from rollmesh.errors import Lost
 from rollmesh.rollout.chat import Sampler
 from rollmesh.rollout.openai_client import OpenAIClient
@@ -28,10 +27,10 @@ PING_SECONDS = 2.0
 class CollectorClient:
     """`start` makes an actor, with a suffix for its name. One that is silent for `limit` seconds hangs."""
 
-    def __init__(self, start: Callable[[str], Any], restarts: Restarts, limit: float) -> None:
+    def __init__(self, start: Callable[[str], Any], on_loss: Callable[[Lost], None], limit: float) -> None:
         self._actors = map(start, itertools.chain([""], (f"-{number}" for number in itertools.count(2))))
         self._actor = next(self._actors)  # now, so that its process starts while the Serve app does
-        self._restarts, self._limit = restarts, limit
+        self._on_loss, self._limit = on_loss, limit
         self._holds = 0
         self.connected, self.held = asyncio.Event(), asyncio.Event()
 
@@ -47,7 +46,7 @@ class CollectorClient:
                     await asyncio.sleep(PING_SECONDS)
                     await reply_of("Collector", self._actor.ping.remote(), self._limit)
             except Lost as lost:
-                self._restarts.spend(lost)
+                self._on_loss(lost)
                 self.renew()
                 await sessions.close_all()
 

@@ -1,22 +1,28 @@
 """A run's Collectors as one. Each plays whole groups, within its share of the task's `max_concurrent`."""
 
 import itertools
+import math
+import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from rollmesh.cluster.collector_client import CollectorClient
 from rollmesh.config import Task
 from rollmesh.config.schema import Placement
 from rollmesh.driver.restarts import Restarts
+from rollmesh.errors import Lost
 from rollmesh.rollout.chat import Sampler
 from rollmesh.rollout.openai_client import OpenAIClient
 from rollmesh.serve.env_proxy import EnvProxyClient
+from rollmesh.serve.policy import PolicyClient
 from rollmesh.types import Completion, OpenGroup, Report, Request
 from rollmesh.utils.waiting import all_or_error
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,8 +61,13 @@ class Collectors:
         def start_numbered(number: int, suffix: str) -> Any:
             return start(shares[number], f"{number or ''}{suffix}")
 
-        numbers = range(len(shares))
-        self._clients = [CollectorClient(partial(start_numbered, number), restarts, limit) for number in numbers]
+        self._restarts, self._limit = restarts, limit
+        self._lost_together: set[int] = set()
+        self._lost_at = -math.inf
+        self._clients = [
+            CollectorClient(partial(start_numbered, number), partial(self._count_loss, number), limit)
+            for number in range(len(shares))
+        ]
         playing = defaultdict(list)
         for share, client in zip(shares, self._clients, strict=True):
             for task in share.tasks:
@@ -65,16 +76,19 @@ class Collectors:
         self.held = self._clients[0].held
 
     async def keep_alive(self, sessions: EnvProxyClient, sampler: Sampler | OpenAIClient) -> None:
-        clients = enumerate(self._clients)
-        await all_or_error([client.keep_alive(sessions.owned_by(f"{number}-"), sampler) for number, client in clients])
+        keeping = [
+            client.keep_alive(sessions.owned_by(f"{number}-"), self._own(sampler, number))
+            for number, client in enumerate(self._clients)
+        ]
+        await all_or_error(keeping)
 
     async def connected(self) -> None:
         for client in self._clients:
             await client.connected.wait()
 
     def switch(self, sampler: Sampler) -> None:
-        for client in self._clients:
-            client.switch(sampler)
+        for number, client in enumerate(self._clients):
+            client.switch(self._own(sampler, number))
 
     def renew(self) -> None:
         for client in self._clients:
@@ -103,3 +117,13 @@ class Collectors:
 
     async def probe(self, request: Request, replicas: Callable[[], int]) -> list[Completion]:
         return await self._clients[0].probe(request, replicas)
+
+    def _own(self, sampler: T, number: int) -> T:
+        return cast(T, sampler.for_caller(number, len(self._clients))) if isinstance(sampler, PolicyClient) else sampler
+
+    def _count_loss(self, number: int, lost: Lost) -> None:
+        """Those that go together, as with their node, count as one restart."""
+        if number in self._lost_together or time.monotonic() - self._lost_at > self._limit:
+            self._restarts.spend(lost)
+            self._lost_together, self._lost_at = set(), time.monotonic()
+        self._lost_together.add(number)

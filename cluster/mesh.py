@@ -74,7 +74,8 @@ class Mesh:
         self.weights = StoredWeights(_start(WeightStore, here | restarted | {"name": f"{self.name}-WeightStore"}))
 
         def start_collector(share: Share, suffix: str) -> Any:
-            options = collector_options(share.placement, share.index) | ACTOR_OPTIONS
+            placement = None if found.server else share.placement  # its URL may mean something only on this node
+            options = collector_options(placement, share.index) | ACTOR_OPTIONS
             options["name"] = f"{self.name}-Collector{suffix}"
             return _start(Collector, options, share.tasks, found.model, config.faults.retries, self._logs, self.name)
 

@@ -284,7 +284,8 @@ class Training:
         rated = run.keep_best and self.folder.is_evaluated(self.step)
         best = rated and self.folder.best_step([*self._saver.steps(), self.step]) == self.step
         late = run.save_minutes and time.monotonic() - self._saved_at >= 60 * run.save_minutes
-        if best or late or self.step >= self.steps or (run.save_every and self.step % run.save_every == 0):
+        due = self._saver.owed or (run.save_every and self.step % run.save_every == 0)
+        if best or late or due or self.step >= self.steps:
             await self._save(wait=self.step >= self.steps)
         await self._saver.finish(wait=False)
         self.run.summarise()
@@ -344,6 +345,9 @@ class Training:
             await self._saver.start(self._learner, self.step, self._weights)
             self._saved_at = time.monotonic()
         await self._saver.finish(wait)
+        if wait and self._savable and self._saver.owed:
+            await self._saver.start(self._learner, self.step, self._weights)
+            await self._saver.finish()
 
     def _check_gradients(self) -> None:
         recent = [row.get(_SKIPPED) for row in self.folder.rows[-MAX_STEPS_WITHOUT_GRADIENT:]]

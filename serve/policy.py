@@ -92,10 +92,14 @@ class PolicyClient:
     A served Policy is told the `key` of the weights with each request.
     """
 
-    def __init__(self, replicas: Sequence[Any], timeout: float, key: str | None = None) -> None:
+    def __init__(self, replicas: Sequence[Any], timeout: float, key: str | None = None, first: int = 0) -> None:
         self._replicas, self._timeout, self._key = replicas, timeout, key
         self._placed: dict[int, int] = {}
-        self._turn = 0
+        self._turn = first
+
+    def for_caller(self, number: int, callers: int) -> "PolicyClient":
+        """Each starts its round at another replica, or all would send their groups to the same ones at once."""
+        return PolicyClient(self._replicas, self._timeout, self._key, number * len(self._replicas) // callers)
 
     async def sample(self, request: Request, affinity: int = 0) -> Completion:
         index = self._place(affinity)

@@ -43,11 +43,12 @@ async def restore(learner: HasState, checkpoint: Checkpoint, parts: tuple[str, .
 
 
 class Saver:
-    """At most one checkpoint is under way."""
+    """At most one checkpoint is under way. One that workers could not send to the bucket is `owed`."""
 
     def __init__(self, run: Run) -> None:
         self._run, self._checkpoints = run, run.folder.checkpoints
         self._under_way: tuple[int, asyncio.Task[None]] | None = None
+        self.owed, self._workers_send = False, True
 
     def steps(self) -> list[int]:
         """Those that are saved, or soon will be."""
@@ -64,15 +65,24 @@ class Saver:
                     yield chunk
 
         async def complete(writer: SharesDisk, folder: Path, bucket: ShardBucket | None) -> None:
-            files = await self._written(writer, step, folder, bucket)
+            try:
+                files = await self._written(writer, step, folder, bucket)
+            except RunError as error:
+                if not bucket or isinstance(error, LearnerLost):
+                    raise
+                self._run.console.warn(f"{error}. From now on, checkpoints go through the driver")
+                self.owed, self._workers_send = True, False
+                return
             await checkpoints.commit(folder, step, model, files, adapter, weights)
             self._note_saved(step)
 
         with self._run.folder.span("save", step), ExitStack() as exits:
             await self.finish()
+            self.owed = False
             if isinstance(learner, SharesDisk):
                 folder = exits.enter_context(checkpoints.begun(step))
-                buckets = [checkpoints.mirror.for_shards(checkpoints.path(step))] if checkpoints.mirror else []
+                mirror = checkpoints.mirror if self._workers_send else None
+                buckets = [mirror.for_shards(checkpoints.path(step))] if mirror else []
                 for bucket in None, *buckets:
                     if await learner.start_saving(folder, config.faults.patience, bucket):
                         task = asyncio.create_task(complete(learner, folder, bucket))
@@ -107,7 +117,8 @@ class Saver:
                 raise self._checkpoints.failure(step, error) from None
             writer.check()
             if time.monotonic() - began > limit:
-                raise LearnerLost(f"the Learner did not write the checkpoint of step {step} within {limit:g} s")
+                late = f"the Learner did not write the checkpoint of step {step} within {limit:g} s"
+                raise RunError(late) if bucket else LearnerLost(late)  # its receipts may merely not get through
             await asyncio.sleep(BUCKET_POLL_SECONDS if bucket else POLL_SECONDS)
 
     async def _patiently(self, ask_bucket: Callable[[], None]) -> None:

@@ -1,10 +1,12 @@
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 
 from rollmesh.cluster import collectors
 from rollmesh.config import load_config
 from rollmesh.rollout.schedule import Schedule
+from rollmesh.serve.policy import PolicyClient
 from rollmesh.types import OpenGroup
 
 
@@ -34,8 +36,11 @@ class Client:
 
     held = None
 
-    def __init__(self, start, *_):
-        self.name = start("")
+    def __init__(self, start, on_loss, limit):
+        self.name, self.on_loss = start(""), on_loss
+
+    def switch(self, sampler):
+        self.sampler = sampler
 
     async def play(self, groups, version, report):
         if version < 0:
@@ -55,3 +60,21 @@ async def test_groups_go_round_and_are_reported_by_their_own_places(monkeypatch)
     assert reported == {place: (["", "1"][place % 2], group.spec.item) for place, group in enumerate(groups)}
     with pytest.raises(ValueError):  # and the other is cancelled
         await asyncio.wait_for(both.play(groups, -1, None), 30)
+
+
+def four(monkeypatch, restarts=None):
+    monkeypatch.setattr(collectors, "CollectorClient", Client)
+    return collectors.Collectors(collectors.shares_of(tasks_of(a="max_concurrent: 8"), 4), Mock(), restarts, 60)
+
+
+def test_their_groups_reach_all_replicas(monkeypatch):
+    (together := four(monkeypatch)).switch(PolicyClient(range(8), 1))
+    assert [client.sampler._place(seed) for client in together._clients for seed in (1, 2)] == list(range(8))
+
+
+def test_those_that_are_lost_together_cost_one_restart(monkeypatch):
+    together, spent = four(monkeypatch, restarts := Mock()), []
+    for number in 0, 1, 2, 1, 0, 1:
+        together._clients[number].on_loss(None)
+        spent.append(restarts.spend.call_count)
+    assert spent == [1, 1, 1, 2, 2, 3]

@@ -36,7 +36,9 @@ def train_on_hosts(tiny, folder):
         s3 = stack.enter_context(S3Server(folder / "s3").started())
         os.environ.update(AWS_ENDPOINT_URL=Cable(s3.port, hosts.HEAD).url, ROLLMESH_CACHE_DIR=str(cache))
         cluster = stack.enter_context(Cluster(hosts.HEAD).started(cpus=0))
-        others = [stack.enter_context(hosts.Host().started(cluster, [cluster.scratch, cache], gpus=1)) for _ in range(2)]
+        others = [
+            stack.enter_context(hosts.Host().started(cluster, [cluster.scratch, cache], gpus=1)) for _ in range(2)
+        ]
         settings = [
             *tiny_run(tiny, folder),
             "learner.workers=2",

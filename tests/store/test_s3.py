@@ -489,6 +489,7 @@ def test_a_worker_sends_its_shards_itself_and_a_manifest_that_was_cut_off_follow
         patch.setattr(Bucket, "upload", all_but_manifests)
         train_apart()
     assert not list((tmp_path / "a").rglob("*.safetensors"))
+    Checkpoint.open(working_copy(url) / "checkpoints/step-000001", "model")  # as an export would
     train_apart("run.steps=2")
     assert saved(objects := s3.contents(url)) == ["step-000001", "step-000002"] and not any(
         "/." in key for key in objects
@@ -510,9 +511,10 @@ def test_a_worker_that_may_not_write_or_has_another_server_is_not_asked_to(s3, u
     assert not shards.ShardBucket(root, "claim", "step").is_writable(0)
 
 
-def test_a_shard_that_does_not_arrive_makes_no_checkpoint(s3, url, train_apart, monkeypatch):
+def test_after_a_lost_shard_the_driver_saves(s3, host, url, train_apart, monkeypatch, capsys):
     send = shards.ShardBucket.send
     monkeypatch.setattr(shards.ShardBucket, "send", lambda *given: "model" in given[1].name or send(*given))
-    with pytest.raises(RunError, match=r"cannot save step 1 .* is not in the bucket"):
-        train_apart()
-    assert not [name for name in s3.contents(url) if name.endswith("checkpoint.json")]
+    train_apart()
+    assert re.search("cannot save step 1 .* is not in the bucket", "".join(capsys.readouterr()))
+    host("b")
+    assert "model-00000.safetensors" in Checkpoint.open(working_copy(url) / "checkpoints/step-000001").files

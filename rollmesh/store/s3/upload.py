@@ -1,5 +1,6 @@
 """Sends a run's working copy to its bucket, in an order that leaves a run to resume wherever it is cut short."""
 
+import json
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -111,10 +112,8 @@ class Mirror:
     def _catch_up(self, wrote_last: bool) -> None:
         names = self._bucket.files("checkpoints")
         for folder in {name.rpartition("/")[0] for name in names if _is_checkpoint(name.rpartition("/")[0])}:
-            here = [path.name for path in (self._copy.path / folder).glob("*")]
-            sent_by_workers = wrote_last and here == [MANIFEST]  # and whole, once that follows
-            if f"{folder}/{MANIFEST}" not in names and not sent_by_workers:  # what a kill left of a save or a removal
-                self._bucket.delete_folder(folder)
+            if f"{folder}/{MANIFEST}" not in names and not (wrote_last and _lacks_files(self._copy.path / folder)):
+                self._bucket.delete_folder(folder)  # what a kill left of a save or a removal
         self._copy.pull(wrote_last)
         for appended_to in ("logs", "traces", EPISODE_LOG):
             fetch(self._copy.path / appended_to)
@@ -221,6 +220,15 @@ class Mirror:
                 f"cannot write to {error}. Results wait on this disk, "
                 f"and a checkpoint waits up to {self._patience:g} s (faults.patience)"
             )
+
+
+def _lacks_files(checkpoint: Path) -> bool:
+    """Then workers have sent them to the bucket, where the checkpoint is whole once its manifest follows."""
+    with suppress(OSError, ValueError, KeyError):
+        return not all(
+            (checkpoint / name).exists() for name in json.loads((checkpoint / MANIFEST).read_bytes())["files"]
+        )
+    return False
 
 
 def _is_checkpoint(name: str) -> bool:
