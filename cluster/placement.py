@@ -23,8 +23,10 @@ def actor_options(placement: Placement) -> dict[str, Any]:
 
 def collector_options(placement: Placement | None, index: int) -> dict[str, Any]:
     """Collectors go round the nodes that fit. They reserve no CPU, and never wait for a node: any other will do."""
-    nodes = _labelled(placement) if placement else []
-    fitting = sorted(node["NodeID"] for node in nodes if placement and _room([node["Resources"]], placement))
+    if not placement:
+        return on_node(this_node())
+    nodes = _labelled(_living_nodes(), placement)
+    fitting = sorted(node["NodeID"] for node in nodes if _room([node["Resources"]], placement))
     if not fitting:
         return on_node(this_node())
     strategy = NodeAffinitySchedulingStrategy(fitting[index % len(fitting)], soft=True)
@@ -36,9 +38,9 @@ def check_placements(tasks: Mapping[str, Task]) -> None:
     placed = {name: task.placement for name, task in tasks.items() if task.placement}
     if not placed:
         return
-    nodes, groups = [node for node in ray_compat.nodes() if node["Alive"]], ray_compat.autoscaler_groups()
+    nodes, groups = _living_nodes(), ray_compat.autoscaler_groups()
     for name, placement in placed.items():
-        running = [node["Resources"] for node in _labelled(placement)]
+        running = [node["Resources"] for node in _labelled(nodes, placement)]
         to_come = any(most and _room([resources], placement) for resources, most in groups)
         if not to_come and (room := _room(running, placement)) < placement.replicas:
             raise InputError(
@@ -48,8 +50,12 @@ def check_placements(tasks: Mapping[str, Task]) -> None:
             )
 
 
-def _labelled(placement: Placement) -> list[dict[str, Any]]:
-    return [node for node in ray_compat.nodes() if node["Alive"] and placement.labels.items() <= node["Labels"].items()]
+def _living_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray_compat.nodes() if node["Alive"]]
+
+
+def _labelled(nodes: Sequence[dict[str, Any]], placement: Placement) -> list[dict[str, Any]]:
+    return [node for node in nodes if placement.labels.items() <= node["Labels"].items()]
 
 
 def _room(nodes: Sequence[Mapping[str, float]], placement: Placement) -> int:

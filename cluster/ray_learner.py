@@ -30,8 +30,8 @@ T = TypeVar("T")
 
 # On CPUs, malloc would return each micro-batch's activations to the kernel, and faulting them in again takes a seventh
 # of an update. So it keeps what is under 32 MiB, and uses huge pages, which only its main arena can.
-_MALLOC = "hugetlb=1", "arena_max=1", f"mmap_threshold={2**25}", f"trim_threshold={2**32}"
-_HUGE_PAGES = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{one}" for one in _MALLOC))}
+_TUNABLES = "hugetlb=1", "arena_max=1", f"mmap_threshold={2**25}", f"trim_threshold={2**32}"
+_MALLOC = {"GLIBC_TUNABLES": os.environ.get("GLIBC_TUNABLES", ":".join(f"glibc.malloc.{one}" for one in _TUNABLES))}
 
 
 class _OwnGroupBackend(Backend):
@@ -88,7 +88,7 @@ class RayTransport:
                     max_preemption_failures=0, controller_failure_limit=0 if replacing else -1
                 ),
                 storage_path=f"{scratch}/rollmesh",
-                worker_runtime_env={} if on_gpus else {"env_vars": _HUGE_PAGES},
+                worker_runtime_env={} if on_gpus else {"env_vars": _MALLOC},
             ),
         )
         without_datasets(trainer)

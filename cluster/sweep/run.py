@@ -1,10 +1,10 @@
 """Runs a sweep from start to end: checks, folder, cluster, trials and results."""
 
 import io
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from rollmesh.cluster.connect import connected, find_cluster
 from rollmesh.cluster.launch import OnLogs
@@ -19,9 +19,6 @@ from rollmesh.store.folder import RunFolder
 from rollmesh.store.paths import with_absolute_paths
 from rollmesh.utils.console import Console
 from rollmesh.utils.shutdown import StopHandler
-
-if TYPE_CHECKING:
-    from rollmesh.cluster.sweep.shared_policy import SharedPolicy
 
 
 @dataclass(frozen=True)
@@ -99,10 +96,11 @@ def _run(
     console, objective = results.console, options.objective
     console.say(f"joining Ray at {address}" if address else "starting a private Ray cluster")
     dashboard = any(trial.config.cluster.dashboard for trial in trials)
-    with (
-        connected(address, f"sweep {results.folder.path.name}", dashboard) as cluster,
-        _shared_policy(trials, found, options.concurrency, results) as policy,
-    ):
+    with connected(address, f"sweep {results.folder.path.name}", dashboard) as cluster, ExitStack() as exits:
+        from rollmesh.cluster.sweep.shared_policy import shared_policy
+
+        models = {name: checked.model for name, checked in found.items()}
+        policy = exits.enter_context(shared_policy(trials, models, options.concurrency, results.folder.logs, console))
         if dashboard:
             console.say(cluster.describe_dashboard())
         from rollmesh.cluster.sweep.pool import Pool
@@ -126,29 +124,6 @@ def _run(
                 pool.close()
         if signals.received:
             raise Interrupted("stopped on request; the same command goes on")
-
-
-@contextmanager
-def _shared_policy(
-    trials: Sequence[Trial], found: dict[str, Checked], concurrency: int | None, results: "_Results"
-) -> Iterator["SharedPolicy | None"]:
-    from rollmesh.cluster.plan import cluster_nodes, make_plan
-    from rollmesh.cluster.sweep.capacity import fits, free_nodes
-    from rollmesh.cluster.sweep.shared_policy import SharedPolicy, common_plan
-
-    models, nodes, first = {name: checked.model for name, checked in found.items()}, cluster_nodes(), trials[0]
-    plan = common_plan(trials, models, nodes, concurrency)
-    # Where other jobs are in the way, it would hold a part of a trial's resources while waiting for the rest.
-    if not (plan and fits(make_plan(first.config, nodes, training=True), free_nodes(), [])):
-        yield None
-        return
-    policy = SharedPolicy(first.config, models[first.name], plan, results.folder.logs)
-    results.console.say(f"starting {plan.describe()}, for all trials")
-    try:
-        results.console.say(f"Policy ready: {policy.start()}")
-        yield policy
-    finally:
-        policy.stop()
 
 
 class _Results:

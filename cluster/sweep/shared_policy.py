@@ -2,16 +2,19 @@
 
 import asyncio
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from rollmesh.cluster.plan import Node, Plan, make_plan
+from rollmesh.cluster.plan import Node, Plan, cluster_nodes, make_plan
 from rollmesh.cluster.policy_server.deployment import PolicyServer
+from rollmesh.cluster.sweep.capacity import fits, free_nodes
 from rollmesh.cluster.sweep.results import Trial
 from rollmesh.config import Config
 from rollmesh.errors import InputError
 from rollmesh.models.info import ModelInfo
+from rollmesh.utils.console import Console
 
 
 def common_plan(
@@ -58,3 +61,22 @@ class SharedPolicy:
         if self._running:
             self._running = False
             asyncio.run(self._server.stop())
+
+
+@contextmanager
+def shared_policy(
+    trials: Sequence[Trial], models: Mapping[str, ModelInfo], concurrency: int | None, logs: Path, console: Console
+) -> Iterator[SharedPolicy | None]:
+    nodes, first = cluster_nodes(), trials[0]
+    plan = common_plan(trials, models, nodes, concurrency)
+    # Where other jobs are in the way, it would hold a part of a trial's resources while waiting for the rest.
+    if not (plan and fits(make_plan(first.config, nodes, training=True), free_nodes(), [])):
+        yield None
+        return
+    policy = SharedPolicy(first.config, models[first.name], plan, logs)
+    console.say(f"starting {plan.describe()}, for all trials")
+    try:
+        console.say(f"Policy ready: {policy.start()}")
+        yield policy
+    finally:
+        policy.stop()
