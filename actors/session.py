@@ -9,6 +9,7 @@ import logging
 import os
 import socket
 import sys
+import time
 from collections import Counter
 from collections.abc import Awaitable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -30,13 +31,19 @@ from rollmesh.harness.stopwatch import busy_seconds, time_tasks_and_threads
 from rollmesh.old_names.session_calls import OldCall, to_session
 from rollmesh.utils import redaction, tracing
 from rollmesh.utils.batched_rpc import Answers, answer
-from rollmesh.utils.frames import read_frames, write_frame
+from rollmesh.utils.frames import FrameBuffer, read_frames
 from rollmesh.utils.functions import Shipment
 
 log = logging.getLogger(__name__)
 
 BLOCKED_SECONDS, BLOCKED_EPISODES = 0.1, 3
 """A task blocks once so many of its episodes, and most of them, have held the event loop idle for so long."""
+QUICK_SECONDS = 0.005
+"""Steps as quick as this are answered together. Answered singly, a batch would go round the mesh in ever more pieces.
+
+Other answers leave at once, since the next call may block or end the process: the EnvProxy moves its deadlines by what
+a slow call reports, and a final score outlives the process.
+"""
 
 
 @dataclass(frozen=True)
@@ -121,8 +128,10 @@ class Episodes:
     async def serve(self, connection: socket.socket) -> None:
         time_tasks_and_threads()  # before an environment's import can set an executor of its own
         reader, writer = await asyncio.open_unix_connection(sock=connection)
+        replies = FrameBuffer(writer)
 
         async def reply(number: int, message: messages.ToSession) -> None:
+            began = time.monotonic()
             try:
                 result = await self.handle(message)
             except (Fault, InputError, RunError) as error:
@@ -130,7 +139,10 @@ class Episodes:
             except Exception as error:
                 log.exception("%s failed", message.name)
                 result = EnvFault(f"{message.name}: {redaction.describe(error)}")
-            write_frame(writer, messages.SessionReply(number, result, tracing.drain(), busy_seconds(), self._blocking))
+            replies.add(messages.SessionReply(number, result, tracing.drain(), busy_seconds(), self._blocking))
+            stepped = isinstance(message, messages.Step) and not isinstance(result, Exception)
+            if not stepped or time.monotonic() - began > QUICK_SECONDS:
+                replies.flush()
 
         async with asyncio.TaskGroup() as replying:
             async for number, message in read_frames(reader):

@@ -10,8 +10,24 @@ _LENGTH_BYTES = 8
 
 
 def write_frame(writer: asyncio.StreamWriter, value: Any) -> None:
-    content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    writer.write(len(content).to_bytes(_LENGTH_BYTES) + content)
+    writer.write(_frame(value))
+
+
+class FrameBuffer:
+    """Writes the frames of one pass of the event loop together, in order."""
+
+    def __init__(self, writer: asyncio.StreamWriter) -> None:
+        self._writer = writer
+        self._frames: list[bytes] = []
+
+    def add(self, value: Any) -> None:
+        if not self._frames:
+            asyncio.get_running_loop().call_soon(self.flush)
+        self._frames.append(_frame(value))
+
+    def flush(self) -> None:
+        self._writer.write(b"".join(self._frames))
+        self._frames.clear()
 
 
 async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
@@ -20,3 +36,8 @@ async def read_frames(reader: asyncio.StreamReader) -> AsyncIterator[Any]:
         while True:
             length = int.from_bytes(await reader.readexactly(_LENGTH_BYTES))
             yield pickle.loads(await reader.readexactly(length))
+
+
+def _frame(value: Any) -> bytes:
+    content = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    return len(content).to_bytes(_LENGTH_BYTES) + content

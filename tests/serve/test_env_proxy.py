@@ -20,6 +20,7 @@ from rollmesh.old_names.session_calls import to_session
 from rollmesh.rollout.collect import Collection
 from rollmesh.serve import env_proxy, session_pool, session_process
 from rollmesh.types import Progress, Transcript
+from rollmesh.utils.frames import FrameBuffer
 from tests.support.agents import AgentRig, Impatient, ask_again, fan_out
 from tests.support.rig import Rig, configure
 
@@ -234,6 +235,32 @@ async def test_a_task_that_is_found_to_block_gets_a_process_for_each_episode(act
 
     assert len(set(await asyncio.gather(*map(episode, range(3))))) == 1
     assert len(set(await asyncio.gather(*map(episode, range(6))))) == processes
+
+
+@pytest.mark.parametrize(
+    ("task", "call", "writes"),
+    [
+        ("echo", lambda name: messages.Step(name, "hello"), 1),
+        ("blocks", lambda name: messages.Step(name, "hello"), 4),
+        ("echo", lambda name: messages.Step("closed", "hello"), 4),
+        ("echo", messages.Finish, 4),
+    ],
+    ids=["quick steps", "blocking steps", "faults", "final scores"],
+)
+async def test_only_quick_steps_are_answered_together(actor, monkeypatch, task, call, writes):
+    written = []
+
+    def watched(writer):
+        return FrameBuffer(SimpleNamespace(write=lambda content: written.append(content) or writer.write(content)))
+
+    monkeypatch.setattr(session, "FrameBuffer", watched)
+    monkeypatch.setattr(session, "QUICK_SECONDS", 0.019 if task == "blocks" else 60)
+    process = session_process.SessionProcess(actor)
+    for name in "abcd":
+        await process.send("reset", 5, messages.CreateEnv(task, None, messages.Reset(name, 0)))
+    written.clear()
+    await asyncio.gather(*(process.send("call", 5, call(name)) for name in "abcd"), return_exceptions=True)
+    assert sum(map(bool, written)) == writes
 
 
 @pytest.mark.parametrize(("retry", "processes"), [(False, 3), (True, 1)])
