@@ -129,8 +129,19 @@ def without_datasets(trainer: Any) -> None:
     """Train would start a process to hand out data sets, even where it has none."""
     from ray.train.v2._internal.callbacks.datasets import DatasetsCallback
 
+    _drop_callback(trainer, DatasetsCallback)
+
+
+def without_cleaner(trainer: Any) -> None:
+    """Train's cleaner of placement groups needs a dashboard's API. Looking for none, it holds up the end by 12 s."""
+    from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
+
+    _drop_callback(trainer, PlacementGroupCleanerCallback)
+
+
+def _drop_callback(trainer: Any, kind: type) -> None:
     create = trainer._create_default_callbacks
-    trainer._create_default_callbacks = lambda: [one for one in create() if not isinstance(one, DatasetsCallback)]
+    trainer._create_default_callbacks = lambda: [one for one in create() if not isinstance(one, kind)]
 
 
 def _init(address: str, title: str, **options: Any) -> str | None:

@@ -156,13 +156,17 @@ def test_only_the_dashboard_starts_without_a_way_out_and_all_is_put_back(monkeyp
     assert (services.start_api_server, utils.get_entrypoint_name) == (start_api_server, get_entrypoint_name)
 
 
-def test_train_is_left_all_its_callbacks_but_that_for_data_sets(tmp_path):
+@pytest.mark.parametrize(
+    ("drop", "name"),
+    [(ray_compat.without_datasets, "DatasetsCallback"), (ray_compat.without_cleaner, "PlacementGroupCleanerCallback")],
+)
+def test_train_is_left_all_its_callbacks_but_the_one_that_is_dropped(tmp_path, drop, name):
     from ray.train import RunConfig
 
     trainer = ray_compat.DataParallelTrainer(lambda: None, run_config=RunConfig(storage_path=str(tmp_path)))
     before = {type(one).__name__ for one in trainer._create_default_callbacks()}
-    ray_compat.without_datasets(trainer)
-    assert before - {type(one).__name__ for one in trainer._create_default_callbacks()} == {"DatasetsCallback"}
+    drop(trainer)
+    assert before - {type(one).__name__ for one in trainer._create_default_callbacks()} == {name}
 
 
 def test_no_cluster_starts_once_a_replaced_function_is_gone(monkeypatch):
