@@ -117,6 +117,13 @@ def kv_delete(key: str, namespace: str) -> None:
     internal_kv._internal_kv_del(key, namespace=namespace)
 
 
+def has_api_server() -> bool:
+    """A private cluster without a dashboard has none."""
+    from ray._private.ray_constants import DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD
+
+    return kv_get(DASHBOARD_ADDRESS, KV_NAMESPACE_DASHBOARD.decode()) is not None
+
+
 def bind_replica_to_loopback() -> None:
     """Serve opens a gRPC port on all interfaces in each replica, just after its constructor, with no option for it."""
     from ray.serve._private import replica
@@ -133,7 +140,7 @@ def without_datasets(trainer: Any) -> None:
 
 
 def without_cleaner(trainer: Any) -> None:
-    """Train's cleaner of placement groups needs a dashboard's API. Looking for none, it holds up the end by 12 s."""
+    """Train's cleaner of placement groups needs the API server. Looking for none, it holds up the end by 12 s."""
     from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 
     _drop_callback(trainer, PlacementGroupCleanerCallback)

@@ -301,8 +301,7 @@ class Mesh:
         self._waiting_for.add("Learner")
         replacing, where = bool(self._workers), (self._logs, self._cluster.scratch)
         name = f"{self.name}-{self._run.restarts.total}" if replacing else self.name
-        cleaner = not self._cluster.private or bool(self._cluster.dashboard)
-        self._workers = RayTransport(name, self._settings, self._model, self._plan, *where, replacing, cleaner)
+        self._workers = RayTransport(name, self._settings, self._model, self._plan, *where, replacing)
         self._learner.connect(self._workers)
         workers = await self._workers.started()
         self._waiting_for.remove("Learner")

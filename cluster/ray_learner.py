@@ -12,7 +12,14 @@ from ray.util import get_current_placement_group, remove_placement_group
 
 from rollmesh.actors.common import brief, on_node, reply_of, this_node
 from rollmesh.actors.learner_link import Command, LearnerLink, WorkerStarted
-from rollmesh.actors.ray_compat import Backend, BackendConfig, DataParallelTrainer, without_cleaner, without_datasets
+from rollmesh.actors.ray_compat import (
+    Backend,
+    BackendConfig,
+    DataParallelTrainer,
+    has_api_server,
+    without_cleaner,
+    without_datasets,
+)
 from rollmesh.cluster.plan import Plan
 from rollmesh.errors import LearnerLost, Lost
 from rollmesh.learner.settings import LearnerSettings
@@ -58,7 +65,6 @@ class RayTransport:
         logs: str,
         scratch: str,
         replacing: bool = False,
-        cleaner: bool = True,
     ) -> None:
         self._timeout = config.faults.learner_timeout
         self._numbers = itertools.count(1)
@@ -93,7 +99,7 @@ class RayTransport:
             ),
         )
         without_datasets(trainer)
-        if not cleaner:
+        if not has_api_server():
             without_cleaner(trainer)
         self._reservation = self._link.reservation.remote().future()
         self.lost = in_thread(lambda: _fit(trainer))

@@ -169,6 +169,16 @@ def test_train_is_left_all_its_callbacks_but_the_one_that_is_dropped(tmp_path, d
     assert before - {type(one).__name__ for one in trainer._create_default_callbacks()} == {name}
 
 
+def test_the_api_server_is_looked_for_where_rays_state_api_looks(monkeypatch):
+    source = source_of("dashboard/utils.py")
+    assert re.search(r"DASHBOARD_ADDRESS,\s+namespace=ray_constants.KV_NAMESPACE_DASHBOARD", source)
+    stored = {}
+    monkeypatch.setattr(internal_kv, "_internal_kv_get", lambda key, namespace: stored.get((key, namespace)))
+    assert not ray_compat.has_api_server()
+    stored["dashboard", "dashboard"] = b"127.0.0.1:8265"
+    assert ray_compat.has_api_server()
+
+
 def test_no_cluster_starts_once_a_replaced_function_is_gone(monkeypatch):
     monkeypatch.setattr(ray, "init", init := Mock())
     monkeypatch.delattr(utils, "get_entrypoint_name")
