@@ -9,7 +9,7 @@ from rollmesh.envs.incident.services import QUOTA, SERVICES
 _SIGNS = {
     "exceeded quota": "resource_quota",
     "0 desired": "scale_zero",
-    "OOMKilled": "oom_kill",
+    "(137)": "oom_kill",  # containerd sometimes misses the kernel's event, and reports Error in place of OOMKilled
     "Failed to pull": "image_pull",
     "is waiting to start": "image_pull",
     "statuscode: 404": "liveness_probe",

@@ -89,7 +89,7 @@ def test_the_commands(cluster):
     incident, kubectl = cluster.incident, cluster.kubectl
     assert "all five services are healthy" in incident("reset")
     assert "OOMKilled" in incident("inject", "oom_kill")
-    assert "OOMKilled" in kubectl("get", "pods", "-n", "ic-payments", "-o", "yaml")
+    assert "exitCode: 137" in kubectl("get", "pods", "-n", "ic-payments", "-o", "yaml")  # a restart may say Error
     assert "2 of 5 services are failing" in incident("health", status=1)
     assert "failing already" in incident("inject", "crashloop", status=2)
     incident("reset")

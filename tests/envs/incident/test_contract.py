@@ -10,6 +10,7 @@ import pytest
 from rollmesh.envs.incident.cluster import Cluster
 from rollmesh.envs.incident.faults import KINDS, Fault
 from rollmesh.envs.incident.health import health, restore
+from rollmesh.envs.incident.responder import respond
 from rollmesh.envs.incident.services import SERVICES
 from rollmesh.envs.incident.simulator import Simulator
 from tests.support.incidents import shift
@@ -54,6 +55,15 @@ async def test_a_fault_shows_its_symptom_and_the_scripted_responder_repairs_it(b
         end = await on_call.scripted()
     assert (end.reward, end.success) == (1, True)
     assert end.info == {"fault": fault, "target": target, "diagnosed": True, "stray_writes": 0}
+
+
+@pytest.mark.parametrize("reason", ["OOMKilled", "Error"])
+def test_the_scripted_responder_knows_a_kill_for_memory_by_its_exit_code(reason):
+    replies = respond("payments-api is failing")
+    next(replies)
+    replies.send(f"Pod payments-api-1: CrashLoopBackOff, 1 restarts, last exit {reason} (137)")
+    replies.send("INFO loading the ledger into memory")
+    assert '"root_cause": "oom_kill"' in replies.send("rolled back")
 
 
 @WHOLE
