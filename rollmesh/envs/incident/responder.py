@@ -9,13 +9,14 @@ from rollmesh.envs.incident.services import QUOTA, SERVICES
 _SIGNS = {
     "exceeded quota": "resource_quota",
     "0 desired": "scale_zero",
-    "(137)": "oom_kill",  # containerd sometimes misses the kernel's event, and reports Error in place of OOMKilled
     "Failed to pull": "image_pull",
     "is waiting to start": "image_pull",
     "statuscode: 404": "liveness_probe",
     "httpd: not found": "wrong_image_tag",
     "with 401": "secret_mismatch",
     "cannot reach the": "bad_config",
+    # Not OOMKilled, which containerd sometimes fails to report. Last, since the kubelet too may kill a slow container.
+    "(137)": "oom_kill",
 }
 
 
